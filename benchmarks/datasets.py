@@ -1,0 +1,82 @@
+"""Data sets, from ``--data DIR`` if it has them, and otherwise downloaded by their usual loaders."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from sklearn import datasets
+
+CACHE = Path.home() / ".cache" / "cfsm_sklearn"
+
+
+class Dataset(NamedTuple):
+    X: Any
+    y: np.ndarray
+    classify: bool = True
+    alpha: float = 1e-4
+
+
+def local(folder: Path | None, name: str) -> Path | None:
+    return folder / name if folder and (folder / name).exists() else None
+
+
+def _openml(name: str, version: int) -> tuple[Any, np.ndarray]:
+    X, y = datasets.fetch_openml(name, version=version, return_X_y=True, as_frame=False)
+    return X, y.astype(np.float64)
+
+
+def a9a(folder: Path | None) -> Dataset:
+    path = local(folder, "a9a_train.svm.gz")
+    X, y = datasets.load_svmlight_file(str(path), n_features=123) if path else _openml("a9a", 1)
+    X = sparse.csr_array(X)[:32_561]
+    X.indices, X.indptr = X.indices.astype(np.int32), X.indptr.astype(np.int32)
+    return Dataset(X, y[:32_561].astype(int))
+
+
+def spambase(folder: Path | None) -> Dataset:
+    if path := local(folder, "spambase.csv.gz"):
+        frame = pd.read_csv(path)
+        X, y = frame.drop(columns="spam").to_numpy(float), frame["spam"].to_numpy()
+    else:
+        X, y = _openml("spambase", 1)
+    return Dataset(np.ascontiguousarray(X), y.astype(int))
+
+
+def cpusmall(folder: Path | None) -> Dataset:
+    if path := local(folder, "cpusmall.svm.gz"):
+        X, y = datasets.load_svmlight_file(str(path))
+        return Dataset(X.toarray(), y, classify=False)
+    return Dataset(*_openml("cpu_small", 1), classify=False)
+
+
+def california(folder: Path | None) -> Dataset:
+    if path := local(folder, "california_housing.csv.gz"):
+        frame = pd.read_csv(path).drop(columns="ocean_proximity").dropna()
+        y = frame.pop("median_house_value").to_numpy(float)
+        return Dataset(np.ascontiguousarray(frame.to_numpy(float)), y, classify=False)
+    return Dataset(*datasets.fetch_california_housing(return_X_y=True), classify=False)
+
+
+def digits(folder: Path | None) -> Dataset:
+    X, y = datasets.load_digits(return_X_y=True)
+    order = np.argsort(y, kind="stable")
+    return Dataset(X[order], y[order])
+
+
+def mnist(folder: Path | None) -> Dataset:
+    if path := local(folder, "mnist.npz"):
+        with np.load(path) as arrays:
+            images, y = arrays["X_train"], arrays["y_train"]
+    else:
+        from torchvision.datasets import MNIST
+
+        train = MNIST(CACHE, download=True)
+        images, y = train.data.numpy(), train.targets.numpy()
+    return Dataset(images[:10_000].reshape(-1, 784) / 255, y[:10_000], alpha=1e-3)
+
+
+TABLES = {load.__name__: load for load in (a9a, spambase, cpusmall, california, digits, mnist)}

@@ -1,0 +1,168 @@
+"""``CSVRGClassifier``."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+from scipy.special import log_softmax, softmax
+from sklearn.base import ClassifierMixin
+
+from cfsm_sklearn._estimators.base import CSVRGEstimator, read_only
+from cfsm_sklearn._estimators.params import CLASS_WEIGHT, RULES, Rule
+from cfsm_sklearn._estimators.targets import Labels
+from cfsm_sklearn._typing import Array
+
+
+class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
+    """A classifier whose training rows can be added and removed.
+
+    By default it is logistic regression, and after every call it is within ``tol`` of
+    ``LogisticRegression(C=1 / (alpha * total_weight))`` trained on the rows that it then holds.
+    It keeps a copy of those rows, so ship :meth:`without_data` rather than the estimator itself.
+
+    Parameters
+    ----------
+    alpha : float, default=1e-4
+        The objective is the weighted mean loss plus ``alpha / 2`` times the squared weights.
+        Intercepts are not penalised. (The paper's α is ``refresh_fraction``.)
+    fit_intercept : bool, default=True
+        Whether the linear model has an intercept.
+    class_weight : dict or "balanced", optional
+        Multiplies each row's weight. "balanced" follows the rows now held.
+    max_samples : int, optional
+        A sliding window: past this many rows, the oldest leave.
+    solver : {"auto", "csvrg-pl", "sgd"}, default="auto"
+        "auto" is the tuned method, and the only one that holds ``tol``. "csvrg-pl" is the paper's
+        Algorithms 1 and 2, and "sgd" its baseline.
+    tol : float, default=1e-4
+        How far the linear model's objective may be above its minimum.
+    max_epochs : int, optional
+        Under the ``tol`` promise, the most passes' worth of work in one call (5,000). Otherwise,
+        the passes that ``fit`` trains for (30).
+    n_steps : int or callable, optional
+        Inner steps a call (the paper's T; 10), or a function of the stage number, from 1.
+    batch_size : int, optional
+        Rows an inner step (100).
+    lr : float, optional
+        The step size. By default it follows from the rows' norms.
+    lr_schedule : {"linear", "constant"} or callable, default="linear"
+        "linear" falls from ``lr`` to ``lr / 10`` within each call. A function maps the step's
+        number in the call, from 0, to its step size.
+    refresh_fraction : float, optional
+        Move the anchor once the rows added or removed since it was set reach this share of the
+        rows held: 0.01 for "csvrg-pl", and 0.5 for "auto", which also moves it when ``tol`` asks.
+    forget : {"auto", "descend", "retrain"}, default="auto"
+        After a removal, "descend" (and "auto") runs one stage on the remaining rows. "retrain"
+        gives the very weights of a fresh ``fit`` on them.
+    random_state : int or RandomState, optional
+        Seeds the sampling of rows. It is read at the first call.
+    verbose : int, default=0
+        1 shows a progress bar on calls that take over a second, and 2 on every call.
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (n_classes,)
+        The labels declared or held, sorted.
+    coef_ : ndarray of shape (n_classes, n_features), or (1, n_features) for two classes
+    intercept_ : ndarray of shape (n_classes,), or (1,) for two classes
+    n_features_in_ : int
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        Only if ``X`` had string column names.
+    n_samples_ : int
+        How many rows are held.
+    sample_ids_ : ndarray of shape (n_samples_,)
+        Their ids, oldest first. None for a row that was added without one.
+    n_grad_evals_ : int
+        One-row gradients since ``fit``. A Hessian product with one row counts as one.
+    history_ : list of dict
+        The last 1,000 calls, in a form that ``pandas.DataFrame`` accepts.
+
+    Examples
+    --------
+    >>> from cfsm_sklearn import CSVRGClassifier
+    >>> model = CSVRGClassifier()
+    >>> model = model.partial_fit([[0], [1]], ["low", "high"], sample_ids=["ann", "bo"])
+    >>> model = model.partial_fit([[5]], ["huge"], sample_ids=["cy"])
+    >>> model.predict([[6]]).tolist()
+    ['huge']
+    >>> model.partial_unfit(sample_ids=["cy"]).predict([[6]]).tolist()
+    ['high']
+    """
+
+    _rules: ClassVar[Mapping[str, Rule]] = {**RULES, "class_weight": CLASS_WEIGHT}
+    _no_targets = Labels()
+
+    def __init__(
+        self,
+        *,
+        alpha: float = 1e-4,
+        fit_intercept: bool = True,
+        class_weight: Mapping[Any, float] | Literal["balanced"] | None = None,
+        max_samples: int | None = None,
+        solver: Literal["auto", "csvrg-pl", "sgd"] = "auto",
+        tol: float = 1e-4,
+        max_epochs: int | None = None,
+        n_steps: int | Callable[[int], int] | None = None,
+        batch_size: int | None = None,
+        lr: float | None = None,
+        lr_schedule: Literal["linear", "constant"] | Callable[[int], float] = "linear",
+        refresh_fraction: float | None = None,
+        forget: Literal["auto", "descend", "retrain"] = "auto",
+        random_state: int | np.random.RandomState | None = None,
+        verbose: int = 0,
+    ) -> None:
+        super().__init__(
+            alpha=alpha,
+            fit_intercept=fit_intercept,
+            max_samples=max_samples,
+            solver=solver,
+            tol=tol,
+            max_epochs=max_epochs,
+            n_steps=n_steps,
+            batch_size=batch_size,
+            lr=lr,
+            lr_schedule=lr_schedule,
+            refresh_fraction=refresh_fraction,
+            forget=forget,
+            random_state=random_state,
+            verbose=verbose,
+        )
+        self.class_weight = class_weight
+
+    def predict(self, X: Any) -> Array:
+        """The most probable of ``classes_`` for each row."""
+        scores, labels = self._scores(X)
+        return np.asarray(labels.classes[scores.argmax(axis=1)])
+
+    def predict_proba(self, X: Any) -> Array:
+        """The probability of each of ``classes_``, shape (n_samples, n_classes)."""
+        return np.asarray(softmax(self._scores(X)[0], axis=1))
+
+    def predict_log_proba(self, X: Any) -> Array:
+        """The log of :meth:`predict_proba`, which is finite even where that rounds to 0."""
+        return np.asarray(log_softmax(self._scores(X)[0], axis=1))
+
+    def decision_function(self, X: Any) -> Array:
+        """Scores of shape (n_samples, n_classes), or for two classes the second's log-odds."""
+        scores, _ = self._scores(X)
+        return scores[:, 1] - scores[:, 0] if scores.shape[1] == 2 else scores
+
+    @property
+    def classes_(self) -> Array:
+        labels = self._fitted().targets
+        assert isinstance(labels, Labels)
+        return labels.classes.copy()
+
+    @property
+    def coef_(self) -> Array:
+        return _one_line_for_two(self._coefficients()[0])
+
+    @property
+    def intercept_(self) -> Array:
+        return _one_line_for_two(self._coefficients()[1])
+
+
+def _one_line_for_two(lines: Array) -> Array:
+    return read_only(lines[1:] - lines[:1] if len(lines) == 2 else lines)

@@ -1,0 +1,141 @@
+"""Validate features, weights and ids, and put them in the form that the store holds."""
+
+from __future__ import annotations
+
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_array, validate_data
+
+from cfsm_sklearn._typing import Array, Table
+
+_FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
+#: Squares of larger values, summed and multiplied by each other, would overflow float64.
+MAX_MAGNITUDE = 1e60
+
+
+class Features(NamedTuple):
+    """What the first rows fixed about ``X``."""
+
+    width: int
+    names: Array | None
+
+
+def check_table(
+    X: Any, known: Features | None, owner: str, min_rows: int = 0
+) -> tuple[Table, Features]:
+    """``X`` as a C-ordered float array or a canonical CSR array. It may share memory with ``X``."""
+    if known is None or not _is_ready(X, known, min_rows):
+        X, known = _validate(X, known, owner, min_rows)
+    if isinstance(X, np.ndarray):
+        return np.ascontiguousarray(X), known
+    # A new wrapper, because SciPy caches the canonical flag, which goes stale if indices change.
+    X = sparse.csr_array((X.data, X.indices, X.indptr), shape=X.shape)
+    if not X.has_canonical_format or not X.data.all():
+        X = X.copy()
+        X.sum_duplicates()
+        X.eliminate_zeros()
+    return X, known
+
+
+def _is_ready(X: Any, known: Features, min_rows: int) -> bool:
+    """Whether scikit-learn's validation, which costs as much as a small call, has nothing to do."""
+    if type(X) not in (np.ndarray, sparse.csr_array, sparse.csr_matrix) or known.names is not None:
+        return False
+    if X.shape[1:] != (known.width,) or X.shape[0] < min_rows or X.dtype not in _FLOATS:
+        return False
+    return bool(np.isfinite(X if isinstance(X, np.ndarray) else X.data).all())
+
+
+def _validate(X: Any, known: Features | None, owner: str, min_rows: int) -> tuple[Table, Features]:
+    # scikit-learn records what it sees on the estimator, so it gets a stand-in of the same name.
+    witness = _witness(owner)
+    if known is not None:
+        witness.n_features_in_ = known.width
+        if known.names is not None:
+            witness.feature_names_in_ = known.names
+    X = validate_data(
+        witness,
+        X,
+        reset=known is None,
+        accept_sparse="csr",
+        dtype=_FLOATS,
+        ensure_min_samples=min_rows,
+    )
+    return X, known or Features(X.shape[1], getattr(witness, "feature_names_in_", None))
+
+
+_WITNESSES: dict[str, type] = {}
+
+
+def _witness(name: str) -> Any:
+    if name not in _WITNESSES:
+        _WITNESSES[name] = type(name, (BaseEstimator,), {})
+    return _WITNESSES[name]()
+
+
+def check_magnitude(values: Table, name: str) -> None:
+    data = values.data if sparse.issparse(values) else values
+    if data.dtype == np.float64 and data.size and max(data.max(), -data.min()) > MAX_MAGNITUDE:
+        raise ValueError(f"{name} has values beyond {MAX_MAGNITUDE:g}, too large to train on.")
+
+
+def has_no_rows(X: Any) -> bool:
+    shape = getattr(X, "shape", None)
+    return shape[:1] == (0,) if shape is not None else isinstance(X, list | tuple) and not X
+
+
+def check_length(values: Array, n_rows: int, name: str) -> None:
+    if len(values) != n_rows:
+        raise ValueError(
+            f"Found input variables with inconsistent numbers of samples: X has {n_rows} rows, "
+            f"and {name} has {len(values)}."
+        )
+
+
+def check_weights(sample_weight: Any, n_rows: int) -> Array:
+    if sample_weight is None:
+        return np.ones(n_rows)
+    if np.isscalar(sample_weight):
+        sample_weight = np.full(n_rows, sample_weight)
+    weight: Array = check_array(
+        sample_weight, ensure_2d=False, dtype=np.float64, order="C", input_name="sample_weight"
+    )
+    if weight.ndim != 1:
+        raise ValueError(f"sample_weight must have one dimension, got shape {weight.shape}.")
+    check_length(weight, n_rows, "sample_weight")
+    if (weight < 0).any():
+        row = int(np.argmax(weight < 0))
+        raise ValueError(f"Negative values in sample_weight: row {row} has {weight[row]}.")
+    check_magnitude(weight, "sample_weight")
+    return weight
+
+
+def check_ids(sample_ids: Any, known: str | None) -> tuple[Array, str | None]:
+    """The ids as Python integers or strings, and which of the two they are."""
+    if isinstance(sample_ids, str | bytes) or not np.iterable(sample_ids):
+        raise ValueError(
+            f"sample_ids must be a list or array of ids, such as [{sample_ids!r}], not one id."
+        )
+    if len(getattr(sample_ids, "shape", ())) > 1:
+        raise ValueError(f"sample_ids must have one dimension, got shape {sample_ids.shape}.")
+    ids = sample_ids.tolist() if isinstance(sample_ids, np.ndarray) else list(sample_ids)
+    kinds = {_id_kind(kind, ids) for kind in set(map(type, ids))}
+    if len(kinds) > 1:
+        raise ValueError("sample_ids mixes integers and strings. Use one or the other.")
+    kind = kinds.pop() if kinds else known
+    if known not in (None, kind):
+        raise ValueError(f"sample_ids has {kind} ids, but the rows held have {known} ids.")
+    return np.fromiter(map(int if kind == "integer" else str, ids), object, len(ids)), kind
+
+
+def _id_kind(kind: type, ids: list[Any]) -> str:
+    if issubclass(kind, str):
+        return "string"
+    if issubclass(kind, Integral) and kind is not bool:
+        return "integer"
+    example = next(one for one in ids if type(one) is kind)
+    raise ValueError(f"sample_ids must be integers or strings, got {example!r} ({kind.__name__}).")

@@ -1,0 +1,196 @@
+"""The linear model on its tuned CPU path."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+from scipy import sparse
+
+from cfsm_sklearn._estimators.inputs import Features, check_table
+from cfsm_sklearn._estimators.state import Problem, Report
+from cfsm_sklearn._estimators.targets import Labels, Targets
+from cfsm_sklearn._objectives.linear.losses import Logistic, Loss, Multinomial, Squared
+from cfsm_sklearn._objectives.linear.objective import LinearObjective
+from cfsm_sklearn._rows import Batch, Rows
+from cfsm_sklearn._solvers import paper
+from cfsm_sklearn._solvers.base import Solver, Stage
+from cfsm_sklearn._solvers.curved import curved_csvrg, gap_bound
+from cfsm_sklearn._solvers.curved import stored as curved_stored
+from cfsm_sklearn._typing import Array, Plain, Table
+
+SOLVERS: dict[str, Solver] = {"auto": curved_csvrg, "csvrg-pl": paper.csvrg_pl, "sgd": paper.sgd}
+#: The score of a class with no weight. Active scores sum to 0, so its probability is exactly 0.
+INACTIVE = -1e4
+MAX_WEIGHTS = 100_000_000
+
+
+@dataclass(frozen=True)
+class LinearModel:
+    features: Features | None = None
+    #: One line a target or active class, or one line for two active classes. Intercepts come last.
+    weights: Array = field(default_factory=lambda: np.empty((0, 0)))
+    #: The codes of the active classes, in the order of their labels.
+    active: tuple[int, ...] = ()
+    alpha: float = 0.0
+    solver: str = "auto"
+    state: Any = None
+    #: How many rows of positive weight have each feature; None until they are counted.
+    usage: Array | None = None
+
+    def check_rows(self, X: Any, owner: str, min_rows: int = 0) -> tuple[Self, Table]:
+        x, features = check_table(X, self.features, owner, min_rows)
+        return self if features is self.features else replace(self, features=features), x
+
+    def advance(
+        self, estimator: Any, problem: Problem, stage: Stage, progress: Callable[[int], Any] | None
+    ) -> tuple[Self, Report]:
+        model = self._reshaped(estimator, problem)
+        model = replace(model, usage=model._usage(problem.rows, stage))
+        objective = model._objective(problem)
+        if objective is None:
+            return replace(model, weights=np.zeros_like(model.weights), state=None), Report()
+        objective.on_progress = progress
+        with np.errstate(over="ignore", invalid="ignore"):
+            outcome = SOLVERS[model.solver](objective, model.weights, model.state, stage)
+        if not np.abs(outcome.weights).max() < 1e150:
+            raise ValueError("Training diverged, so the call was undone. Lower lr, or scale X.")
+        model = replace(model, weights=outcome.weights, state=outcome.state)
+        return model, Report(objective.n_evals, outcome.anchor_moved, outcome.warning)
+
+    def scores(self, x: Table, targets: Targets) -> Array:
+        coef, intercept = self.coefficients(targets)
+        return np.asarray(x @ coef.T + intercept)
+
+    def coefficients(self, targets: Targets) -> tuple[Array, Array]:
+        """The coefficients and the intercept of each of ``classes_``, or each target."""
+        w = self._with_intercept(True)
+        if isinstance(targets, Labels):
+            by_code = self._by_code(w, targets.n_codes)
+            if self.active:
+                by_code[np.bincount(self.active, minlength=len(by_code)) == 0, -1] = INACTIVE
+            w = by_code[targets.order]
+        return w[:, :-1], w[:, -1]
+
+    def gradient_norm(self, problem: Problem) -> float:
+        objective = self._objective(problem)
+        return objective.norm(objective.mean_gradient(self.weights)) if objective else 0.0
+
+    def optimality_gap(self, problem: Problem, tol: float) -> float:
+        objective = self._objective(problem)
+        with np.errstate(over="ignore", invalid="ignore"):
+            return gap_bound(objective, self.weights, tol) if objective else 0.0
+
+    def without_data(self) -> Self:
+        return replace(self, state=None, usage=None)
+
+    def to_plain(self) -> Plain:
+        state = None
+        if self.state is not None and not self.state.remembers_removed:
+            auto = self.solver == "auto"
+            state = curved_stored.to_plain(self.state) if auto else self.state._asdict()
+        return {
+            "kind": "linear",
+            "features": self.features and self.features._asdict(),
+            "weights": self.weights,
+            "active": list(self.active),
+            "alpha": self.alpha,
+            "solver": self.solver,
+            "state": state,
+        }
+
+    @classmethod
+    def from_plain(cls, plain: Plain, rows: Rows | None) -> Self:
+        state, solver = plain["state"], plain["solver"]
+        if state is not None and rows is not None:
+            auto = solver == "auto"
+            state = curved_stored.from_plain(state, rows) if auto else paper.Anchor(**state)
+        features, weights = Features(**plain["features"]), np.array(plain["weights"])
+        return cls(features, weights, tuple(plain["active"]), plain["alpha"], solver, state)
+
+    @property
+    def _width(self) -> int:
+        assert self.features is not None
+        return self.features.width
+
+    def _with_intercept(self, intercept: bool) -> Array:
+        w = self.weights[:, : self._width + intercept]
+        return np.pad(w, [(0, 0), (0, 1)]) if w.shape[1] < self._width + intercept else w
+
+    def _by_code(self, w: Array, n_codes: int) -> Array:
+        """``w`` with one line a class code. The lines sum to 0."""
+        by_code = np.zeros((n_codes, w.shape[1]))
+        if len(self.active) > 1:
+            by_code[list(self.active)] = np.vstack([-w, w]) / 2 if len(self.active) == 2 else w
+        return by_code
+
+    def _reshaped(self, estimator: Any, problem: Problem) -> Self:
+        """This model under today's parameters and classes. Solver state that they outdate goes."""
+        targets, counts = problem.targets, problem.tally.weighted_count
+        if problem.class_weight is not None:
+            counts = counts * (problem.class_weight > 0)
+        if isinstance(targets, Labels):
+            active = tuple(targets.order[counts[targets.order] > 0].tolist())
+            n_outputs = len(active) if len(active) > 2 else 1
+        else:
+            active, n_outputs = (0,) if counts[0] else (), len(problem.tally.shift)
+        shape = (n_outputs, self._width + bool(estimator.fit_intercept))
+        alpha, solver = float(estimator.alpha), estimator.solver
+        if (active, shape, alpha, solver) == (
+            self.active,
+            self.weights.shape,
+            self.alpha,
+            self.solver,
+        ):
+            return self
+        if max(n_outputs, targets.n_codes) * shape[1] > MAX_WEIGHTS:
+            raise ValueError(
+                f"{max(n_outputs, targets.n_codes):,} outputs times {self._width:,} features is "
+                f"more than the limit of {MAX_WEIGHTS:,} weights."
+            )
+        w = self._with_intercept(estimator.fit_intercept) if len(self.weights) else np.zeros(shape)
+        if isinstance(targets, Labels) and active != self.active:
+            w = self._by_code(w, targets.n_codes)[list(active)]
+            if len(active) > 2:
+                w -= w.mean(axis=0)
+            else:
+                w = w[1:] - w[:1] if len(active) == 2 else np.zeros(shape)
+        return replace(self, weights=w, active=active, alpha=alpha, solver=solver, state=None)
+
+    def _usage(self, rows: Rows, stage: Stage | None = None) -> Array:
+        if self.usage is None:
+            return sum((_usage(block) for block in rows.blocks()), np.zeros(self._width, np.int64))
+        changes = stage.change.signed() if stage and stage.change else []
+        return sum((sign * _usage(batch) for batch, sign in changes), self.usage)
+
+    def _objective(self, problem: Problem) -> LinearObjective | None:
+        """None where there is nothing to learn: no weight, or one class."""
+        targets, count = problem.targets, len(self.active)
+        loss: Loss
+        if count < (2 if isinstance(targets, Labels) else 1):
+            return None
+        if isinstance(targets, Labels):
+            # Rows of an inactive class weigh nothing, so any column will do for them.
+            column = np.zeros(targets.n_codes, np.intp)
+            column[list(self.active)] = np.arange(count)
+            loss = Logistic(column) if count == 2 else Multinomial(column, count)
+        else:
+            loss = Squared(len(self.weights))
+        return LinearObjective(
+            problem.rows,
+            problem.tally,
+            problem.class_weight,
+            self.alpha,
+            loss=loss,
+            used=self._usage(problem.rows) > 0,
+            intercept=self.weights.shape[1] > self._width,
+        )
+
+
+def _usage(batch: Batch) -> Array:
+    x = batch.x if batch.weight.all() else batch.x[batch.weight > 0]
+    if sparse.issparse(x):
+        return np.bincount(x.indices, minlength=x.shape[1])
+    return np.asarray((x != 0).sum(axis=0))

@@ -1,0 +1,76 @@
+"""Check the estimators' parameters. This runs at every call, so it is kept quick."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Rule(NamedTuple):
+    accepts: Callable[[Any], bool]
+    description: str
+
+    def __or__(self, other: Rule) -> Rule:
+        def accepts(value: Any) -> bool:
+            return self.accepts(value) or other.accepts(value)
+
+        return Rule(accepts, f"{self.description} or {other.description}")
+
+
+def _is_number(value: Any) -> bool:
+    real = type(value) is float or (isinstance(value, Real) and not isinstance(value, bool))
+    return real and math.isfinite(value)
+
+
+def _is_integer(value: Any) -> bool:
+    return type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
+
+
+def one_of(*options: str) -> Rule:
+    return Rule(lambda v: isinstance(v, str) and v in options, " or ".join(map(repr, options)))
+
+
+NONE = Rule(lambda v: v is None, "None")
+FUNCTION = Rule(callable, "a function")
+BOOLEAN = Rule(lambda v: isinstance(v, bool | np.bool_), "True or False")
+COUNT = Rule(lambda v: _is_integer(v) and v >= 1, "an integer >= 1")
+POSITIVE = Rule(lambda v: _is_number(v) and v > 0, "a finite number > 0")
+NON_NEGATIVE = Rule(lambda v: _is_number(v) and v >= 0, "a finite number >= 0")
+SEED = Rule(lambda v: _is_integer(v) and 0 <= v < 2**32, "an integer in [0, 2**32)")
+GENERATOR = Rule(lambda v: isinstance(v, np.random.RandomState), "a numpy.random.RandomState")
+WEIGHTS = Rule(
+    lambda v: isinstance(v, Mapping) and all(map(NON_NEGATIVE.accepts, v.values())),
+    "a dict from labels to finite weights >= 0",
+)
+
+RULES = {
+    "alpha": NON_NEGATIVE,
+    "fit_intercept": BOOLEAN,
+    "max_samples": NONE | COUNT,
+    "solver": one_of("auto", "csvrg-pl", "sgd"),
+    "tol": POSITIVE,
+    "max_epochs": NONE | COUNT,
+    "n_steps": NONE | COUNT | FUNCTION,
+    "batch_size": NONE | COUNT,
+    "lr": NONE | POSITIVE,
+    "lr_schedule": one_of("linear", "constant") | FUNCTION,
+    "refresh_fraction": NONE | NON_NEGATIVE,
+    "forget": one_of("auto", "descend", "retrain"),
+    "random_state": NONE | SEED | GENERATOR,
+    "verbose": Rule(lambda v: isinstance(v, int | Integral) and v >= 0, "an integer >= 0"),
+}
+CLASS_WEIGHT = NONE | one_of("balanced") | WEIGHTS
+
+
+def check_params(estimator: object, rules: Mapping[str, Rule]) -> None:
+    for name, rule in rules.items():
+        value = getattr(estimator, name)
+        if not rule.accepts(value):
+            raise ValueError(
+                f"The {name!r} parameter of {type(estimator).__name__} must be "
+                f"{rule.description}. Got {value!r} instead."
+            )

@@ -1,0 +1,91 @@
+"""All that an estimator has learnt, as one record that is replaced whole and never changed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, Self
+
+from cfsm_sklearn._estimators.inputs import Features
+from cfsm_sklearn._estimators.targets import Targets
+from cfsm_sklearn._objectives.tally import Tally
+from cfsm_sklearn._rows import Rows
+from cfsm_sklearn._solvers.base import Stage
+from cfsm_sklearn._typing import Array, Plain, Table
+
+HISTORY_LENGTH = 1000
+
+
+class Record(NamedTuple):
+    """One line of ``history_``."""
+
+    call: int
+    method: str
+    n_added: int
+    n_removed: int
+    n_missing: int
+    n_samples: int
+    n_grad_evals: int
+    anchor_moved: bool
+
+
+class Problem(NamedTuple):
+    """The rows to train on."""
+
+    rows: Rows
+    tally: Tally
+    targets: Targets
+    class_weight: Array | None
+
+
+class Report(NamedTuple):
+    n_evals: int = 0
+    anchor_moved: bool = False
+    warning: str | None = None
+
+
+class Model(Protocol):
+    """Weights and solver state, and what the estimators need to do with them."""
+
+    @property
+    def features(self) -> Features | None: ...
+
+    def check_rows(self, X: Any, owner: str, min_rows: int = 0) -> tuple[Self, Table]:
+        """``X`` as the store holds it, and this model with what a first ``X`` fixes."""
+
+    def advance(
+        self, estimator: Any, problem: Problem, stage: Stage, progress: Callable[[int], Any] | None
+    ) -> tuple[Self, Report]:
+        """Run one stage under the estimator's parameters."""
+
+    def scores(self, x: Table, targets: Targets) -> Array:
+        """One column for each of ``classes_``, or each target."""
+
+    def gradient_norm(self, problem: Problem) -> float: ...
+
+    def without_data(self) -> Self: ...
+
+    def to_plain(self) -> Plain: ...
+
+
+@dataclass(frozen=True)
+class Training:
+    """The part that ``without_data`` leaves out."""
+
+    rows: Rows
+    tally: Tally
+    #: Whether rows have been subtracted from the tally since it was last counted.
+    tally_remembers_removed: bool
+    class_weight: Array | None
+    id_kind: str | None
+    seed: int
+    stage: int
+    n_grad_evals: int
+    history: tuple[Record, ...]
+
+
+@dataclass(frozen=True)
+class Fitted:
+    model: Model
+    targets: Targets
+    training: Training | None

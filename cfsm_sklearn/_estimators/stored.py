@@ -1,0 +1,69 @@
+"""The stored form: built-in types, NumPy arrays and a format number, with no class of ours.
+
+It leaves out whatever a removed row could be worked out from. That is rebuilt at the next call.
+"""
+
+from __future__ import annotations
+
+from cfsm_sklearn._estimators.linear import LinearModel
+from cfsm_sklearn._estimators.state import Fitted, Record, Training
+from cfsm_sklearn._estimators.targets import Labels, Targets, Values
+from cfsm_sklearn._objectives.tally import Tally
+from cfsm_sklearn._rows import Rows
+from cfsm_sklearn._typing import Plain
+
+FORMAT = 1
+
+
+def check_format(number: int) -> None:
+    if number > FORMAT:
+        raise ValueError(
+            f"This model was saved in format {number}, and this version of cfsm_sklearn reads "
+            f"formats up to {FORMAT}. Upgrade cfsm_sklearn to load it."
+        )
+
+
+def to_plain(state: Fitted) -> Plain:
+    targets, training = state.targets, state.training
+    plain: Plain = {"model": state.model.to_plain(), "training": None}
+    if isinstance(targets, Labels):
+        plain["labels"] = [list(targets.by_code), list(targets.declared), targets.dtype]
+    else:
+        plain["target_shape"] = targets.shape
+    if training is not None:
+        columns = map(list, zip(*training.history, strict=True))
+        plain["training"] = {
+            "rows": training.rows.to_plain(),
+            "tally": None if training.tally_remembers_removed else training.tally._asdict(),
+            "class_weight": training.class_weight,
+            "id_kind": training.id_kind,
+            "seed": training.seed,
+            "stage": training.stage,
+            "n_grad_evals": training.n_grad_evals,
+            "history": dict(zip(Record._fields, columns, strict=True)),
+        }
+    return plain
+
+
+def from_plain(plain: Plain) -> Fitted:
+    targets: Targets
+    if "labels" in plain:
+        by_code, declared, dtype = plain["labels"]
+        targets = Labels(tuple(by_code), tuple(declared), dtype)
+    else:
+        targets = Values(tuple(plain["target_shape"]))
+    training = plain["training"] and _training(plain["training"], targets.n_codes)
+    rows = training.rows if training else None
+    return Fitted(LinearModel.from_plain(plain["model"], rows), targets, training)
+
+
+def _training(plain: Plain, n_codes: int) -> Training:
+    rows = Rows.from_plain(plain["rows"])
+    lines = zip(*(plain["history"][name] for name in Record._fields), strict=True)
+    rebuilt = {
+        "rows": rows,
+        "tally": Tally(**plain["tally"]) if plain["tally"] else Tally.of(rows, n_codes),
+        "tally_remembers_removed": False,
+        "history": tuple(Record(*line) for line in lines),
+    }
+    return Training(**{**plain, **rebuilt})

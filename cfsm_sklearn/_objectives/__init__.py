@@ -1,0 +1,1 @@
+"""The loss, gradient and curvature of some rows. Knows nothing of stages."""

@@ -1,0 +1,90 @@
+"""What a first-order solver needs from a model."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Protocol
+
+import numpy as np
+
+from cfsm_sklearn._objectives.tally import Tally
+from cfsm_sklearn._rows import Batch, Rows
+from cfsm_sklearn._typing import Array, Vector
+
+
+class Weighted(Protocol):
+    @property
+    def y(self) -> Array: ...
+
+    @property
+    def weight(self) -> Array: ...
+
+
+def row_weights(batch: Weighted, class_weight: Array | None) -> Array:
+    """Each row's ``s_i``."""
+    return batch.weight if class_weight is None else batch.weight * class_weight[batch.y]
+
+
+class Objective(ABC):
+    """``g(w) = sum_i s_i loss_i(w) / sum_i s_i + penalty(w)`` over the rows held, for one call.
+
+    ``s_i`` is a row's sample weight times its class's weight. The gradients here are those of the
+    plain sum ``sum_i s_i loss_i``, because that is what stays valid as rows come and go.
+    """
+
+    def __init__(self, rows: Rows, tally: Tally, class_weight: Array | None, alpha: float) -> None:
+        self.rows = rows
+        self.tally = tally
+        #: The weight of each class code, or None where all are 1.
+        self.class_weight = class_weight
+        self.alpha = alpha
+        self.total_weight = float(
+            tally.weight.sum() if class_weight is None else tally.weight @ class_weight
+        )
+        #: One-row gradients computed so far.
+        self.n_evals = 0
+        self.on_progress: Callable[[int], object] | None = None
+
+    def count(self, n_evals: int) -> None:
+        self.n_evals += n_evals
+        if self.on_progress is not None:
+            self.on_progress(n_evals)
+
+    def weights(self, batch: Weighted) -> Array:
+        return row_weights(batch, self.class_weight)
+
+    def weighs_like(self, class_weight: Array | None) -> bool:
+        """Whether sums made under ``class_weight`` still hold."""
+        if class_weight is None or self.class_weight is None:
+            return class_weight is self.class_weight
+        return np.array_equal(class_weight, self.class_weight)
+
+    def full_gradient(self, w: Vector) -> Vector:
+        """The gradient of the sum over every row held."""
+        return sum(self.gradient(w, block) for block in self.rows.blocks())
+
+    def mean_gradient(self, w: Vector) -> Vector:
+        """The gradient of ``g``."""
+        return self.full_gradient(w) / self.total_weight + self.penalty_gradient(w)
+
+    def gradient_difference(self, w: Vector, anchor: Vector, batch: Batch) -> Vector:
+        return self.gradient(w, batch) - self.gradient(anchor, batch)
+
+    def step(self, w: Vector, direction: Vector, lr: float) -> Vector:
+        """New weights; ``w`` is left as it is."""
+        return w - lr * direction
+
+    @abstractmethod
+    def gradient(self, w: Vector, batch: Batch) -> Vector:
+        """The gradient of the sum over ``batch``."""
+
+    @abstractmethod
+    def penalty_gradient(self, w: Vector) -> Vector: ...
+
+    @abstractmethod
+    def default_lr(self, batch_size: int) -> float:
+        """A sound step size for plain steps on batches of this size."""
+
+    @abstractmethod
+    def norm(self, vector: Vector) -> float: ...

@@ -1,0 +1,207 @@
+"""The Hessian of the linear objective, or a stand-in for it where it would be too large.
+
+Both work on centred features: a feature such as a timestamp is otherwise too near the intercept
+for float64 to tell them apart. Their methods take and return uncentred weights and gradients.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+from scipy.linalg.blas import dtrsv
+
+from cfsm_sklearn._objectives.linear.design import Design
+from cfsm_sklearn._objectives.linear.losses import Loss
+from cfsm_sklearn._typing import Array
+
+#: The most rows that a Hessian may have, and the most features that a rotation may have.
+MAX_HESSIAN = 1024
+MAX_ROTATION = 2048
+
+
+def has_small_hessian(loss: Loss, width: int) -> bool:
+    if loss.quadratic:
+        return width <= MAX_ROTATION + 1
+    return width * loss.n_outputs <= MAX_HESSIAN + 1
+
+
+def _centre_gradient(gradient: Array, centre: Array) -> Array:
+    if gradient.shape[-1] == len(centre):
+        return gradient
+    centred = gradient.copy()
+    centred[..., :-1] -= gradient[..., -1:] * centre
+    return centred
+
+
+def _uncentre_weights(w: Array, centre: Array) -> Array:
+    if w.shape[-1] > len(centre):
+        w[..., -1] -= w[..., :-1] @ centre
+    return w
+
+
+def _inverse_or_zero(diagonal: Array, centre: Array, mass: float) -> Array:
+    """``1 / diagonal``, and 0 for a feature that is constant to rounding and has no penalty."""
+    noise = np.full(diagonal.shape[-1], 1e-290)
+    noise[: len(centre)] += mass * (1e-13 * centre) ** 2
+    return np.asarray(np.divide(1, diagonal, out=np.zeros_like(diagonal), where=diagonal > noise))
+
+
+def hessian_sum(design: Design, loss: Loss, local: Array, weight: Array, centre: Array) -> Array:
+    """The sum of the rows' weighted Hessians, on centred features."""
+    width = design.n_features + design.intercept
+    count = loss.n_outputs if loss.coupled else 1
+    factors = local * np.sqrt(weight) if loss.coupled else np.sqrt(local * weight)
+    total = np.zeros((count * width, count * width))
+    for rows, span in design.centred(centre, count):
+        if loss.coupled:
+            rows = (factors[:, span].T[:, :, None] * rows[:, None, :]).reshape(len(rows), -1)
+        else:
+            rows *= factors[0, span, None]
+        total += rows.T @ rows
+    if loss.coupled:
+        # Each row of blocks sums to 0, which gives the diagonal blocks without cancellation.
+        blocks, own = total.reshape(count, width, count, width), np.arange(count)
+        blocks[own, :, own] = 0
+        diagonal = blocks.sum(axis=2)
+        total *= -1
+        blocks[own, :, own] = diagonal
+    return total
+
+
+class Hessian:
+    """The exact Hessian of ``g``: a sum that follows the rows, and its Cholesky factor."""
+
+    def __init__(self, sums: Array, centre: Array, ridge: Array, total_weight: float) -> None:
+        self.sums, self.centre = sums, centre
+        self.ridge, self.total_weight = ridge, total_weight
+        width = len(ridge)
+        count = len(sums) // width
+        diagonal = sums.diagonal().reshape(count, width) / total_weight + ridge
+        mass = diagonal[:, -1].max() if width > len(centre) else 0.0
+        # One scale a feature for all classes, so that the gauge direction stays what it is.
+        scale = np.sqrt(_inverse_or_zero(diagonal.mean(axis=0), centre, mass))
+        self._scale = np.tile(scale, count) if count > 1 else scale
+        matrix = sums * self._scale
+        matrix *= (self._scale / total_weight)[:, None]
+        matrix.flat[:: len(matrix) + 1] = (diagonal * scale**2 + (scale == 0)).ravel()
+        if count > 1:
+            # Adding the same to every class's weights changes no loss. Make that direction stiff.
+            columns = np.arange(width)
+            matrix.reshape(count, width, count, width)[:, columns, :, columns] += 1 / count
+        self._factor, self.accurate = _cholesky(matrix)
+
+    def solve(self, gradient: Array) -> Array:
+        """The inverse Hessian times each gradient in the last two axes."""
+        flat = _centre_gradient(gradient, self.centre).reshape(-1, len(self.sums)) * self._scale
+        for row in flat:
+            row[:] = dtrsv(self._factor, row, trans=1)
+        return self._from_white(flat, gradient.shape)
+
+    def draw(self, white: Array) -> Array:
+        """Turn standard normal draws into weights whose covariance is the inverse Hessian."""
+        return self._from_white(white.reshape(-1, len(self.sums)).copy(), white.shape)
+
+    def product(self, w: Array) -> Array:
+        """The summed Hessian, without the penalty, times ``w``."""
+        centred = _uncentre_weights(w.copy(), -self.centre)
+        product = (centred.reshape(-1, len(self.sums)) @ self.sums).reshape(w.shape)
+        return _centre_gradient(product, -self.centre)
+
+    def _from_white(self, flat: Array, shape: tuple[int, ...]) -> Array:
+        # One vector at a time, because SciPy's BLAS would start threads that fight NumPy's.
+        for row in flat:
+            row[:] = dtrsv(self._factor, row)
+        flat *= self._scale
+        return _uncentre_weights(flat.reshape(shape), self.centre)
+
+
+def _cholesky(matrix: Array) -> tuple[Array, bool]:
+    """The upper factor in Fortran order, and whether rounding has left it trustworthy."""
+    diagonal, jitter = matrix.diagonal().copy(), 0.0
+    while True:
+        try:
+            lower = np.linalg.cholesky(matrix)
+            if jitter or (lower.diagonal() ** 2 > 1e-12 * diagonal).all():
+                return lower.T, not jitter
+        except np.linalg.LinAlgError:
+            if jitter > 1:
+                raise
+        jitter = max(100 * jitter, 1e-12)
+        matrix.flat[:: len(matrix) + 1] = diagonal + jitter
+
+
+@dataclass(frozen=True)
+class Factored:
+    """The Hessian's diagonal, in the eigenbasis of the features' covariance if that is affordable.
+
+    With the rotation this is a Kronecker factorisation whose eigenvalues are measured on the rows.
+    """
+
+    centre: Array
+    rotation: Array | None
+    inverse: Array
+    coupled: bool
+
+    @classmethod
+    def of(
+        cls,
+        design: Design,
+        loss: Loss,
+        weights: Array,
+        centre: Array,
+        ridge: Array,
+        rotate: bool,
+    ) -> Factored:
+        """``weights`` is the diagonal of each row's Hessian times the row's share of ``g``."""
+        n_features, rotation = design.n_features, None
+        if rotate:
+            root = np.sqrt(weights.sum(axis=0))
+            covariance = np.zeros((n_features, n_features))
+            for rows, span in design.centred(centre):
+                scaled = rows[:, :n_features] * root[span, None]
+                covariance += scaled.T @ scaled
+            rotation = np.linalg.eigh(covariance)[1]
+            diagonal = np.zeros((len(weights), len(ridge)))
+            for rows, span in design.centred(centre):
+                rows[:, :n_features] = rows[:, :n_features] @ rotation
+                diagonal += weights[:, span] @ rows**2
+            # Directions that no row has are left with rounding noise, which must not be inverted.
+            diagonal[:, :n_features] += 1e-14 * diagonal[:, :n_features].max()
+        else:
+            diagonal = design.moments(weights, centre)
+        mass = 0.0 if rotate else float(weights.sum())
+        return cls(centre, rotation, _inverse_or_zero(diagonal + ridge, centre, mass), loss.coupled)
+
+    def solve(self, gradient: Array) -> Array:
+        rotated = _centre_gradient(gradient, self.centre)
+        if self.rotation is not None:
+            rotated = _rotated(rotated, self.rotation)
+        return self._back(rotated * self.inverse)
+
+    def draw(self, white: Array) -> Array:
+        return self._back(white * np.sqrt(self.inverse))
+
+    def penalised_norm(self, gradient: Array) -> float:
+        """The squared norm of the part of a gradient that the penalty acts on."""
+        features = _centre_gradient(gradient, self.centre)[:, : len(self.centre)]
+        return float(np.einsum("ij,ij->", features, features))
+
+    def _back(self, w: Array) -> Array:
+        if self.coupled:
+            # Keep the classes' weights summing to 0, at the least cost in this metric.
+            total = np.maximum(self.inverse.sum(axis=0), 1e-300)
+            w -= self.inverse * (w.sum(axis=-2, keepdims=True) / total)
+        if self.rotation is not None:
+            w = _rotated(w, self.rotation.T)
+        return _uncentre_weights(w, self.centre)
+
+
+def _rotated(w: Array, rotation: Array) -> Array:
+    flat = w.reshape(-1, w.shape[-1]).copy()
+    flat[:, : len(rotation)] = flat[:, : len(rotation)] @ rotation
+    return flat.reshape(w.shape)
+
+
+Curvature: TypeAlias = Hessian | Factored

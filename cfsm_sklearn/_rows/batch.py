@@ -1,0 +1,41 @@
+"""Rows in transit between the store and its readers."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from cfsm_sklearn._typing import Array, Table
+
+
+class Batch(NamedTuple):
+    """Some rows. They may be views of the store, so a reader that keeps them copies them."""
+
+    x: Table
+    #: Class codes, shape (n,), or targets, shape (n, n_targets).
+    y: Array
+    weight: Array
+    #: Each row's number in order of arrival, which names it for as long as it is held.
+    serial: Array
+
+    @property
+    def size(self) -> int:
+        return len(self.weight)
+
+    def select(self, which: Array | slice) -> Batch:
+        return Batch(self.x[which], self.y[which], self.weight[which], self.serial[which])
+
+
+class Change(NamedTuple):
+    """What one call did to the rows."""
+
+    added: Batch | None = None
+    removed: Batch | None = None
+
+    @property
+    def size(self) -> int:
+        return sum(batch.size for batch, _ in self.signed())
+
+    def signed(self) -> list[tuple[Batch, int]]:
+        """Each batch, with the sign that it takes in a sum over the rows held."""
+        pairs = ((self.added, 1), (self.removed, -1))
+        return [(batch, sign) for batch, sign in pairs if batch is not None]

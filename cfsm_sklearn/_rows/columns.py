@@ -1,0 +1,118 @@
+"""Growable buffers, one for each field of a row.
+
+A column does not know how many of its slots are in use. Writing past that count is invisible to
+whoever holds the old count, which is why a failed call has nothing to undo.
+"""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from scipy import sparse
+
+from cfsm_sklearn._typing import Array, Table
+
+# The old and the new buffer are both alive during a move, so slow growth keeps peak memory low.
+GROWTH = 1.2
+
+
+def _capacity(count: int) -> int:
+    return int(count * GROWTH) + 64
+
+
+def _written(buffer: Array, start: int, values: Array) -> Array:
+    """``buffer`` with ``values`` from ``start`` on, moved if it is too short or too narrow."""
+    stop = start + len(values)
+    dtype = np.promote_types(buffer.dtype, values.dtype)
+    if stop > len(buffer) or dtype != buffer.dtype:
+        larger = np.zeros((_capacity(stop), *buffer.shape[1:]), dtype)
+        larger[:start] = buffer[:start]
+        buffer = larger
+    buffer[start:stop] = values
+    return buffer
+
+
+class DenseColumn:
+    """Rows of one shape: numbers, or Python objects such as ids."""
+
+    def __init__(self, buffer: Array) -> None:
+        self.buffer = buffer
+
+    def extended(self, size: int, values: Table) -> Column:
+        if sparse.issparse(values):
+            return column_of(sparse.csr_array(self.buffer[:size])).extended(size, values)
+        return DenseColumn(_written(self.buffer, size, values))
+
+    def take(self, slots: Array | slice) -> Array:
+        return self.buffer[slots]
+
+    def erase(self, slots: Array | slice) -> None:
+        self.buffer[slots] = 0
+
+    def erase_from(self, size: int) -> None:
+        self.buffer[size:] = 0
+
+    def row_bytes(self, size: int) -> float:
+        return self.buffer[:1].nbytes
+
+
+class SparseColumn:
+    """Rows in CSR form."""
+
+    def __init__(self, data: Array, indices: Array, indptr: Array, width: int) -> None:
+        self.data, self.indices, self.indptr, self.width = data, indices, indptr, width
+
+    def extended(self, size: int, values: Table) -> Column:
+        if not sparse.issparse(values):
+            values = sparse.csr_array(values)
+        filled = int(self.indptr[size])
+        return SparseColumn(
+            _written(self.data, filled, values.data),
+            _written(self.indices, filled, values.indices.astype(self.indices.dtype, copy=False)),
+            _written(self.indptr, size + 1, values.indptr[1:].astype(np.int64) + filled),
+            self.width,
+        )
+
+    def take(self, slots: Array | slice) -> Any:
+        entries, indptr = self._entries(slots)
+        if indptr[-1] < 2**31:
+            indptr = indptr.astype(self.indices.dtype)
+        parts = (self.data[entries], self.indices[entries], indptr)
+        return sparse.csr_array(parts, shape=(len(indptr) - 1, self.width))
+
+    def erase(self, slots: Array | slice) -> None:
+        entries, _ = self._entries(slots)
+        self.data[entries] = 0
+        self.indices[entries] = 0
+
+    def erase_from(self, size: int) -> None:
+        filled = self.indptr[size]
+        self.data[filled:] = 0
+        self.indices[filled:] = 0
+
+    def row_bytes(self, size: int) -> float:
+        return (self.data.itemsize + self.indices.itemsize) * int(self.indptr[size]) / max(size, 1)
+
+    def _entries(self, slots: Array | slice) -> tuple[Array | slice, Array]:
+        """Where the rows' entries lie, and the ``indptr`` of those rows alone."""
+        if isinstance(slots, slice):
+            ends = self.indptr[slots.start : slots.stop + 1]
+            return slice(ends[0], ends[-1]), ends - ends[0]
+        starts = self.indptr[slots]
+        lengths = self.indptr[slots + 1] - starts
+        indptr = np.zeros(len(slots) + 1, np.int64)
+        np.cumsum(lengths, out=indptr[1:])
+        return np.repeat(starts - indptr[:-1], lengths) + np.arange(indptr[-1]), indptr
+
+
+Column: TypeAlias = DenseColumn | SparseColumn
+
+
+def column_of(values: Table) -> Column:
+    """A full column that takes ``values`` as its buffer, without a copy."""
+    if not sparse.issparse(values):
+        return DenseColumn(values)
+    width = values.shape[1]
+    indices = values.indices.astype(np.int32 if width < 2**31 else np.int64, copy=False)
+    return SparseColumn(values.data, indices, values.indptr.astype(np.int64), width)

@@ -1,0 +1,47 @@
+"""What makes two rows equal: the same numbers, whatever the dtype, layout or sign of zero."""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy import sparse
+
+from cfsm_sklearn._typing import Array, Table
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+def _multipliers(positions: Array) -> Array:
+    """An odd, random-looking number for each position in a row."""
+    mixed = (positions.astype(np.uint64) + np.uint64(1)) * _GOLDEN
+    mixed ^= mixed >> np.uint64(29)
+    mixed *= _GOLDEN
+    mixed ^= mixed >> np.uint64(32)
+    return mixed | np.uint64(1)
+
+
+def _bits(values: Array) -> Array:
+    bits = np.add(values, 0.0, dtype=np.float64).view(np.uint64)  # adding 0.0 turns -0.0 into 0.0
+    return bits ^ (bits >> np.uint64(32))
+
+
+def hash_rows(values: Table) -> Array:
+    """A 64-bit key for each row. Zeros add nothing, so dense and sparse forms agree."""
+    if sparse.issparse(values):
+        running = np.zeros(values.nnz + 1, np.uint64)
+        np.cumsum(_bits(values.data) * _multipliers(values.indices), out=running[1:])
+        return np.diff(running[values.indptr])
+    if values.dtype == object:
+        return np.fromiter(map(hash, values), np.int64, len(values)).view(np.uint64) * _GOLDEN
+    flat = values.reshape(len(values), -1)
+    return _bits(flat) @ _multipliers(np.arange(flat.shape[1]))
+
+
+def hash_pairs(x: Table, y: Array) -> Array:
+    return hash_rows(x) * _GOLDEN + hash_rows(y)
+
+
+def equal_rows(left: Table, right: Table) -> Array:
+    """Whether each row of ``left`` equals the row of ``right`` at the same place."""
+    if sparse.issparse(left) or sparse.issparse(right):
+        return np.diff((sparse.csr_array(left) != sparse.csr_array(right)).indptr) == 0
+    return np.asarray((left == right).reshape(len(left), -1).all(axis=1))

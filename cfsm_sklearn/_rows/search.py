@@ -1,0 +1,75 @@
+"""Find held rows by value or by id, without a scan."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from cfsm_sklearn._rows.equality import equal_rows, hash_pairs, hash_rows
+from cfsm_sklearn._typing import Array, Table
+
+if TYPE_CHECKING:
+    from cfsm_sklearn._rows.store import Rows
+
+
+def find_ids(rows: Rows, ids: Array) -> tuple[Array, list[int]]:
+    """The slots of all rows with one of ``ids``, and the positions of the ids that have none."""
+    if not rows.has_ids:
+        return np.empty(0, np.intp), np.sort(np.unique(ids, return_index=True)[1]).tolist()
+    index, held = rows.index("id"), rows.field("id")
+    found: list[int] = []
+    missing: list[int] = []
+    seen = set()
+    for position, (wanted, key) in enumerate(zip(ids, hash_rows(ids).tolist(), strict=True)):
+        if wanted not in seen:
+            seen.add(wanted)
+            slots = [slot for slot in index.slots(key) if held[slot] == wanted]
+            found += slots
+            if not slots:
+                missing.append(position)
+    return np.sort(np.array(found, np.intp)), missing
+
+
+def find_values(rows: Rows, x: Table, y: Array, ids: Array | None) -> tuple[Array, list[int]]:
+    """One slot for each ``(x, y)``, the newest first, and the positions of rows that have none.
+
+    With one id for each row, a match must have that id. With any other number, one of them.
+    """
+    if ids is not None and not rows.has_ids:
+        return np.empty(0, np.intp), list(range(len(y)))
+    index = rows.index("value")
+    keys = hash_pairs(x, y).tolist()
+    allowed: list[frozenset[Any] | None]
+    if ids is None or len(ids) != len(keys):
+        allowed = [None if ids is None else frozenset(ids)] * len(keys)
+    else:
+        allowed = [frozenset([one]) for one in ids]
+
+    def candidates(position: int) -> Iterator[int]:
+        slots, wanted = index.slots(keys[position]), allowed[position]
+        return slots if wanted is None else (s for s in slots if rows.field("id")[s] in wanted)
+
+    def equal(positions: Array, slots: Array) -> Array:
+        held = rows.at(slots)
+        return equal_rows(held.x, x[positions]) & equal_rows(held.y, y[positions])
+
+    # Equal requests share a cursor, so that each takes the next older copy.
+    cursors: dict[Any, Iterator[int]] = {}
+    match = np.empty(len(keys), np.intp)
+    for position, request in enumerate(zip(keys, allowed, strict=True)):
+        if request not in cursors:
+            cursors[request] = candidates(position)
+        match[position] = next(cursors[request], -1)
+
+    matched = np.flatnonzero(match >= 0)
+    if len(matched) and not equal(matched, match[matched]).all():
+        # Unequal rows share a key. That is rare enough to settle one comparison at a time.
+        match[:] = -1
+        for position in range(len(keys)):
+            for slot in candidates(position):
+                if slot not in match and equal(np.array([position]), np.array([slot]))[0]:
+                    match[position] = slot
+                    break
+    return np.sort(match[match >= 0]), np.flatnonzero(match < 0).tolist()

@@ -1,0 +1,219 @@
+"""The rows held, as snapshots that share their buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+from scipy import sparse
+
+from cfsm_sklearn._rows.batch import Batch
+from cfsm_sklearn._rows.columns import Column, DenseColumn, column_of
+from cfsm_sklearn._rows.equality import hash_pairs, hash_rows
+from cfsm_sklearn._rows.index import KeyIndex
+from cfsm_sklearn._typing import Array, Plain, Table
+
+BLOCK_BYTES = 4 << 20
+#: The share of empty slots at which the rows are packed into new buffers.
+MAX_EMPTY = 0.15
+_NO_SLOTS = np.empty(0, np.intp)
+
+
+@dataclass
+class _Housekeeping:
+    """What the snapshots over one numbering of the slots share."""
+
+    #: Slots up to here may have been written, perhaps by a call that then failed.
+    written: int
+    #: False for arrays from a file, which may be read-only or mapped.
+    writable: bool = True
+    #: Built on demand. One is taken out while it changes, so an interruption only loses it.
+    indexes: dict[str, KeyIndex] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Rows:
+    """The rows held at one moment, oldest first.
+
+    ``add`` and ``drop`` return a new snapshot and leave this one valid. Dropped rows stay in the
+    buffers until ``settle`` is called on the snapshot that was kept, which ends all the others.
+
+    A *slot* is a place in the buffers, and a *rank* a place among the rows held. Sweeps and samples
+    go by rank, so no result depends on where earlier removals left gaps.
+    """
+
+    columns: dict[str, Column]
+    n_slots: int
+    size: int
+    next_serial: int
+    _shared: _Housekeeping
+    #: Slots that were dropped and are not yet erased.
+    _dropped: Array = field(default_factory=lambda: _NO_SLOTS)
+    #: No slot before this one is in use.
+    _first: int = 0
+
+    @classmethod
+    def of(cls, x: Table, y: Array, weight: Array, ids: Array | None) -> Rows:
+        """A new store with a copy of these rows."""
+        values = {"x": x, "y": y, "weight": weight, "serial": np.arange(len(y))}
+        if ids is not None:
+            values["id"] = ids
+        return cls._owning({name: part.copy() for name, part in values.items()}, len(y))
+
+    @classmethod
+    def _owning(cls, values: dict[str, Table], next_serial: int, writable: bool = True) -> Rows:
+        size = len(values["y"])
+        columns = {name: column_of(part) for name, part in values.items()}
+        columns["held"] = DenseColumn(np.ones(size, bool))
+        return cls(columns, size, size, next_serial, _Housekeeping(size, writable))
+
+    def add(self, x: Table, y: Array, weight: Array, ids: Array | None) -> tuple[Rows, Batch]:
+        rows = self if self._shared.writable else self.packed()
+        count = len(y)
+        added = Batch(x, y, weight, np.arange(rows.next_serial, rows.next_serial + count))
+        values = {**added._asdict(), "held": np.ones(count, bool)}
+        columns = dict(rows.columns)
+        if ids is not None and "id" not in columns:
+            columns["id"] = DenseColumn(np.full(rows.n_slots, None, object))
+        if "id" in columns:
+            values["id"] = np.full(count, None, object) if ids is None else ids
+        rows._shared.written = max(rows._shared.written, rows.n_slots + count)
+        grown = replace(
+            rows,
+            columns={k: column.extended(rows.n_slots, values[k]) for k, column in columns.items()},
+            n_slots=rows.n_slots + count,
+            size=rows.size + count,
+            next_serial=rows.next_serial + count,
+        )
+        return grown, added
+
+    def drop(self, slots: Array) -> tuple[Rows, Batch]:
+        rows = replace(self, size=self.size - len(slots), _dropped=np.append(self._dropped, slots))
+        if rows.size < (1 - MAX_EMPTY) * rows.n_slots or not self._shared.writable:
+            rows = rows.packed()
+        return rows, self.at(slots)
+
+    def oldest(self, count: int) -> Array:
+        """The slots of the oldest rows of a snapshot with nothing dropped."""
+        held, span = self.field("held"), count
+        while True:
+            slots = self._first + np.flatnonzero(held[self._first : self._first + span])
+            if len(slots) >= count:
+                self._first = int(slots[0])
+                return slots[:count]
+            span *= 2
+
+    def packed(self) -> Rows:
+        """The same rows in new buffers with no gaps."""
+        return self._owning(self._copies(), self.next_serial)
+
+    def settle(self) -> None:
+        """Erase dropped rows, and any that a failed call wrote. Safe to interrupt and repeat."""
+        shared = self._shared
+        if shared.written > self.n_slots:
+            for column in self.columns.values():
+                column.erase_from(self.n_slots)
+            shared.written = self.n_slots
+        if len(self._dropped):
+            for kind in list(shared.indexes):
+                index = shared.indexes.pop(kind)
+                index.remove(self._dropped)
+                shared.indexes[kind] = index
+            for column in self.columns.values():
+                column.erase(self._dropped)
+            self._dropped = _NO_SLOTS
+
+    def at(self, slots: Array | slice) -> Batch:
+        return Batch(*(self.columns[name].take(slots) for name in Batch._fields))
+
+    def take(self, ranks: Array) -> Batch:
+        return self.at(ranks if self.size == self.n_slots else self._slots[ranks])
+
+    def take_serials(self, serials: Array) -> Batch:
+        return self.take(np.searchsorted(self.values("serial"), serials))
+
+    def blocks(self) -> Iterator[Batch]:
+        """Every row once, in order, in batches of bounded size."""
+        for start in range(0, self.size, self._block_rows):
+            stop = min(start + self._block_rows, self.size)
+            if self.size == self.n_slots:
+                yield self.at(slice(start, stop))
+                continue
+            slots = self._slots[start:stop]
+            unbroken = slots[-1] - slots[0] == len(slots) - 1
+            yield self.at(slice(slots[0], slots[-1] + 1) if unbroken else slots)
+
+    def field(self, name: str) -> Array:
+        """A dense field by slot, gaps included."""
+        return self.columns[name].take(slice(0, self.n_slots))
+
+    def values(self, name: str) -> Table:
+        """A copy of one field of all the rows held."""
+        return self.columns[name].take(self._slots)
+
+    @property
+    def has_ids(self) -> bool:
+        return "id" in self.columns
+
+    def ids(self) -> Array | None:
+        return self.values("id") if self.has_ids else None
+
+    def index(self, kind: Literal["value", "id"]) -> KeyIndex:
+        """The index of a settled snapshot, brought up to date."""
+        index = self._shared.indexes.pop(kind, None)
+        if index is None or index.capacity < self.n_slots:
+            index = KeyIndex(self.n_slots)
+        held = self.field("held")
+        for start in range(index.covered, self.n_slots, self._block_rows):
+            slots = start + np.flatnonzero(held[start : start + self._block_rows])
+            if len(slots) and kind == "id":
+                index.insert(slots, hash_rows(self.columns["id"].take(slots)))
+            elif len(slots):
+                index.insert(slots, hash_pairs(*self.at(slots)[:2]))
+        index.covered = self.n_slots
+        self._shared.indexes[kind] = index
+        return index
+
+    def to_plain(self) -> Plain:
+        fields = {name: _table_to_plain(part) for name, part in self._copies().items()}
+        return {"fields": fields, "next_serial": self.next_serial}
+
+    @classmethod
+    def from_plain(cls, plain: Plain) -> Rows:
+        values = {name: _table_from_plain(part) for name, part in plain["fields"].items()}
+        return cls._owning(values, plain["next_serial"], writable=False)
+
+    def _copies(self) -> dict[str, Table]:
+        return {name: self.values(name) for name in self.columns if name != "held"}
+
+    @cached_property
+    def _slots(self) -> Array:
+        """The slot of each rank."""
+        held = self.field("held").copy()
+        held[self._dropped] = False
+        return np.flatnonzero(held)
+
+    @property
+    def _block_rows(self) -> int:
+        # A power of two, so that gaps, which shift a sparse column's mean, seldom change it.
+        rows = BLOCK_BYTES / max(self.columns["x"].row_bytes(self.n_slots), 64)
+        return 1 << max(int(rows).bit_length() - 1, 6)
+
+
+def _table_to_plain(values: Table) -> object:
+    if sparse.issparse(values):
+        names = ("data", "indices", "indptr", "shape")
+        return {name: getattr(values, name) for name in names}
+    return values.tolist() if values.dtype == object else values
+
+
+def _table_from_plain(plain: object) -> Table:
+    if isinstance(plain, dict):
+        parts = (plain["data"], plain["indices"], plain["indptr"])
+        return sparse.csr_array(parts, shape=tuple(plain["shape"]))
+    if isinstance(plain, list):
+        return np.fromiter(plain, object, len(plain))
+    return np.asarray(plain)

@@ -1,0 +1,1 @@
+"""Stages, the anchor, inner steps and schedules. Knows nothing of labels or torch modules."""

@@ -1,0 +1,203 @@
+"""The anchor: exact sums over all the rows at one point, and a sample for what the sums miss."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from cfsm_sklearn._objectives.base import row_weights
+from cfsm_sklearn._objectives.linear.curvature import Hessian, hessian_sum
+from cfsm_sklearn._objectives.linear.objective import LinearObjective, Terms
+from cfsm_sklearn._rows import Change
+from cfsm_sklearn._solvers.curved.geometry import Geometry, inclusion, threshold_for
+from cfsm_sklearn._typing import Array
+
+MIN_SAMPLE = 512
+#: Sampled rows for each dimension that the rows pin down, with and without the exact Hessian.
+OVERSAMPLING = {True: 4.0, False: 3.0}
+N_PROBES = 8
+
+
+class Readings(NamedTuple):
+    """What is known of some rows at the anchor. Rows lie along the last axis."""
+
+    scores: Array
+    residual: Array
+    local: Array
+    share: Array
+    #: Scores under the anchor's ``probes``. Their mean square is the row's leverage.
+    probed: Array
+    #: The chance that the row had of being sampled.
+    chance: Array
+
+    def select(self, keep: Array) -> Readings:
+        return Readings(*(field.compress(keep, axis=-1) for field in self))
+
+    def joined(self, other: Readings) -> Readings:
+        return Readings(*(np.concatenate(pair, axis=-1) for pair in zip(self, other, strict=True)))
+
+    def leverage(self) -> Array:
+        return np.asarray(np.mean(self.probed**2, axis=(0, 1)))
+
+
+@dataclass(frozen=True)
+class Anchor:
+    point: Array
+    #: The sum of the rows' gradients at ``point``, each times its share. None if nothing is
+    #: sampled because most rows would be: ``terms`` is then every row, and lasts for one call.
+    gradient: Array | None
+    #: The class weights in the sums. Later drift, as under "balanced", is left to the sample.
+    class_weight: Array | None
+    terms: Terms
+    readings: Readings
+    #: Random weights whose covariance is the inverse curvature.
+    probes: Array
+    threshold: float
+    max_sample: int
+    n_changed: int = 0
+
+
+def place(
+    objective: LinearObjective,
+    w: Array,
+    scores: Array,
+    geometry: Geometry | None,
+    rng: np.random.Generator,
+    effort: float,
+) -> tuple[Anchor, Geometry]:
+    """An anchor at ``w``, where the rows have ``scores``. ``effort`` scales the sample's size."""
+    terms, loss, size = objective.everything, objective.loss, objective.rows.size
+    residual, local = loss.derivatives(scores, loss.targets(terms.y))
+    if geometry is None or geometry.exact:
+        geometry = Geometry.of(objective, local, rng)
+    count = N_PROBES if geometry.exact else math.ceil(N_PROBES / len(w))
+    # Outputs that share one Hessian have the same leverage, so one of them stands for all.
+    outputs = len(w) if loss.coupled else 1
+    white = rng.standard_normal((count if loss.coupled else N_PROBES, outputs, w.shape[1]))
+    probes = geometry.curvature.draw(white)
+    share = geometry.share(terms.design)
+    readings = Readings(scores, residual, local, share, _probed(terms, probes), np.ones(size))
+    objective.count(size)
+
+    weight = objective.weights(terms)
+    importance = _importance(objective, readings, weight, geometry.exact)
+    bent = sum((one * loss.bend(local, one)).sum(axis=0) for one in readings.probed)
+    dimensions = np.minimum(weight * bent / (len(probes) * objective.total_weight), 1).sum()
+    wanted = effort * max(MIN_SAMPLE, OVERSAMPLING[geometry.exact] * dimensions)
+    if wanted == np.inf or (not geometry.exact and wanted > size / 2):
+        return Anchor(w, None, None, terms, readings, probes, 0.0, size), geometry
+
+    threshold = threshold_for(importance, wanted)
+    gradient = terms.design.pull(residual * (weight * share))
+    sample, readings = _draw(terms, readings, importance, weight, threshold, rng)
+    nothing = terms.select(np.zeros(size, bool))
+    max_sample = 2 * max(int(wanted), sample.design.size)
+    sample = nothing.joined(sample)  # a copy, since the store's buffers may move
+    anchor = Anchor(
+        w, gradient, objective.class_weight, sample, readings, probes, threshold, max_sample
+    )
+    return anchor, geometry
+
+
+def follow(
+    objective: LinearObjective,
+    anchor: Anchor | None,
+    geometry: Geometry,
+    change: Change,
+    rng: np.random.Generator,
+) -> tuple[Anchor | None, Geometry | None]:
+    """Bring the sums and the sample up to date from the changed rows alone.
+
+    Whatever would no longer be reliable comes back as None.
+    """
+    changed = []
+    for batch, sign in change.signed():
+        terms = objective.terms(batch)
+        share = geometry.share(terms.design)
+        geometry = geometry.following(terms, sign * share * objective.weights(terms))
+        changed.append((terms, share, sign))
+    if geometry.has_drifted(objective):
+        return None, None
+    if anchor is None or _reweighted(objective, anchor):
+        return None, geometry
+
+    loss, curvature = objective.loss, geometry.curvature
+    gradient, sample, sampled = anchor.gradient, anchor.terms, anchor.readings
+    sums = curvature.sums if isinstance(curvature, Hessian) and geometry.exact else None
+    for terms, share, sign in changed:
+        scores = terms.design.scores(anchor.point)
+        residual, local = loss.derivatives(scores, loss.targets(terms.y))
+        weight = row_weights(terms, anchor.class_weight)
+        gradient = gradient + sign * terms.design.pull(residual * (weight * share))
+        objective.count(terms.design.size)
+        if sums is not None:
+            part = hessian_sum(terms.design, loss, local, weight * share, curvature.centre)
+            sums = sums + part if sign > 0 else sums - part
+            objective.count(terms.design.size)
+        if sign > 0:
+            probed = _probed(terms, anchor.probes)
+            readings = Readings(scores, residual, local, share, probed, np.ones(len(share)))
+            importance = _importance(objective, readings, weight, geometry.exact)
+            drawn, readings = _draw(terms, readings, importance, weight, anchor.threshold, rng)
+            if drawn.design.size:
+                sample, sampled = sample.joined(drawn), sampled.joined(readings)
+        else:
+            keep = ~np.isin(sample.serial, terms.serial, assume_unique=True)
+            if not keep.all():
+                sample, sampled = sample.select(keep), sampled.select(keep)
+
+    if sums is not None:
+        hessian = Hessian(sums, curvature.centre, objective.ridge, objective.total_weight)
+        if not hessian.accurate:
+            return None, None
+        geometry = replace(geometry, curvature=hessian)
+    if sample.design.size > anchor.max_sample:
+        return None, geometry
+    n_changed = anchor.n_changed + change.size
+    return (
+        replace(anchor, gradient=gradient, terms=sample, readings=sampled, n_changed=n_changed),
+        geometry,
+    )
+
+
+def _reweighted(objective: LinearObjective, anchor: Anchor) -> bool:
+    """Whether the class weights have moved too far from those that the sample was drawn under."""
+    then, now = anchor.class_weight, objective.class_weight
+    if then is None or now is None or len(then) != len(now):
+        return then is not now
+    return bool((np.abs(now - then) > 0.1 * then).any())
+
+
+def _probed(terms: Terms, probes: Array) -> Array:
+    scores = terms.design.scores(probes.reshape(-1, probes.shape[-1]))
+    return scores.reshape(*probes.shape[:2], -1)
+
+
+def _importance(
+    objective: LinearObjective, readings: Readings, weight: Array, exact: bool
+) -> Array:
+    """How large an error each row is likely to leave in the sums once the weights move."""
+    leverage = readings.leverage()
+    if objective.loss.quadratic:
+        return 0 * weight if exact else weight * leverage
+    # A row with no curvature now may gain some, so none is left without a chance.
+    bend = objective.loss.diagonal(readings.local).sum(axis=0)
+    bend += 0.05 * np.abs(readings.residual).sum(axis=0) + 0.002
+    return np.asarray(weight * bend * (leverage**1.5 if exact else leverage))
+
+
+def _draw(
+    terms: Terms,
+    readings: Readings,
+    importance: Array,
+    weight: Array,
+    threshold: float,
+    rng: np.random.Generator,
+) -> tuple[Terms, Readings]:
+    """Each row on its own chance, so that rows can join and leave without biasing the sample."""
+    chance = np.where((readings.share < 1) & (weight > 0), 1, inclusion(importance, threshold))
+    keep = rng.random(len(chance)) < chance
+    return terms.select(keep), readings._replace(chance=chance).select(keep)

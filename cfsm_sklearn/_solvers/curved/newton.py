@@ -1,0 +1,161 @@
+"""Minimise a surrogate by Newton steps, each from preconditioned conjugate gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from cfsm_sklearn._objectives.linear.curvature import Factored
+from cfsm_sklearn._solvers.curved.surrogate import Point, Surrogate
+from cfsm_sklearn._typing import Array
+
+MAX_STEP = 16.0
+
+
+class Step(NamedTuple):
+    direction: Array
+    #: The sampled rows' scores under ``direction``.
+    delta: Array
+    #: Twice the decrease that the quadratic model predicts.
+    energy: float
+    #: An estimate of the decrease that an exact solve would add to that.
+    unsolved: float
+    stretch: float
+    n_products: int
+
+
+class Descent(NamedTuple):
+    w: Array
+    #: Estimates of the gap left by stopping here, and by the sample.
+    unsolved: float
+    noise: float
+    decrease: float
+    stretch: float
+
+
+def descend(
+    model: Surrogate, w: Array, goal: float, max_noise: float, stretch: float, max_products: int
+) -> Descent:
+    """Step from ``w``, once at least, until ``goal`` is met or the sample is the larger error."""
+    point = model.at(w)
+    gradient, noise = model.gradient(point)
+    solved = model.curvature.solve(gradient)
+    decrease = 0.0
+    while True:
+        target = goal if noise <= max_noise else max(goal, noise / 2)
+        step = newton_step(model, point, gradient, solved, target, stretch, max_products)
+        stretch, max_products = step.stretch, max_products - step.n_products
+        if not step.energy:
+            return Descent(point.w, step.unsolved, noise, decrease, stretch)
+        blocked = model.is_blocked(point, step.delta)
+        length, point = _advance(model, point, step)
+        decrease += step.energy * min(length, 1) / 2
+        gradient, noise = model.gradient(point)
+        solved = model.curvature.solve(gradient)
+        # The gap before the step bounds the gap after it, which rounding in a giant may obscure.
+        before = step.energy / 2 + step.unsolved
+        unsolved = min(before, _gap(model, gradient, float(np.vdot(gradient, solved)), stretch))
+        if blocked:
+            unsolved = np.inf
+        hopeless = noise > max_noise and min(unsolved, decrease) <= noise
+        if unsolved <= goal or hopeless or max_products <= 0:
+            return Descent(point.w, unsolved, noise, decrease, stretch)
+
+
+def newton_step(
+    model: Surrogate,
+    point: Point,
+    gradient: Array,
+    solved: Array,
+    goal: float,
+    stretch: float,
+    max_products: int,
+    forcing: float = 0.01,
+) -> Step:
+    """Solve to ``goal``, or until the unsolved part is ``forcing`` times the solved one."""
+    direction, delta = np.zeros_like(gradient), np.zeros_like(point.scores)
+    residual, search = gradient.copy(), -solved
+    first = size = float(np.vdot(gradient, solved))
+    sizes, gains = np.empty(0), np.empty(0)
+    unsolved = _gap(model, residual, size, stretch)
+    while size > 0 and len(gains) < max(max_products, 1):
+        product, scores = model.product(point, search)
+        curvature = float(np.vdot(search, product))
+        if not curvature > 0:
+            break
+        length = size / curvature
+        direction += length * search
+        delta += length * scores
+        residual += length * product
+        # Each residual so far has turned out to be worth at least its gain.
+        sizes, gains = np.append(sizes, size), np.append(gains, 0) + length * size
+        stretch = max(stretch, float((gains / sizes).max()))
+        solved = model.curvature.solve(residual)
+        previous, size = size, float(np.vdot(residual, solved))
+        unsolved = _gap(model, residual, size, stretch)
+        # Every call takes effect: the gradient must shrink even if it began within the goal.
+        if unsolved <= forcing * gains[0] / 2 or (unsolved <= goal / 2 and size <= first / 10):
+            break
+        search = (size / previous) * search - solved
+    energy = float(gains[0]) if len(gains) else 0.0
+    return Step(direction, delta, energy, unsolved, stretch, len(gains))
+
+
+def _gap(model: Surrogate, gradient: Array, size: float, stretch: float) -> float:
+    """Estimate ``gradient' H^-1 gradient / 2`` from ``size``, the same under the stand-in."""
+    curvature, alpha = model.curvature, model.objective.alpha
+    if not isinstance(curvature, Factored) or curvature.rotation is not None:
+        return max(size, 0) * stretch
+    # A diagonal misses correlations, so it gets a wide margin, unless the penalty proves less.
+    guess = 100 * size * stretch
+    return min(guess, size + curvature.penalised_norm(gradient) / (2 * alpha)) if alpha else guess
+
+
+def _advance(model: Surrogate, point: Point, step: Step) -> tuple[float, Point]:
+    """Search along the step. The scores are linear in its length, so no row is read."""
+    pulled = model.weight * step.delta
+    # The slope is linear in the length, apart from the sampled losses.
+    linear = step.energy - float(np.vdot(pulled, model.loss.bend(point.local, step.delta)))
+    moved = point
+
+    def slope(length: float) -> float:
+        nonlocal moved
+        moved = model.at(point.w + length * step.direction, point.scores + length * step.delta)
+        losses = float(np.vdot(pulled, moved.residual - point.residual))
+        return length * linear + losses - step.energy
+
+    reach = float(model.loss.reach(step.delta).max(initial=0))
+    if reach < 0.1:  # curvature is nearly constant along the step
+        return 1.0, model.at(point.w + step.direction, point.scores + step.delta)
+    return line_search(slope, -step.energy, reach), moved
+
+
+def line_search(slope: Callable[[float], float], initial: float, reach: float) -> float:
+    """A length at which a convex function has fallen and nearly levelled; ``slope``'s last."""
+    low, high, low_slope, high_slope = 0.0, np.inf, initial, 0.0
+    length = 1.0
+    for attempt in range(200):
+        now = slope(length)
+        # Past the minimum, a fall is certain only if the curvature has stayed about the same.
+        if 0.2 * initial <= now <= (-0.2 * initial if length * reach <= 1 else 0):
+            return length
+        if now < 0:
+            if length >= MAX_STEP:
+                return length
+            low, low_slope = length, now
+        else:
+            high, high_slope = length, now
+        if high == np.inf:
+            length *= 2
+        elif attempt % 2 or not np.isfinite(high_slope):
+            length = (low + high) / 2 if low else high / 8
+        else:
+            length = low + (high - low) * (0.05 * initial - low_slope) / (high_slope - low_slope)
+        if not low < length < high and high < np.inf:
+            length = (low + high) / 2
+            if not low < length < high:
+                break
+    slope(low)
+    return low

@@ -1,0 +1,199 @@
+"""One stage: follow the changed rows, step, and move the anchor only if the gap asks for it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from cfsm_sklearn._objectives.linear.curvature import has_small_hessian
+from cfsm_sklearn._objectives.linear.objective import LinearObjective
+from cfsm_sklearn._solvers.base import Outcome, Stage
+from cfsm_sklearn._solvers.curved.anchor import Anchor, follow, place
+from cfsm_sklearn._solvers.curved.geometry import Geometry
+from cfsm_sklearn._solvers.curved.newton import Descent, descend, line_search
+from cfsm_sklearn._solvers.curved.surrogate import Surrogate
+from cfsm_sklearn._typing import Array
+
+MAX_EPOCHS = 5000
+REFRESH_FRACTION = 0.5
+#: Hessian products after which a fresh Hessian is the better way on.
+EXACT_PRODUCTS = 24
+#: Rows times weights up to which ``fit`` solves to rounding error, since it costs next to nothing.
+SMALL_PROBLEM = 200_000
+ROUNDING = 1e-20
+
+
+class CurvedState(NamedTuple):
+    geometry: Geometry
+    anchor: Anchor | None
+
+    @property
+    def remembers_removed(self) -> bool:
+        return self.geometry.remembers_removed
+
+
+class Goals(NamedTuple):
+    """The estimated gaps to stay under. Their sum is well below ``tol``, being an estimate."""
+
+    unsolved: float
+    noise: float
+
+    @classmethod
+    def of(cls, objective: LinearObjective, tol: float) -> Goals:
+        tol *= objective.unit
+        if has_small_hessian(objective.loss, len(objective.ridge)):
+            return cls(tol / 1000, tol / 10)
+        return cls(tol / 4, tol / 4)
+
+    def met(self, descent: Descent) -> bool:
+        # A long step is no more accurate than the curvature that it was computed from.
+        precise = 1e-10 * descent.decrease <= self.noise
+        return descent.unsolved <= self.unsolved and descent.noise <= self.noise and precise
+
+
+def curved_csvrg(
+    objective: LinearObjective, w: Array, state: CurvedState | None, stage: Stage
+) -> Outcome:
+    settings, size = stage.settings, objective.rows.size
+    geometry, anchor = state or (None, None)
+    if geometry is not None and stage.change is not None:
+        fraction = settings.refresh_fraction
+        limit = size * (REFRESH_FRACTION if fraction is None else fraction)
+        if anchor is not None and anchor.n_changed + stage.change.size >= limit:
+            anchor = None
+        anchor, geometry = follow(objective, anchor, geometry, stage.change, stage.rng)
+
+    w = objective.without_unused(w)
+    goals, max_evals = Goals.of(objective, settings.tol), size * (settings.max_epochs or MAX_EPOCHS)
+    moved, warning = True, None
+    if anchor is not None and geometry is not None:
+        descent, geometry = _descend(objective, w, anchor, geometry, goals, max_evals)
+        moved = not goals.met(descent)
+        if descent.noise <= max(descent.decrease, 10 * goals.noise):
+            w = descent.w
+    if moved or geometry is None:
+        if geometry is not None and geometry.allowance <= 0 and geometry.n_changed >= size / 10:
+            geometry = None
+        aims = Goals.of(objective, _fit_tol(objective, w, settings.tol))
+        aims = aims if stage.change is None else goals
+        descent, anchor, geometry = solve(objective, w, geometry, aims, max_evals, stage.rng)
+        w, warning = descent.w, _shortfall(objective, descent, anchor, geometry, stage)
+        anchor = None if anchor.gradient is None else anchor
+    if stage.removes:
+        geometry = replace(geometry, remembers_removed=True)
+    return Outcome(objective.without_unused(w), CurvedState(geometry, anchor), moved, warning)
+
+
+def solve(
+    objective: LinearObjective,
+    w: Array,
+    geometry: Geometry | None,
+    goals: Goals,
+    max_evals: float,
+    rng: np.random.Generator,
+) -> tuple[Descent, Anchor, Geometry]:
+    """Move the anchor, to lower ground each time, until a descent from it meets the goals."""
+    design = objective.everything.design
+    scores = design.scores(w)
+    value = objective.value(w, scores)
+    baseline, baseline_value = objective.baseline()
+    if not value <= baseline_value:  # an outlier came or went, and the old weights are no help
+        w, scores, value = baseline, design.scores(baseline), baseline_value
+    effort, stalls = 1.0, 0
+    while True:
+        anchor, geometry = place(objective, w, scores, geometry, rng, effort)
+        descent, geometry = _descend(objective, w, anchor, geometry, goals, max_evals)
+        if goals.met(descent):
+            return descent, anchor, geometry
+        if descent.noise > descent.decrease / 2 and not geometry.exact:
+            effort *= 2
+        next_w, next_scores = descent.w, design.scores(descent.w)
+        next_value = objective.value(next_w, next_scores)
+        if not next_value <= value * (1 + 1e-13):  # the sample misled
+            effort *= 2
+            next_w, next_scores = _best_between(objective, w, scores, next_w, next_scores)
+            next_value = objective.value(next_w, next_scores)
+            descent = descent._replace(w=next_w, unsolved=np.inf)
+        stalls = 0 if next_value < value * (1 - 1e-13) else stalls + 1
+        if stalls >= 8 or objective.n_evals >= max_evals:
+            return descent, anchor, geometry
+        w, scores, value = next_w, next_scores, next_value
+        if geometry.allowance <= 0:
+            geometry = None
+
+
+def _descend(
+    objective: LinearObjective,
+    w: Array,
+    anchor: Anchor,
+    geometry: Geometry,
+    goals: Goals,
+    max_evals: float,
+) -> tuple[Descent, Geometry]:
+    model, start = Surrogate(objective, anchor, geometry), objective.n_evals
+    rows = max(model.design.size, 1)
+    # Conjugate gradients lose their memory at a restart, so they get a run worth having.
+    wanted = EXACT_PRODUCTS if geometry.exact else max(4 * geometry.cost / rows, 300)
+    max_products = int(min(wanted, (max_evals - start) / rows))
+    descent = descend(model, w, goals.unsolved, goals.noise, geometry.stretch, max_products)
+    work = geometry.work + objective.n_evals - start
+    return descent, replace(geometry, work=work, stretch=descent.stretch)
+
+
+def _best_between(
+    objective: LinearObjective, w: Array, scores: Array, other: Array, other_scores: Array
+) -> tuple[Array, Array]:
+    """A line search on ``g`` itself."""
+    loss, terms = objective.loss, objective.everything
+    direction, delta, target = other - w, other_scores - scores, loss.targets(terms.y)
+    pulled = delta * (objective.weights(terms) / objective.total_weight)
+
+    def slope(length: float) -> float:
+        residual, _ = loss.derivatives(scores + length * delta, target)
+        penalty = objective.penalty_gradient(w + length * direction)
+        return float(np.vdot(pulled, residual) + np.vdot(direction, penalty))
+
+    initial = slope(0)
+    if not initial < 0:
+        return w, scores
+    w = w + line_search(slope, initial, float(loss.reach(delta).max())) * direction
+    return w, terms.design.scores(w)
+
+
+def _fit_tol(objective: LinearObjective, w: Array, tol: float) -> float:
+    """``fit`` goes past ``tol`` where that is cheap."""
+    if objective.rows.size * w.size <= SMALL_PROBLEM and objective.alpha:
+        return min(tol, 1000 * ROUNDING)
+    return tol * 1e-4 if has_small_hessian(objective.loss, w.shape[1]) else tol
+
+
+def _shortfall(
+    objective: LinearObjective, descent: Descent, anchor: Anchor, geometry: Geometry, stage: Stage
+) -> str | None:
+    if not objective.alpha and not objective.loss.quadratic and _is_separable(objective, descent.w):
+        return (
+            "A hyperplane separates the classes, so with alpha=0 the loss has no minimum and the "
+            "weights are arbitrary. Set alpha above 0."
+        )
+    tol, gap = stage.settings.tol, (descent.unsolved + descent.noise) / objective.unit
+    if gap <= tol / 2:
+        return None
+    epochs = stage.settings.max_epochs or MAX_EPOCHS
+    if objective.n_evals >= epochs * objective.rows.size:
+        return (
+            f"The gap may still be above tol={tol:g} after max_epochs={epochs} passes. "
+            "Raise max_epochs, tol or alpha, or scale the features."
+        )
+    return (
+        f"Rounding error stopped the solver while the gap may still be above tol={tol:g}. "
+        "Raise tol or alpha, or scale the features and remove extreme values."
+    )
+
+
+def _is_separable(objective: LinearObjective, w: Array) -> bool:
+    """Whether ``w`` itself classifies every row that counts."""
+    terms, loss = objective.everything, objective.loss
+    losses = loss.value(terms.design.scores(w), loss.targets(terms.y))
+    return bool((losses[objective.weights(terms) > 0] < np.log(2)).all())

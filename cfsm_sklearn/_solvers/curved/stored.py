@@ -1,0 +1,64 @@
+"""The solver's state as plain data. Sampled rows are saved by serial number, not a second time."""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy import sparse
+
+from cfsm_sklearn._objectives.linear.curvature import Curvature, Factored, Hessian
+from cfsm_sklearn._objectives.linear.design import Design
+from cfsm_sklearn._objectives.linear.objective import Terms
+from cfsm_sklearn._rows import Rows
+from cfsm_sklearn._solvers.curved.anchor import Anchor, Readings
+from cfsm_sklearn._solvers.curved.geometry import Geometry
+from cfsm_sklearn._solvers.curved.stage import CurvedState
+from cfsm_sklearn._typing import Plain
+
+
+def to_plain(state: CurvedState) -> Plain:
+    geometry, anchor = state
+    plain: Plain = {"geometry": {**vars(geometry), "curvature": _curvature(geometry.curvature)}}
+    if anchor is not None:
+        design = anchor.terms.design
+        # The blocks are rebuilt as they were, so that a copy's sums round as the original's do.
+        blocks = [[span.stop, sparse.issparse(block)] for block, span in design.parts]
+        terms = {"serial": anchor.terms.serial, "blocks": blocks}
+        plain["anchor"] = {**vars(anchor), "terms": terms, "readings": anchor.readings._asdict()}
+    return plain
+
+
+def from_plain(plain: Plain, rows: Rows) -> CurvedState:
+    fields = plain["geometry"]
+    geometry = Geometry(**{**fields, "curvature": _curvature_from(fields["curvature"])})
+    if "anchor" not in plain:
+        return CurvedState(geometry, None)
+    fields = plain["anchor"]
+    batch, blocks, start = rows.take_serials(fields["terms"]["serial"]), [], 0
+    for stop, is_sparse in fields["terms"]["blocks"]:
+        block = batch.x[start:stop].copy()
+        blocks.append(block.toarray() if sparse.issparse(block) and not is_sparse else block)
+        start = stop
+    n_features = batch.x.shape[1]
+    design = Design(blocks, n_features, fields["point"].shape[1] > n_features)
+    parts = {"terms": Terms(design, *batch[1:]), "readings": Readings(**fields["readings"])}
+    return CurvedState(geometry, Anchor(**{**fields, **parts}))
+
+
+def _curvature(curvature: Curvature) -> Plain:
+    if isinstance(curvature, Factored):
+        return dict(vars(curvature))
+    return {
+        "triangle": curvature.sums[np.tri(len(curvature.sums), dtype=bool)],
+        "centre": curvature.centre,
+        "ridge": curvature.ridge,
+        "total_weight": curvature.total_weight,
+    }
+
+
+def _curvature_from(plain: Plain) -> Curvature:
+    if "triangle" not in plain:
+        return Factored(**plain)
+    size = int(np.sqrt(2 * len(plain["triangle"])))
+    sums, lower = np.empty((size, size)), np.tri(size, dtype=bool)
+    sums[lower] = sums.T[lower] = plain["triangle"]
+    return Hessian(sums, plain["centre"], plain["ridge"], plain["total_weight"])

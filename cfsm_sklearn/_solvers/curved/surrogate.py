@@ -1,0 +1,94 @@
+"""The objective as the anchor sees it, at the cost of the sample rather than of all the rows."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from cfsm_sklearn._objectives.base import row_weights
+from cfsm_sklearn._objectives.linear.curvature import Hessian
+from cfsm_sklearn._objectives.linear.objective import LinearObjective
+from cfsm_sklearn._solvers.curved.anchor import Anchor
+from cfsm_sklearn._solvers.curved.geometry import Geometry
+from cfsm_sklearn._typing import Array
+
+
+class Point(NamedTuple):
+    """Weights, and the sampled rows' state there."""
+
+    w: Array
+    scores: Array
+    residual: Array
+    local: Array
+
+
+class Surrogate:
+    """Its gradient is ``G + H (w - z) + sampled remainder + penalty``: unbiased for ``grad g``.
+
+    Without the Hessian ``H`` that is the paper's estimator, on one sample for the whole stage.
+    With no ``G`` either, it is ``g`` itself.
+    """
+
+    def __init__(self, objective: LinearObjective, anchor: Anchor, geometry: Geometry) -> None:
+        self.objective, self.anchor = objective, anchor
+        self.loss, self.design = objective.loss, anchor.terms.design
+        self.curvature = geometry.curvature
+        self.target = self.loss.targets(anchor.terms.y)
+        scale = 1 / (anchor.readings.chance * objective.total_weight)
+        #: Each sampled row's weight in ``g``, and in the sums that it is subtracted from.
+        self.weight = scale * objective.weights(anchor.terms)
+        self._summed = (
+            scale * anchor.readings.share * row_weights(anchor.terms, anchor.class_weight)
+        )
+        self._hessian = None
+        if isinstance(self.curvature, Hessian) and geometry.exact and anchor.gradient is not None:
+            self._hessian = self.curvature
+
+    def at(self, w: Array, scores: Array | None = None) -> Point:
+        if scores is None:
+            known = w is self.anchor.point
+            scores = self.anchor.readings.scores if known else self.design.scores(w)
+        return Point(w, scores, *self.loss.derivatives(scores, self.target))
+
+    def gradient(self, point: Point) -> tuple[Array, float]:
+        """The gradient, and the gap that its sampling error is expected to leave."""
+        objective, anchor, readings = self.objective, self.anchor, self.anchor.readings
+        objective.count(self.design.size)
+        remainder, gradient = self.weight * point.residual, objective.ridge * point.w
+        if anchor.gradient is None:
+            return gradient + self.design.pull(remainder), 0.0
+        summed, expected = anchor.gradient, readings.residual
+        if self._hessian is not None:
+            summed = summed + self._hessian.product(point.w - anchor.point)
+            expected = expected + self.loss.bend(readings.local, point.scores - readings.scores)
+        remainder -= self._summed * expected
+        gradient += summed / objective.total_weight + self.design.pull(remainder)
+        if self.loss.coupled:
+            sizes = np.einsum("pkn,kn->pn", readings.probed, remainder) ** 2
+        else:
+            sizes = readings.probed[:, 0] ** 2 * (remainder**2).sum(axis=0)
+        return gradient, 0.5 * float(np.mean(sizes @ (1 - readings.chance)))
+
+    def product(self, point: Point, direction: Array) -> tuple[Array, Array]:
+        """The Hessian at ``point`` times ``direction``, and the scores of ``direction``."""
+        objective = self.objective
+        objective.count(self.design.size)
+        delta = self.design.scores(direction)
+        bent, product = self.weight * self.loss.bend(point.local, delta), objective.ridge * direction
+        if self._hessian is not None:
+            bent -= self._summed * self.loss.bend(self.anchor.readings.local, delta)
+            product += self._hessian.product(direction) / objective.total_weight
+        return product + self.design.pull(bent), delta
+
+    def is_blocked(self, point: Point, delta: Array) -> bool:
+        """Whether a step leaned on curvature that the step itself changes.
+
+        One well-fitted row of high leverage can make Newton's step tiny while the gap is large.
+        """
+        moved = np.flatnonzero(self.loss.reach(delta) > 0.5)
+        if not len(moved):
+            return False
+        bend = self.loss.diagonal(point.local[:, moved]).sum(axis=0)
+        leverage = np.mean(self.anchor.readings.probed[..., moved] ** 2, axis=(0, 1))
+        return bool(self.weight[moved] @ (bend * leverage) > 0.25)

@@ -137,11 +137,14 @@ class Factored:
     """The Hessian's diagonal, in the eigenbasis of the features' covariance if that is affordable.
 
     With the rotation this is a Kronecker factorisation whose eigenvalues are measured on the rows.
+    The rotation leaves out directions where the penalty outweighs the rows, to be cheaper.
     """
 
     centre: Array
     rotation: Array | None
     inverse: Array
+    #: The inverse curvature in the directions that the rotation leaves out.
+    rest: float
     coupled: bool
 
     @classmethod
@@ -155,7 +158,7 @@ class Factored:
         rotate: bool,
     ) -> Factored:
         """``weights`` is the diagonal of each row's Hessian times the row's share of ``g``."""
-        n_features, rotation = design.n_features, None
+        n_features, rotation, rest = design.n_features, None, 0.0
         if rotate:
             root = np.sqrt(weights.sum(axis=0))
             covariance = np.zeros((n_features, n_features))
@@ -167,41 +170,50 @@ class Factored:
             for rows, span in design.centred(centre):
                 rows[:, :n_features] = rows[:, :n_features] @ rotation
                 diagonal += weights[:, span] @ rows**2
+            features, alpha = diagonal[:, :n_features], ridge[0]
             # Directions that no row has are left with rounding noise, which must not be inverted.
-            diagonal[:, :n_features] += 1e-14 * diagonal[:, :n_features].max()
+            features += 1e-14 * features.max()
+            if features.max() < 1e8 * alpha:
+                keep = np.ones(len(ridge), bool)
+                keep[:n_features] = features.mean(axis=0) > alpha / 4
+                rotation, rest = np.ascontiguousarray(rotation[:, keep[:n_features]]), 1 / alpha
+                diagonal, ridge = diagonal[:, keep], ridge[keep]
+            inverse = _inverse_or_zero(diagonal + ridge, centre[:0], 0)
         else:
             diagonal = design.moments(weights, centre)
-        mass = 0.0 if rotate else float(weights.sum())
-        return cls(centre, rotation, _inverse_or_zero(diagonal + ridge, centre, mass), loss.coupled)
+            inverse = _inverse_or_zero(diagonal + ridge, centre, weights.sum())
+        return cls(centre, rotation, inverse, float(rest), loss.coupled)
 
     def solve(self, gradient: Array) -> Array:
-        rotated = _centre_gradient(gradient, self.centre)
-        if self.rotation is not None:
-            rotated = _rotated(rotated, self.rotation)
-        return self._back(rotated * self.inverse)
+        return self._scaled(_centre_gradient(gradient, self.centre), self.inverse, self.rest)
 
     def draw(self, white: Array) -> Array:
-        return self._back(white * np.sqrt(self.inverse))
+        return self._scaled(white, np.sqrt(self.inverse), np.sqrt(self.rest))
 
     def penalised_norm(self, gradient: Array) -> float:
         """The squared norm of the part of a gradient that the penalty acts on."""
         features = _centre_gradient(gradient, self.centre)[:, : len(self.centre)]
         return float(np.einsum("ij,ij->", features, features))
 
-    def _back(self, w: Array) -> Array:
+    def _scaled(self, vectors: Array, scale: Array, rest: float) -> Array:
+        rotated = vectors if self.rotation is None else _rotated(vectors, self.rotation)
+        w = rotated * scale
         if self.coupled:
             # Keep the classes' weights summing to 0, at the least cost in this metric.
             total = np.maximum(self.inverse.sum(axis=0), 1e-300)
             w -= self.inverse * (w.sum(axis=-2, keepdims=True) / total)
         if self.rotation is not None:
+            n_features, rank = self.rotation.shape
+            w[..., :rank] -= rest * rotated[..., :rank]
             w = _rotated(w, self.rotation.T)
+            w[..., :n_features] += rest * vectors[..., :n_features]
         return _uncentre_weights(w, self.centre)
 
 
 def _rotated(w: Array, rotation: Array) -> Array:
-    flat = w.reshape(-1, w.shape[-1]).copy()
-    flat[:, : len(rotation)] = flat[:, : len(rotation)] @ rotation
-    return flat.reshape(w.shape)
+    flat = w.reshape(-1, w.shape[-1])
+    rotated = np.hstack([flat[:, : len(rotation)] @ rotation, flat[:, len(rotation) :]])
+    return rotated.reshape(*w.shape[:-1], -1)
 
 
 Curvature: TypeAlias = Hessian | Factored

@@ -106,6 +106,10 @@ class Design:
         )
         return Design(blocks, self.n_features, self.intercept)
 
+    def detached(self) -> Design:
+        """The same rows in few blocks, none of which is a view of the store."""
+        return Design([], self.n_features, self.intercept).joined(self)
+
     def joined(self, other: Design) -> Design:
         """These rows and then a copy of the others, merged with the last block if it is small."""
         blocks = [block for block, _ in self.parts]

@@ -15,10 +15,10 @@ from cfsm_sklearn._rows import Change
 from cfsm_sklearn._solvers.curved.geometry import Geometry, inclusion, threshold_for
 from cfsm_sklearn._typing import Array
 
-MIN_SAMPLE = 512
+MIN_SAMPLE = 1024
 #: Sampled rows for each dimension that the rows pin down, with and without the exact Hessian.
 OVERSAMPLING = {True: 4.0, False: 3.0}
-N_PROBES = 8
+N_PROBES = 16
 
 
 class Readings(NamedTuple):
@@ -73,11 +73,10 @@ def place(
     residual, local = loss.derivatives(scores, loss.targets(terms.y))
     if geometry is None or geometry.exact:
         geometry = Geometry.of(objective, local, rng)
-    count = N_PROBES if geometry.exact else math.ceil(N_PROBES / len(w))
     # Outputs that share one Hessian have the same leverage, so one of them stands for all.
     outputs = len(w) if loss.coupled else 1
-    white = rng.standard_normal((count if loss.coupled else N_PROBES, outputs, w.shape[1]))
-    probes = geometry.curvature.draw(white)
+    count = math.ceil(N_PROBES / outputs**0.5 if geometry.exact else N_PROBES / (2 * outputs))
+    probes = geometry.curvature.draw(rng.standard_normal((count, outputs, w.shape[1])))
     share = geometry.share(terms.design)
     readings = Readings(scores, residual, local, share, _probed(terms, probes), np.ones(size))
     objective.count(size)
@@ -87,15 +86,14 @@ def place(
     bent = sum((one * loss.bend(local, one)).sum(axis=0) for one in readings.probed)
     dimensions = np.minimum(weight * bent / (len(probes) * objective.total_weight), 1).sum()
     wanted = effort * max(MIN_SAMPLE, OVERSAMPLING[geometry.exact] * dimensions)
-    if wanted == np.inf or (not geometry.exact and wanted > size / 2):
+    if wanted == np.inf or (not geometry.exact and wanted > 0.7 * size):
         return Anchor(w, None, None, terms, readings, probes, 0.0, size), geometry
 
     threshold = threshold_for(importance, wanted)
     gradient = terms.design.pull(residual * (weight * share))
     sample, readings = _draw(terms, readings, importance, weight, threshold, rng)
-    nothing = terms.select(np.zeros(size, bool))
     max_sample = 2 * max(int(wanted), sample.design.size)
-    sample = nothing.joined(sample)  # a copy, since the store's buffers may move
+    sample = sample._replace(design=sample.design.detached())
     anchor = Anchor(
         w, gradient, objective.class_weight, sample, readings, probes, threshold, max_sample
     )
@@ -141,6 +139,10 @@ def follow(
             probed = _probed(terms, anchor.probes)
             readings = Readings(scores, residual, local, share, probed, np.ones(len(share)))
             importance = _importance(objective, readings, weight, geometry.exact)
+            if not loss.quadratic or not geometry.exact:
+                # A new row that pulls hard must also be there to say when it has pulled enough.
+                pull = weight * np.abs(residual).sum(axis=0) * readings.leverage()
+                importance[pull > 0.02 * objective.total_weight * objective.unit**0.5] = np.inf
             drawn, readings = _draw(terms, readings, importance, weight, anchor.threshold, rng)
             if drawn.design.size:
                 sample, sampled = sample.joined(drawn), sampled.joined(readings)
@@ -186,7 +188,11 @@ def _importance(
     # A row with no curvature now may gain some, so none is left without a chance.
     bend = objective.loss.diagonal(readings.local).sum(axis=0)
     bend += 0.05 * np.abs(readings.residual).sum(axis=0) + 0.002
-    return np.asarray(weight * bend * (leverage**1.5 if exact else leverage))
+    if not exact:
+        return weight * bend * leverage
+    # The remainder is then of second order, and grows exponentially with a large move.
+    move = np.sqrt(leverage / objective.rows.size)
+    return weight * bend * leverage**1.5 * np.exp(2 * np.minimum(move, 2))
 
 
 def _draw(

@@ -102,9 +102,12 @@ class Geometry:
         return bool((now > MAX_DRIFT * self.scales).any() or (MAX_DRIFT * now < self.scales).any())
 
     @property
-    def allowance(self) -> float:
-        """The work left until a rebuild would add only a fraction to the total."""
-        return 4 * self.cost - self.work
+    def has_paid(self) -> bool:
+        """Whether a rebuild would add only a fraction to the work done. A poor one goes sooner."""
+        return self.work * max(self.stretch / 2, 1) >= 4 * self.cost
+
+    def is_due(self, n_rows: int) -> bool:
+        return self.has_paid and self.n_changed >= n_rows / 10
 
 
 def threshold_for(importance: Array, size: float) -> float:

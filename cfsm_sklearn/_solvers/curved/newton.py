@@ -72,7 +72,7 @@ def newton_step(
     goal: float,
     stretch: float,
     max_products: int,
-    forcing: float = 0.01,
+    forcing: float = 0.1,
 ) -> Step:
     """Solve to ``goal``, or until the unsolved part is ``forcing`` times the solved one."""
     direction, delta = np.zeros_like(gradient), np.zeros_like(point.scores)

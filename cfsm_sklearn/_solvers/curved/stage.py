@@ -44,8 +44,8 @@ class Goals(NamedTuple):
     def of(cls, objective: LinearObjective, tol: float) -> Goals:
         tol *= objective.unit
         if has_small_hessian(objective.loss, len(objective.ridge)):
-            return cls(tol / 1000, tol / 10)
-        return cls(tol / 4, tol / 4)
+            return cls(tol / 1000, tol / 12)
+        return cls(tol / 2.5, tol / 4)
 
     def met(self, descent: Descent) -> bool:
         # A long step is no more accurate than the curvature that it was computed from.
@@ -74,12 +74,12 @@ def curved_csvrg(
         if descent.noise <= max(descent.decrease, 10 * goals.noise):
             w = descent.w
     if moved or geometry is None:
-        if geometry is not None and geometry.allowance <= 0 and geometry.n_changed >= size / 10:
+        if geometry is not None and geometry.is_due(size):
             geometry = None
         aims = Goals.of(objective, _fit_tol(objective, w, settings.tol))
         aims = aims if stage.change is None else goals
         descent, anchor, geometry = solve(objective, w, geometry, aims, max_evals, stage.rng)
-        w, warning = descent.w, _shortfall(objective, descent, anchor, geometry, stage)
+        w, warning = descent.w, _shortfall(objective, descent, stage)
         anchor = None if anchor.gradient is None else anchor
     if stage.removes:
         geometry = replace(geometry, remembers_removed=True)
@@ -120,7 +120,7 @@ def solve(
         if stalls >= 8 or objective.n_evals >= max_evals:
             return descent, anchor, geometry
         w, scores, value = next_w, next_scores, next_value
-        if geometry.allowance <= 0:
+        if geometry.has_paid:
             geometry = None
 
 
@@ -169,16 +169,14 @@ def _fit_tol(objective: LinearObjective, w: Array, tol: float) -> float:
     return tol * 1e-4 if has_small_hessian(objective.loss, w.shape[1]) else tol
 
 
-def _shortfall(
-    objective: LinearObjective, descent: Descent, anchor: Anchor, geometry: Geometry, stage: Stage
-) -> str | None:
+def _shortfall(objective: LinearObjective, descent: Descent, stage: Stage) -> str | None:
     if not objective.alpha and not objective.loss.quadratic and _is_separable(objective, descent.w):
         return (
             "A hyperplane separates the classes, so with alpha=0 the loss has no minimum and the "
             "weights are arbitrary. Set alpha above 0."
         )
     tol, gap = stage.settings.tol, (descent.unsolved + descent.noise) / objective.unit
-    if gap <= tol / 2:
+    if gap <= 0.7 * tol:
         return None
     epochs = stage.settings.max_epochs or MAX_EPOCHS
     if objective.n_evals >= epochs * objective.rows.size:

@@ -41,9 +41,16 @@ class Surrogate:
         self._summed = (
             scale * anchor.readings.share * row_weights(anchor.terms, anchor.class_weight)
         )
+        #: What each row's squared remainder counts for in the sampling error. Without the Hessian
+        #: the weights are fitted to the sample, whose remainders are then about half the others'.
+        self._doubt = (1 if geometry.exact else 2) * (1 - anchor.readings.chance)
         self._hessian = None
         if isinstance(self.curvature, Hessian) and geometry.exact and anchor.gradient is not None:
             self._hessian = self.curvature
+            # A second-order remainder can lie in a few rows that the sample missed. Rows that are
+            # certain add no error themselves, but a large remainder in one warns of others like it.
+            unsampled = 1 - self.design.size / objective.rows.size
+            self._doubt = np.maximum(self._doubt, 0.3 * unsampled)
 
     def at(self, w: Array, scores: Array | None = None) -> Point:
         if scores is None:
@@ -68,7 +75,7 @@ class Surrogate:
             sizes = np.einsum("pkn,kn->pn", readings.probed, remainder) ** 2
         else:
             sizes = readings.probed[:, 0] ** 2 * (remainder**2).sum(axis=0)
-        return gradient, 0.5 * float(np.mean(sizes @ (1 - readings.chance)))
+        return gradient, 0.5 * float(np.mean(sizes @ self._doubt))
 
     def product(self, point: Point, direction: Array) -> tuple[Array, Array]:
         """The Hessian at ``point`` times ``direction``, and the scores of ``direction``."""

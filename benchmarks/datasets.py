@@ -1,4 +1,4 @@
-"""Data sets, from ``--data DIR`` if it has them, and otherwise downloaded by their usual loaders."""
+"""Data sets, from ``--data DIR`` if it has them, or else downloaded by their usual loaders."""
 
 from __future__ import annotations
 

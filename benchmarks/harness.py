@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import math
+import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable
@@ -116,8 +117,10 @@ class Run:
 class Bench:
     """One stream, with the true minimum at the calls that are checked."""
 
-    def __init__(self, data: Dataset, stream: Stream, checked: Iterable[int]) -> None:
-        self.data, self.stream, self.checked = data, stream, set(checked)
+    def __init__(
+        self, data: Dataset, stream: Stream, checked: Iterable[int], verbose: bool = False
+    ) -> None:
+        self.data, self.stream, self.checked, self.verbose = data, stream, set(checked), verbose
         self._minima: dict[int, Oracle] = {}
 
     def run(
@@ -147,6 +150,10 @@ class Bench:
         if run.gaps and run.worst_gap > max_gap:
             run.stopped = "inexact"
         run.n_gradients = method.n_gradients
+        if self.verbose:
+            print(
+                f"{run.name}, {threads=}: {run.seconds:.2f} s", run.stopped or "", file=sys.stderr
+            )
         return run
 
     def best(self, make: Callable[[], Method], repeats: int = 1) -> Run:
@@ -158,12 +165,12 @@ class Bench:
         """Each solver at the loosest setting that holds ``tol``. A hopeless one is cut short."""
         runs: list[Run] = []
         for solver in ("newton-cg", "lbfgs", "newton-cholesky") if self.data.classify else ["auto"]:
-            limit = 3 * min((run.seconds for run in runs if not run.stopped), default=math.inf)
+            limit = 1.5 * min((run.seconds for run in runs if not run.stopped), default=math.inf)
             for setting in (1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 1e-6, 1e-7, 1e-8, 1e-10):
                 run = self.run(Refit(self.data, solver, setting), 1, limit, tol)
                 if run.stopped != "inexact":
                     break
-            for threads in (thread_counts() * repeats)[1:]:
+            for threads in [] if run.stopped else (thread_counts() * repeats)[1:]:
                 again = self.run(Refit(self.data, solver, setting), threads, run.seconds, tol)
                 run = run if again.stopped else again
             runs.append(run)

@@ -20,7 +20,7 @@ def main(argv: list[str] | None = None) -> None:
 
     data = TABLES[options.dataset](options.data)
     stream = streams.adding(len(data.y), options.rows_a_call)
-    bench = Bench(data, stream, stream.spread(options.checks))
+    bench = Bench(data, stream, stream.spread(options.checks), verbose=True)
     runs = [bench.best(partial(Product, data, stream, tol=options.tol), options.repeats)]
     runs += bench.refits(options.tol, options.repeats)
     runs += [bench.best(partial(Product, data, stream, solver=s)) for s in ("csvrg-pl", "sgd")]

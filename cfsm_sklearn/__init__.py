@@ -5,3 +5,7 @@ from cfsm_sklearn._estimators.regressor import CSVRGRegressor
 
 __all__ = ["CSVRGClassifier", "CSVRGRegressor"]
 __version__ = "0.1.0"
+
+# A pickle names its class's module. This one is public, so the private layout is free to change.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

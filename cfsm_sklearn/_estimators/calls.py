@@ -81,7 +81,9 @@ def remove(estimator: Any, state: Fitted, X: Any, y: Any, sample_ids: Any, missi
         return Result(None)
     excess = before.rows.size - len(slots) - (estimator.max_samples or before.rows.size)
     if excess > 0:  # max_samples was lowered since the last call
-        slots = np.union1d(slots, np.setdiff1d(before.rows.oldest(excess + len(slots)), slots)[:excess])
+        slots = np.union1d(
+            slots, np.setdiff1d(before.rows.oldest(excess + len(slots)), slots)[:excess]
+        )
     rows, removed = before.rows.drop(slots)
     change = Change(removed=removed)
     if estimator.forget != "retrain":
@@ -156,7 +158,10 @@ def _run_stage(
         raise ValueError("Every row's weight is zero: at least one must be a non-zero number.")
 
     settings = Settings(*(getattr(estimator, name) for name in Settings._fields))
-    problem, stage = Problem(rows, tally, targets, class_weight), Stage(number, change, seed, settings)
+    problem, stage = (
+        Problem(rows, tally, targets, class_weight),
+        Stage(number, change, seed, settings),
+    )
     with _progress(estimator.verbose, method) as progress:
         model, report = state.model.advance(estimator, problem, stage, progress)
     if remembers and report.anchor_moved and not stage.removes:
@@ -167,7 +172,15 @@ def _run_stage(
     )
     n_evals = report.n_evals + (before.n_grad_evals if before else 0)
     training = Training(
-        rows, tally, remembers, class_weight, id_kind, seed, number, n_evals, _logged(before, record)
+        rows,
+        tally,
+        remembers,
+        class_weight,
+        id_kind,
+        seed,
+        number,
+        n_evals,
+        _logged(before, record),
     )
     return Result(Fitted(model, targets, training), report.warning)
 

@@ -120,8 +120,8 @@ def check_ids(sample_ids: Any, known: str | None) -> tuple[Array, str | None]:
         raise ValueError(
             f"sample_ids must be a list or array of ids, such as [{sample_ids!r}], not one id."
         )
-    if len(getattr(sample_ids, "shape", ())) > 1:
-        raise ValueError(f"sample_ids must have one dimension, got shape {sample_ids.shape}.")
+    if len(shape := getattr(sample_ids, "shape", ())) > 1:
+        raise ValueError(f"sample_ids must have one dimension, got shape {shape}.")
     ids = sample_ids.tolist() if isinstance(sample_ids, np.ndarray) else list(sample_ids)
     kinds = {_id_kind(kind, ids) for kind in set(map(type, ids))}
     if len(kinds) > 1:
@@ -135,7 +135,7 @@ def check_ids(sample_ids: Any, known: str | None) -> tuple[Array, str | None]:
 def _id_kind(kind: type, ids: list[Any]) -> str:
     if issubclass(kind, str):
         return "string"
-    if issubclass(kind, Integral) and kind is not bool:
+    if kind is not bool and issubclass(kind, Integral):
         return "integer"
     example = next(one for one in ids if type(one) is kind)
     raise ValueError(f"sample_ids must be integers or strings, got {example!r} ({kind.__name__}).")

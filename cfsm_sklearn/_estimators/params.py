@@ -61,7 +61,7 @@ RULES = {
     "refresh_fraction": NONE | NON_NEGATIVE,
     "forget": one_of("auto", "descend", "retrain"),
     "random_state": NONE | SEED | GENERATOR,
-    "verbose": Rule(lambda v: isinstance(v, int | Integral) and v >= 0, "an integer >= 0"),
+    "verbose": Rule(lambda v: isinstance(v, int | np.integer) and bool(v >= 0), "an integer >= 0"),
 }
 CLASS_WEIGHT = NONE | one_of("balanced") | WEIGHTS
 

@@ -66,7 +66,7 @@ def hessian_sum(design: Design, loss: Loss, local: Array, weight: Array, centre:
         blocks[own, :, own] = 0
         diagonal = blocks.sum(axis=2)
         total *= -1
-        blocks[own, :, own] = diagonal
+        blocks[own, :, own] = (diagonal + diagonal.transpose(0, 2, 1)) / 2
     return total
 
 

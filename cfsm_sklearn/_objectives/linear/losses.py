@@ -3,11 +3,19 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import expit, kl_div, log_softmax, xlogy
 
 from cfsm_sklearn._typing import Array
+
+
+class Balance(NamedTuple):
+    #: Each row's weight in the mean. They sum to 1.
+    share: Array
+    #: How freely each row may be adjusted, in (0, 1].
+    freedom: Array
 
 
 class Loss(ABC):
@@ -38,8 +46,8 @@ class Loss(ABC):
         """Each row's Fenchel-Young gap between its scores and a ``feasible`` dual ``residual``."""
 
     @abstractmethod
-    def feasible(self, residual: Array, target: Array, share: Array | None) -> Array:
-        """A residual near this one in the dual's domain, whose mean under ``share`` is 0."""
+    def feasible(self, residual: Array, target: Array, balance: Balance | None) -> Array:
+        """A residual near this one in the dual's domain, with a mean of 0 if ``balance`` asks."""
 
     def bend(self, local: Array, delta: Array) -> Array:
         """Each row's Hessian times its column of ``delta``."""
@@ -52,6 +60,10 @@ class Loss(ABC):
     def reach(self, delta: Array) -> Array:
         """A bound on how far moving the scores by ``delta`` moves the log of a row's curvature."""
         return np.abs(delta[0])
+
+    def unsettled(self, local: Array, delta: Array) -> Array:
+        """How much of each row's curvature changes by half or more if its scores move so."""
+        return local[0] * (self.reach(delta) > 0.5)
 
 
 class Squared(Loss):
@@ -73,8 +85,11 @@ class Squared(Loss):
     def dual_gap(self, scores: Array, target: Array, residual: Array) -> Array:
         return self.value(scores - target, residual)
 
-    def feasible(self, residual: Array, target: Array, share: Array | None) -> Array:
-        return residual if share is None else residual - (residual @ share)[:, None]
+    def feasible(self, residual: Array, target: Array, balance: Balance | None) -> Array:
+        if balance is None:
+            return residual
+        share, freedom = balance
+        return residual - np.outer(residual @ share, freedom / (freedom @ share))
 
     def reach(self, delta: Array) -> Array:
         return np.zeros(delta.shape[1])
@@ -104,9 +119,9 @@ class Logistic(Loss):
         both = np.vstack([0 * scores, scores])
         return _divergence(both, (target > 0).astype(np.intp), np.vstack([-residual, residual]))
 
-    def feasible(self, residual: Array, target: Array, share: Array | None) -> Array:
+    def feasible(self, residual: Array, target: Array, balance: Balance | None) -> Array:
         both = np.vstack([-residual, residual])
-        return _feasible(both, (target > 0).astype(np.intp), share)[1:]
+        return _feasible(both, (target > 0).astype(np.intp), balance)[1:]
 
 
 class Multinomial(Loss):
@@ -134,8 +149,8 @@ class Multinomial(Loss):
     def dual_gap(self, scores: Array, target: Array, residual: Array) -> Array:
         return _divergence(scores, target, residual)
 
-    def feasible(self, residual: Array, target: Array, share: Array | None) -> Array:
-        return _feasible(residual, target, share)
+    def feasible(self, residual: Array, target: Array, balance: Balance | None) -> Array:
+        return _feasible(residual, target, balance)
 
     def bend(self, local: Array, delta: Array) -> Array:
         pulled = local * delta
@@ -148,6 +163,10 @@ class Multinomial(Loss):
     def reach(self, delta: Array) -> Array:
         return np.asarray(delta.max(axis=0) - delta.min(axis=0))
 
+    def unsettled(self, local: Array, delta: Array) -> Array:
+        moved = np.abs(delta - (local * delta).sum(axis=0)) > 0.5
+        return np.asarray((self.diagonal(local) * moved).sum(axis=0))
+
 
 def _balanced(residual: Array, target: Array) -> Array:
     """Set each row's own class to minus the sum of the others: ``p - 1`` would round to 0."""
@@ -157,17 +176,21 @@ def _balanced(residual: Array, target: Array) -> Array:
     return residual
 
 
-def _feasible(residual: Array, target: Array, share: Array | None) -> Array:
+def _feasible(residual: Array, target: Array, balance: Balance | None) -> Array:
     residual = _balanced(np.maximum(residual, 0), target)
     residual /= np.maximum(-residual.min(axis=0), 1)
-    if share is None:
+    if balance is None:
         return residual
-    # Mix into every row the least amount of one distribution that brings the mean to 0.
-    truth = np.arange(len(residual))[:, None] == target
-    excess, frequency = residual @ share, truth @ share
-    amount = float(np.max(np.maximum(excess, 0) / np.maximum(frequency + excess, 1e-300)))
-    mixed = np.maximum(amount * frequency - (1 - amount) * excess, 0)
-    return _balanced((1 - amount) * residual + mixed[:, None], target)
+    # Mix into the rows the least amount of one distribution that brings the mean to 0.
+    proba = residual + (np.arange(len(residual))[:, None] == target)
+    excess = residual @ balance.share
+    for freedom in (balance.freedom, np.ones(len(target))):
+        mass = proba @ (balance.share * freedom)
+        amount = float(np.max(np.maximum(excess, 0) / np.maximum(mass, 1e-300)))
+        if amount <= 1:  # which it always is with full freedom
+            break
+    mixed = np.maximum(amount * mass - excess, 0) / (balance.share @ freedom)
+    return _balanced((1 - amount * freedom) * residual + np.outer(mixed, freedom), target)
 
 
 def _divergence(scores: Array, target: Array, residual: Array) -> Array:

@@ -13,10 +13,11 @@ from __future__ import annotations
 
 import numpy as np
 
+from cfsm_sklearn._objectives.linear.losses import Balance
 from cfsm_sklearn._objectives.linear.objective import LinearObjective
 from cfsm_sklearn._solvers.curved.anchor import place
 from cfsm_sklearn._solvers.curved.newton import newton_step
-from cfsm_sklearn._solvers.curved.stage import MAX_EPOCHS, Goals, solve
+from cfsm_sklearn._solvers.curved.stage import MAX_EPOCHS, solve
 from cfsm_sklearn._solvers.curved.surrogate import Surrogate
 from cfsm_sklearn._typing import Array
 
@@ -27,8 +28,7 @@ def gap_bound(objective: LinearObjective, w: Array, tol: float) -> float:
     rng, max_evals = np.random.default_rng(0), MAX_EPOCHS * objective.rows.size
     near, geometry, best = w, None, np.inf
     for factor in (1e-2, 1e-5, 1e-8, 1e-11):
-        goals = Goals.of(objective, tol * factor)
-        descent, _, geometry = solve(objective, near, geometry, goals, max_evals, rng)
+        descent, _, geometry = solve(objective, near, geometry, tol, tol * factor, max_evals, rng)
         near = descent.w
         # One more Newton step, taken in the residuals, where rounding cannot undo it.
         anchor, geometry = place(objective, near, design.scores(near), geometry, rng, np.inf)
@@ -39,6 +39,8 @@ def gap_bound(objective: LinearObjective, w: Array, tol: float) -> float:
         forcing = 1e-3 if objective.alpha and not geometry.exact else 1e-16
         step = newton_step(model, point, gradient, solved, 0, 1, 100, forcing)
         residual = point.residual + loss.bend(point.local, step.delta)
+        # The least change to a giant's residual would swamp e.
+        residual = loss.feasible(residual, model.target, _balance(objective, anchor.readings.share))
 
         bound, slack = _bound(objective, w, near + step.direction, residual)
         best = min(best, bound)
@@ -47,13 +49,17 @@ def gap_bound(objective: LinearObjective, w: Array, tol: float) -> float:
     return best / objective.unit
 
 
+def _balance(objective: LinearObjective, freedom: Array) -> Balance | None:
+    share = objective.weights(objective.everything) / objective.total_weight
+    return Balance(share, freedom) if objective.intercept else None
+
+
 def _bound(
     objective: LinearObjective, w: Array, near: Array, residual: Array
 ) -> tuple[float, float]:
     """The bound at ``w``, and about how much of it is due to ``residual`` not being optimal."""
     terms, loss, n_features = objective.everything, objective.loss, objective.n_features
     share, target = objective.weights(terms) / objective.total_weight, loss.targets(terms.y)
-    residual = loss.feasible(residual, target, share if objective.intercept else None)
     pulled = terms.design.pull(residual * share)[:, :n_features]
 
     def at(point: Array) -> float:

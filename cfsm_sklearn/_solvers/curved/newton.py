@@ -34,6 +34,10 @@ class Descent(NamedTuple):
     decrease: float
     stretch: float
 
+    @property
+    def error(self) -> float:
+        return self.unsolved + self.noise
+
 
 def descend(
     model: Surrogate, w: Array, goal: float, max_noise: float, stretch: float, max_products: int

@@ -13,6 +13,7 @@ from cfsm_sklearn._solvers.base import Outcome, Stage
 from cfsm_sklearn._solvers.curved.anchor import Anchor, follow, place
 from cfsm_sklearn._solvers.curved.geometry import Geometry
 from cfsm_sklearn._solvers.curved.newton import Descent, descend, line_search
+from cfsm_sklearn._solvers.curved.separation import has_no_minimum
 from cfsm_sklearn._solvers.curved.surrogate import Surrogate
 from cfsm_sklearn._typing import Array
 
@@ -39,13 +40,16 @@ class Goals(NamedTuple):
 
     unsolved: float
     noise: float
+    #: Where the inner steps stop, if they get that far.
+    aim: float
 
     @classmethod
     def of(cls, objective: LinearObjective, tol: float) -> Goals:
-        tol *= objective.unit
+        tol, unit = tol * objective.unit, objective.unit
         if has_small_hessian(objective.loss, len(objective.ridge)):
-            return cls(tol / 1000, tol / 12)
-        return cls(tol / 2.5, tol / 4)
+            # One row moves the optimum by about 1 / n², and that must not be lost in what is left.
+            return cls(tol / 1000, tol / 12, min(tol / 1000, 0.1 * unit / objective.rows.size**2))
+        return cls(tol / 2.5, tol / 3.5, tol / 2.5)
 
     def met(self, descent: Descent) -> bool:
         # A long step is no more accurate than the curvature that it was computed from.
@@ -76,9 +80,10 @@ def curved_csvrg(
     if moved or geometry is None:
         if geometry is not None and geometry.is_due(size):
             geometry = None
-        aims = Goals.of(objective, _fit_tol(objective, w, settings.tol))
-        aims = aims if stage.change is None else goals
-        descent, anchor, geometry = solve(objective, w, geometry, aims, max_evals, stage.rng)
+        wish = _fit_tol(objective, w, settings.tol) if stage.number == 1 else settings.tol
+        descent, anchor, geometry = solve(
+            objective, w, geometry, settings.tol, wish, max_evals, stage.rng
+        )
         w, warning = descent.w, _shortfall(objective, descent, stage)
         anchor = None if anchor.gradient is None else anchor
     if stage.removes:
@@ -90,11 +95,16 @@ def solve(
     objective: LinearObjective,
     w: Array,
     geometry: Geometry | None,
-    goals: Goals,
+    tol: float,
+    wish: float,
     max_evals: float,
     rng: np.random.Generator,
 ) -> tuple[Descent, Anchor, Geometry]:
-    """Move the anchor, to lower ground each time, until a descent from it meets the goals."""
+    """Move the anchor, to lower ground each time, until a descent from it meets ``tol``.
+
+    It then goes on towards ``wish``, for as long as rounding allows.
+    """
+    needed, goals = Goals.of(objective, tol), Goals.of(objective, wish)
     design = objective.everything.design
     scores = design.scores(w)
     value = objective.value(w, scores)
@@ -102,23 +112,28 @@ def solve(
     if not value <= baseline_value:  # an outlier came or went, and the old weights are no help
         w, scores, value = baseline, design.scores(baseline), baseline_value
     effort, stalls = 1.0, 0
+    enough: tuple[Descent, Anchor, Geometry] | None = None
     while True:
         anchor, geometry = place(objective, w, scores, geometry, rng, effort)
         descent, geometry = _descend(objective, w, anchor, geometry, goals, max_evals)
         if goals.met(descent):
             return descent, anchor, geometry
+        if enough and not descent.error < enough[0].error / 2:
+            return enough
+        if needed.met(descent):
+            enough = descent, anchor, geometry
         if descent.noise > descent.decrease / 2 and not geometry.exact:
             effort *= 2
         next_w, next_scores = descent.w, design.scores(descent.w)
         next_value = objective.value(next_w, next_scores)
-        if not next_value <= value * (1 + 1e-13):  # the sample misled
+        if not next_value <= value * (1 + 1e-13) + needed.unsolved / 10:  # the sample misled
             effort *= 2
             next_w, next_scores = _best_between(objective, w, scores, next_w, next_scores)
             next_value = objective.value(next_w, next_scores)
             descent = descent._replace(w=next_w, unsolved=np.inf)
         stalls = 0 if next_value < value * (1 - 1e-13) else stalls + 1
         if stalls >= 8 or objective.n_evals >= max_evals:
-            return descent, anchor, geometry
+            return enough or (descent, anchor, geometry)
         w, scores, value = next_w, next_scores, next_value
         if geometry.has_paid:
             geometry = None
@@ -137,7 +152,7 @@ def _descend(
     # Conjugate gradients lose their memory at a restart, so they get a run worth having.
     wanted = EXACT_PRODUCTS if geometry.exact else max(4 * geometry.cost / rows, 300)
     max_products = int(min(wanted, (max_evals - start) / rows))
-    descent = descend(model, w, goals.unsolved, goals.noise, geometry.stretch, max_products)
+    descent = descend(model, w, goals.aim, goals.noise, geometry.stretch, max_products)
     work = geometry.work + objective.n_evals - start
     return descent, replace(geometry, work=work, stretch=descent.stretch)
 
@@ -170,12 +185,12 @@ def _fit_tol(objective: LinearObjective, w: Array, tol: float) -> float:
 
 
 def _shortfall(objective: LinearObjective, descent: Descent, stage: Stage) -> str | None:
-    if not objective.alpha and not objective.loss.quadratic and _is_separable(objective, descent.w):
+    if has_no_minimum(objective, descent.w):
         return (
-            "A hyperplane separates the classes, so with alpha=0 the loss has no minimum and the "
-            "weights are arbitrary. Set alpha above 0."
+            "A hyperplane separates some rows of a class from the others, so with alpha=0 the loss "
+            "has no minimum and the weights are arbitrary. Set alpha above 0."
         )
-    tol, gap = stage.settings.tol, (descent.unsolved + descent.noise) / objective.unit
+    tol, gap = stage.settings.tol, descent.error / objective.unit
     if gap <= 0.7 * tol:
         return None
     epochs = stage.settings.max_epochs or MAX_EPOCHS
@@ -188,10 +203,3 @@ def _shortfall(objective: LinearObjective, descent: Descent, stage: Stage) -> st
         f"Rounding error stopped the solver while the gap may still be above tol={tol:g}. "
         "Raise tol or alpha, or scale the features and remove extreme values."
     )
-
-
-def _is_separable(objective: LinearObjective, w: Array) -> bool:
-    """Whether ``w`` itself classifies every row that counts."""
-    terms, loss = objective.everything, objective.loss
-    losses = loss.value(terms.design.scores(w), loss.targets(terms.y))
-    return bool((losses[objective.weights(terms) > 0] < np.log(2)).all())

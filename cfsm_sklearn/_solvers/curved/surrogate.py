@@ -50,7 +50,7 @@ class Surrogate:
             # A second-order remainder can lie in a few rows that the sample missed. Rows that are
             # certain add no error themselves, but a large remainder in one warns of others like it.
             unsampled = 1 - self.design.size / objective.rows.size
-            self._doubt = np.maximum(self._doubt, 0.3 * unsampled)
+            self._doubt = np.maximum(self._doubt, 0.3 * unsampled * (anchor.readings.share == 1))
 
     def at(self, w: Array, scores: Array | None = None) -> Point:
         if scores is None:
@@ -82,7 +82,10 @@ class Surrogate:
         objective = self.objective
         objective.count(self.design.size)
         delta = self.design.scores(direction)
-        bent, product = self.weight * self.loss.bend(point.local, delta), objective.ridge * direction
+        bent, product = (
+            self.weight * self.loss.bend(point.local, delta),
+            objective.ridge * direction,
+        )
         if self._hessian is not None:
             bent -= self._summed * self.loss.bend(self.anchor.readings.local, delta)
             product += self._hessian.product(direction) / objective.total_weight
@@ -93,9 +96,5 @@ class Surrogate:
 
         One well-fitted row of high leverage can make Newton's step tiny while the gap is large.
         """
-        moved = np.flatnonzero(self.loss.reach(delta) > 0.5)
-        if not len(moved):
-            return False
-        bend = self.loss.diagonal(point.local[:, moved]).sum(axis=0)
-        leverage = np.mean(self.anchor.readings.probed[..., moved] ** 2, axis=(0, 1))
-        return bool(self.weight[moved] @ (bend * leverage) > 0.25)
+        bend = self.loss.unsettled(point.local, delta)
+        return bool(bend.any() and self.weight @ (bend * self.anchor.readings.leverage()) > 0.25)

@@ -1,0 +1,43 @@
+PYTHON ?= python3
+DATA ?=
+BENCH = $(if $(DATA),--data $(DATA))
+
+# The package takes ranges. Development uses one pair that is known to work on each processor.
+ifeq ($(shell uname -m),aarch64)
+TORCH = torch==2.9.1 torchvision==0.24.1
+else
+TORCH = torch==2.14.1 torchvision==0.29.1
+endif
+
+.PHONY: demo test lint bench gaps
+
+demo: .venv-demo/installed
+	.venv-demo/bin/python examples/demo.py
+
+test: .venv/installed
+	OMP_NUM_THREADS=1 .venv/bin/python -m pytest -q -n 2
+
+lint: .venv/installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports --no-cache
+
+bench: .venv/installed
+	.venv/bin/python -m benchmarks.speed a9a --repeats 3 $(BENCH)
+	.venv/bin/python -m benchmarks.speed mnist $(BENCH)
+
+gaps: .venv/installed
+	.venv/bin/python -m benchmarks.gaps $(BENCH)
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install -q $(TORCH) -e ".[dev]"
+	touch $@
+
+# The demo is linear, so it is spared the gigabytes that torch takes.
+.venv-demo/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/python -m pip install -q scikit-learn
+	.venv-demo/bin/python -m pip install -q --no-deps -e .
+	touch $@

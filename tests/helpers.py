@@ -1,0 +1,49 @@
+import pickle
+
+import numpy as np
+from sklearn.base import is_classifier
+
+from benchmarks.oracle import Oracle
+from cfsm_sklearn import CSVRGClassifier, CSVRGRegressor
+
+KINDS = ["binary", "multiclass", "regression", "multioutput"]
+
+
+def make_data(kind, n_rows=300, n_features=5, seed=0):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(n_rows, n_features))
+    X[:, 1:] += 0.5 * X[:, :-1]
+    scores = X @ rng.normal(size=(n_features, 3)) * (2 / np.sqrt(n_features))
+    noisy = scores + rng.gumbel(size=scores.shape)
+    y = {
+        "binary": noisy[:, :2].argmax(axis=1),
+        "multiclass": noisy.argmax(axis=1),
+        "regression": noisy[:, 0],
+        "multioutput": noisy,
+    }
+    return X, y[kind]
+
+
+def make_model(kind, **params):
+    estimator = CSVRGClassifier if kind in ("binary", "multiclass") else CSVRGRegressor
+    return estimator(**{"random_state": 0, **params})
+
+
+def true_gap(model, X, y, weight=None):
+    oracle = Oracle(
+        X,
+        y,
+        classify=is_classifier(model),
+        alpha=model.alpha,
+        weight=weight,
+        fit_intercept=model.fit_intercept,
+    )
+    return oracle.gap(model)
+
+
+def flat_weights(model):
+    return np.column_stack([np.atleast_2d(model.coef_), np.atleast_1d(model.intercept_)])
+
+
+def reloaded(model):
+    return pickle.loads(pickle.dumps(model))

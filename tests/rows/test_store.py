@@ -1,0 +1,81 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import sparse
+
+from cfsm_sklearn._rows import Rows, search, store
+from cfsm_sklearn._rows.search import find_ids, find_values
+
+ROW = st.tuples(st.sampled_from([0.0, 1.0, 0.1]), st.sampled_from([0.0, 2.0]), st.integers(0, 1))
+STEP = st.one_of(
+    st.tuples(st.sampled_from(["add", "abandon"]), st.lists(st.tuples(ROW, st.integers(0, 5)))),
+    st.tuples(st.just("values"), st.lists(ROW, min_size=1, max_size=3)),
+    st.tuples(st.just("ids"), st.lists(st.integers(0, 9), min_size=1, max_size=1)),
+    st.tuples(st.just("oldest"), st.integers(1, 3)),
+    st.tuples(st.just("reload"), st.none()),
+)
+
+
+def arrays(rows, form=np.asarray):
+    table = np.array(rows, float)
+    return form(table[:, :2]), table[:, 2].astype(np.int32)
+
+
+def listed(rows):
+    x = np.vstack([sparse.csr_array(block.x).toarray() for block in rows.blocks()])
+    values = np.column_stack([x, rows.values("y")])
+    return list(zip(map(tuple, values.tolist()), rows.ids(), strict=True))
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+@given(steps=st.lists(STEP, min_size=10, max_size=30))
+def test_the_store_behaves_as_a_list_does(form, steps):
+    held = [((float(i % 2), 2.0, 0), 100 + i) for i in range(95)]
+    rows = Rows.of(
+        *arrays([row for row, _ in held]), np.ones(95), np.arange(100, 195).astype(object)
+    )
+    for action, argument in steps:
+        if action in ("add", "abandon") and argument:
+            values, ids = zip(*argument, strict=True)
+            grown, _ = rows.add(*arrays(values, form), np.ones(len(ids)), np.array(ids, object))
+            if action == "add":
+                rows, held = grown, held + argument
+            else:
+                grown.drop(grown.oldest(2))
+        elif action == "values":
+            slots, missing = find_values(rows, *arrays(argument, form), None)
+            expected = []
+            for position, row in enumerate(argument):
+                matches = [i for i, (value, _) in enumerate(held) if value == row]
+                held.pop(matches[-1]) if matches else expected.append(position)
+            assert missing == expected
+            rows, _ = rows.drop(slots)
+        elif action == "ids":
+            slots, missing = find_ids(rows, np.array(argument, object))
+            assert bool(missing) == all(one != argument[0] for _, one in held)
+            rows, held = rows.drop(slots)[0], [row for row in held if row[1] != argument[0]]
+        elif action == "oldest":
+            rows, held = rows.drop(rows.oldest(argument))[0], held[argument:]
+        elif action == "reload":
+            rows = Rows.from_plain(rows.to_plain())
+        rows.settle()
+        assert listed(rows) == held
+
+
+def test_unequal_rows_that_share_a_key_are_told_apart(monkeypatch):
+    for module in (store, search):
+        monkeypatch.setattr(module, "hash_pairs", lambda x, y: np.zeros(len(y), np.uint64))
+    x, y = np.arange(6.0)[:, None], np.zeros(6, np.int32)
+    rows = Rows.of(x, y, np.ones(6), None)
+    slots, missing = find_values(rows, np.array([[1.0], [9.0], [4.0], [1.0]]), y[:4], None)
+    assert (slots.tolist(), missing) == ([1, 4], [1, 3])
+
+
+def test_float32_stays_float32_until_float64_arrives():
+    x, y, weight = np.full((1, 1), 0.1), np.zeros(1, np.int32), np.ones(1)
+    rows, _ = Rows.of(x.astype("f4"), y, weight, None).add(x.astype("f4"), y, weight, None)
+    assert rows.values("x").dtype == np.float32
+    assert rows.add(x, y, weight, None)[0].values("x")[:, 0].tolist() == [np.float32(0.1)] * 2 + [
+        0.1
+    ]

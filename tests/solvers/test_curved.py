@@ -79,6 +79,36 @@ def test_rare_features_do_not_hide_from_the_sample(tol):
     assert worst_gap(Dataset(*rare_features(8000)), streams.adding(8000, 100), tol) <= tol
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_handful_of_heavily_weighted_positives_do_not_hide_from_the_sample(seed):
+    X, y = rare_features(20_000, seed)
+    rng = np.random.default_rng(seed)
+    rows = rng.permutation(np.r_[np.flatnonzero(y == 0)[:6000], np.flatnonzero(y)[:15]])
+    X, y = X[rows], y[rows]
+    model = make_model("binary", class_weight="balanced", max_samples=3000).fit(X[:3000], y[:3000])
+    for end in range(3200, len(y), 200):
+        model.partial_fit(X[end - 200 : end], y[end - 200 : end])
+        held = slice(end - 3000, end)
+        weight = 1500 / np.bincount(y[held])[y[held]]
+        assert true_gap(model, X[held], y[held], weight) <= 1e-4
+
+
+def test_two_large_and_nearly_equal_features_are_told_apart(regime):
+    X, y = make_data("regression", 1000)
+    price = np.exp(10 + X[:, 0])
+    X = np.column_stack([price, price + 20 * y, X[:, 1:]])
+    assert true_gap(make_model("regression").fit(X, y), X, y) <= 1e-4
+
+
+@pytest.mark.parametrize("scale", [1e9, 1e15])
+def test_one_huge_feature_does_not_hide_the_others(scale, regime):
+    X, y = make_data("multiclass", 1000)
+    model = make_model("multiclass", alpha=1e-8).fit(X * [scale, 1, 1, 1, 1], y)
+    assert model.optimality_gap() <= 1e-4
+    expected = Oracle(X, y, classify=True, alpha=1e-8).model.predict_proba(X)
+    assert_allclose(model.predict_proba(X * [scale, 1, 1, 1, 1]), expected, atol=0.01)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_call_costs_less_than_a_pass_and_no_more_with_more_rows(kind, regime):
     X, y = make_data(kind, 42_000, 5)

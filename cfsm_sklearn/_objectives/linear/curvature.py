@@ -165,15 +165,21 @@ class Factored:
             for rows, span in design.centred(centre):
                 scaled = rows[:, :n_features] * root[span, None]
                 covariance += scaled.T @ scaled
-            rotation = np.linalg.eigh(covariance)[1]
+            # Eigenvalues far below the largest are lost to rounding, so huge features are shrunk.
+            alpha, variance = ridge[0], covariance.diagonal()
+            shrink = np.sqrt(_inverse_or_zero(variance, centre, weights.sum()))
+            if alpha:
+                shrink = np.sqrt(1e6 * alpha / np.maximum(variance, 1e6 * alpha))
+            rotation = np.linalg.eigh(covariance * shrink * shrink[:, None])[1] * shrink[:, None]
+            ridge = ridge * np.append((rotation**2).sum(axis=0), [1.0] * design.intercept)
             diagonal = np.zeros((len(weights), len(ridge)))
             for rows, span in design.centred(centre):
                 rows[:, :n_features] = rows[:, :n_features] @ rotation
                 diagonal += weights[:, span] @ rows**2
-            features, alpha = diagonal[:, :n_features], ridge[0]
+            features = diagonal[:, :n_features]
             # Directions that no row has are left with rounding noise, which must not be inverted.
             features += 1e-14 * features.max()
-            if features.max() < 1e8 * alpha:
+            if alpha and (shrink == 1).all():
                 keep = np.ones(len(ridge), bool)
                 keep[:n_features] = features.mean(axis=0) > alpha / 4
                 rotation, rest = np.ascontiguousarray(rotation[:, keep[:n_features]]), 1 / alpha

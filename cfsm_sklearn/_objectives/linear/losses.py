@@ -50,7 +50,7 @@ class Loss(ABC):
         """A residual near this one in the dual's domain, with a mean of 0 if ``balance`` asks."""
 
     def bend(self, local: Array, delta: Array) -> Array:
-        """Each row's Hessian times its column of ``delta``."""
+        """Each row's Hessian times its column of ``delta``, which may be a stack."""
         return local * delta
 
     def diagonal(self, local: Array) -> Array:
@@ -154,7 +154,7 @@ class Multinomial(Loss):
 
     def bend(self, local: Array, delta: Array) -> Array:
         pulled = local * delta
-        pulled -= local * pulled.sum(axis=0)
+        pulled -= local * pulled.sum(axis=-2, keepdims=True)
         return pulled
 
     def diagonal(self, local: Array) -> Array:

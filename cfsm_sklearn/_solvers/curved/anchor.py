@@ -15,9 +15,14 @@ from cfsm_sklearn._rows import Change
 from cfsm_sklearn._solvers.curved.geometry import Geometry, inclusion, threshold_for
 from cfsm_sklearn._typing import Array
 
-MIN_SAMPLE = 1024
+MIN_SAMPLE = 768
 #: Sampled rows for each dimension that the rows pin down, with and without the exact Hessian.
 OVERSAMPLING = {True: 4.0, False: 3.0}
+#: A row's least chance, as a multiple of the curvature that it supplies. This keeps the rows that
+#: might come to matter from crowding out those that do.
+AT_LEAST = {True: 6.0, False: 1.0}
+#: How far a new row may move its own score and still be left to chance.
+HARD_PULL = {True: 0.1, False: 0.02}
 N_PROBES = 16
 
 
@@ -40,7 +45,7 @@ class Readings(NamedTuple):
         return Readings(*(np.concatenate(pair, axis=-1) for pair in zip(self, other, strict=True)))
 
     def leverage(self) -> Array:
-        return np.asarray(np.mean(self.probed**2, axis=(0, 1)))
+        return np.einsum("pkn,pkn->n", self.probed, self.probed) / math.prod(self.probed.shape[:2])
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,8 @@ class Anchor:
     #: Random weights whose covariance is the inverse curvature.
     probes: Array
     threshold: float
+    #: Scales the sample's size.
+    effort: float
     max_sample: int
     n_changed: int = 0
 
@@ -68,7 +75,7 @@ def place(
     rng: np.random.Generator,
     effort: float,
 ) -> tuple[Anchor, Geometry]:
-    """An anchor at ``w``, where the rows have ``scores``. ``effort`` scales the sample's size."""
+    """An anchor at ``w``, where the rows have ``scores``."""
     terms, loss, size = objective.everything, objective.loss, objective.rows.size
     residual, local = loss.derivatives(scores, loss.targets(terms.y))
     if geometry is None or geometry.exact:
@@ -83,19 +90,21 @@ def place(
 
     weight = objective.weights(terms)
     importance = _importance(objective, readings, weight, geometry.exact)
-    bent = sum((one * loss.bend(local, one)).sum(axis=0) for one in readings.probed)
-    dimensions = np.minimum(weight * bent / (len(probes) * objective.total_weight), 1).sum()
-    wanted = effort * max(MIN_SAMPLE, OVERSAMPLING[geometry.exact] * dimensions)
+    held = _curvature_held(objective, readings, weight)
+    wanted = effort * max(MIN_SAMPLE, OVERSAMPLING[geometry.exact] * held.sum())
     if wanted == np.inf or (not geometry.exact and wanted > 0.7 * size):
-        return Anchor(w, None, None, terms, readings, probes, 0.0, size), geometry
+        return Anchor(w, None, None, terms, readings, probes, 0.0, effort, size), geometry
 
     threshold = threshold_for(importance, wanted)
     gradient = terms.design.pull(residual * (weight * share))
-    sample, readings = _draw(terms, readings, importance, weight, threshold, rng)
+    chance = np.maximum(inclusion(importance, threshold), effort * AT_LEAST[geometry.exact] * held)
+    sample, readings = _draw(
+        terms, readings, chance * _needs_sample(objective, geometry), weight, rng
+    )
     max_sample = 2 * max(int(wanted), sample.design.size)
     sample = sample._replace(design=sample.design.detached())
     anchor = Anchor(
-        w, gradient, objective.class_weight, sample, readings, probes, threshold, max_sample
+        w, gradient, objective.class_weight, sample, readings, probes, threshold, effort, max_sample
     )
     return anchor, geometry
 
@@ -138,12 +147,8 @@ def follow(
         if sign > 0:
             probed = _probed(terms, anchor.probes)
             readings = Readings(scores, residual, local, share, probed, np.ones(len(share)))
-            importance = _importance(objective, readings, weight, geometry.exact)
-            if not loss.quadratic or not geometry.exact:
-                # A new row that pulls hard must also be there to say when it has pulled enough.
-                pull = weight * np.abs(residual).sum(axis=0) * readings.leverage()
-                importance[pull > 0.02 * objective.total_weight * objective.unit**0.5] = np.inf
-            drawn, readings = _draw(terms, readings, importance, weight, anchor.threshold, rng)
+            chance = _chance_on_arrival(objective, anchor, geometry, readings, weight)
+            drawn, readings = _draw(terms, readings, chance, weight, rng)
             if drawn.design.size:
                 sample, sampled = sample.joined(drawn), sampled.joined(readings)
         else:
@@ -178,13 +183,44 @@ def _probed(terms: Terms, probes: Array) -> Array:
     return scores.reshape(*probes.shape[:2], -1)
 
 
+def _needs_sample(objective: LinearObjective, geometry: Geometry) -> bool:
+    """Least squares has no remainder beyond its Hessian."""
+    return not (objective.loss.quadratic and geometry.exact)
+
+
+def _curvature_held(objective: LinearObjective, readings: Readings, weight: Array) -> Array:
+    """How many directions' worth of the curvature each row supplies, up to 1."""
+    bent = (readings.probed * objective.loss.bend(readings.local, readings.probed)).sum(axis=1)
+    return np.minimum(weight * bent.mean(axis=0) / objective.total_weight, 1)
+
+
+def _chance_on_arrival(
+    objective: LinearObjective,
+    anchor: Anchor,
+    geometry: Geometry,
+    readings: Readings,
+    weight: Array,
+) -> Array:
+    if not _needs_sample(objective, geometry):
+        return 0 * weight
+    chance = np.maximum(
+        inclusion(_importance(objective, readings, weight, geometry.exact), anchor.threshold),
+        anchor.effort * AT_LEAST[geometry.exact] * _curvature_held(objective, readings, weight),
+    )
+    # A new row that pulls hard must also be there to say when it has pulled enough.
+    pull = weight * np.abs(readings.residual).sum(axis=0) * readings.leverage()
+    return np.where(
+        pull > HARD_PULL[geometry.exact] * objective.total_weight * objective.unit**0.5, 1, chance
+    )
+
+
 def _importance(
     objective: LinearObjective, readings: Readings, weight: Array, exact: bool
 ) -> Array:
     """How large an error each row is likely to leave in the sums once the weights move."""
     leverage = readings.leverage()
     if objective.loss.quadratic:
-        return 0 * weight if exact else weight * leverage
+        return weight * leverage
     # A row with no curvature now may gain some, so none is left without a chance.
     bend = objective.loss.diagonal(readings.local).sum(axis=0)
     bend += 0.05 * np.abs(readings.residual).sum(axis=0) + 0.002
@@ -196,14 +232,9 @@ def _importance(
 
 
 def _draw(
-    terms: Terms,
-    readings: Readings,
-    importance: Array,
-    weight: Array,
-    threshold: float,
-    rng: np.random.Generator,
+    terms: Terms, readings: Readings, chance: Array, weight: Array, rng: np.random.Generator
 ) -> tuple[Terms, Readings]:
     """Each row on its own chance, so that rows can join and leave without biasing the sample."""
-    chance = np.where((readings.share < 1) & (weight > 0), 1, inclusion(importance, threshold))
+    chance = np.where((readings.share < 1) & (weight > 0), 1, np.minimum(chance, 1))
     keep = rng.random(len(chance)) < chance
     return terms.select(keep), readings._replace(chance=chance).select(keep)

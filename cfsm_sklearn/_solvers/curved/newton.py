@@ -52,7 +52,8 @@ def descend(
         step = newton_step(model, point, gradient, solved, target, stretch, max_products)
         stretch, max_products = step.stretch, max_products - step.n_products
         if not step.energy:
-            return Descent(point.w, step.unsolved, noise, decrease, stretch)
+            unsolved = step.unsolved
+            break
         blocked = model.is_blocked(point, step.delta)
         length, point = _advance(model, point, step)
         decrease += step.energy * min(length, 1) / 2
@@ -65,7 +66,13 @@ def descend(
             unsolved = np.inf
         hopeless = noise > max_noise and min(unsolved, decrease) <= noise
         if unsolved <= goal or hopeless or max_products <= 0:
-            return Descent(point.w, unsolved, noise, decrease, stretch)
+            break
+    w, strayed = point.w, model.strayed(point)
+    if unsolved <= goal and model.has_own_hessian and strayed < 1:
+        w = w - solved  # one more step, which is already computed and too short to need a check
+    if strayed > 1 and model.is_sampled:
+        unsolved = np.inf
+    return Descent(w, unsolved, noise, decrease, stretch)
 
 
 def newton_step(
@@ -112,9 +119,11 @@ def _gap(model: Surrogate, gradient: Array, size: float, stretch: float) -> floa
     curvature, alpha = model.curvature, model.objective.alpha
     if not isinstance(curvature, Factored) or curvature.rotation is not None:
         return max(size, 0) * stretch
-    # A diagonal misses correlations, so it gets a wide margin, unless the penalty proves less.
-    guess = 100 * size * stretch
-    return min(guess, size + curvature.penalised_norm(gradient) / (2 * alpha)) if alpha else guess
+    # A diagonal misses correlations by any factor, so only the penalty's bound is safe. The guess
+    # takes over where a feature is so large that its gradient is all rounding error.
+    if not alpha:
+        return 1e6 * size
+    return min(1e12 * size, size + curvature.penalised_norm(gradient) / (2 * alpha))
 
 
 def _advance(model: Surrogate, point: Point, step: Step) -> tuple[float, Point]:

@@ -48,7 +48,7 @@ class Goals(NamedTuple):
         tol, unit = tol * objective.unit, objective.unit
         if has_small_hessian(objective.loss, len(objective.ridge)):
             # One row moves the optimum by about 1 / n², and that must not be lost in what is left.
-            return cls(tol / 1000, tol / 12, min(tol / 1000, 0.1 * unit / objective.rows.size**2))
+            return cls(tol / 100, tol / 12, min(tol / 100, 10 * unit / objective.rows.size**2))
         return cls(tol / 2.5, tol / 3.5, tol / 2.5)
 
     def met(self, descent: Descent) -> bool:
@@ -112,6 +112,9 @@ def solve(
     if not value <= baseline_value:  # an outlier came or went, and the old weights are no help
         w, scores, value = baseline, design.scores(baseline), baseline_value
     effort, stalls = 1.0, 0
+    if has_small_hessian(objective.loss, w.shape[1]):
+        # At a tight tol, one small group of rows that the sample misses is enough to break it.
+        effort = float(np.clip((1e-4 / tol) ** 0.25, 1, 4))
     enough: tuple[Descent, Anchor, Geometry] | None = None
     while True:
         anchor, geometry = place(objective, w, scores, geometry, rng, effort)
@@ -180,7 +183,7 @@ def _best_between(
 def _fit_tol(objective: LinearObjective, w: Array, tol: float) -> float:
     """``fit`` goes past ``tol`` where that is cheap."""
     if objective.rows.size * w.size <= SMALL_PROBLEM and objective.alpha:
-        return min(tol, 1000 * ROUNDING)
+        return min(tol, 100 * ROUNDING)
     return tol * 1e-4 if has_small_hessian(objective.loss, w.shape[1]) else tol
 
 

@@ -13,6 +13,10 @@ from cfsm_sklearn._solvers.curved.anchor import Anchor
 from cfsm_sklearn._solvers.curved.geometry import Geometry
 from cfsm_sklearn._typing import Array
 
+#: How far a sampled row's scores may move from the anchor's, with and without the exact Hessian.
+#: A row that was certain to be sampled is less like the others, and may move twice as far.
+MAX_REACH = {True: 1.5, False: 4.0}
+
 
 class Point(NamedTuple):
     """Weights, and the sampled rows' state there."""
@@ -44,6 +48,7 @@ class Surrogate:
         #: What each row's squared remainder counts for in the sampling error. Without the Hessian
         #: the weights are fitted to the sample, whose remainders are then about half the others'.
         self._doubt = (1 if geometry.exact else 2) * (1 - anchor.readings.chance)
+        self._leverage = anchor.readings.leverage()
         self._hessian = None
         if isinstance(self.curvature, Hessian) and geometry.exact and anchor.gradient is not None:
             self._hessian = self.curvature
@@ -74,8 +79,8 @@ class Surrogate:
         if self.loss.coupled:
             sizes = np.einsum("pkn,kn->pn", readings.probed, remainder) ** 2
         else:
-            sizes = readings.probed[:, 0] ** 2 * (remainder**2).sum(axis=0)
-        return gradient, 0.5 * float(np.mean(sizes @ self._doubt))
+            sizes = self._leverage * (remainder**2).sum(axis=0, keepdims=True)
+        return gradient, 0.5 * float((sizes @ self._doubt).sum()) / len(sizes)
 
     def product(self, point: Point, direction: Array) -> tuple[Array, Array]:
         """The Hessian at ``point`` times ``direction``, and the scores of ``direction``."""
@@ -91,10 +96,26 @@ class Surrogate:
             product += self._hessian.product(direction) / objective.total_weight
         return product + self.design.pull(bent), delta
 
+    @property
+    def is_sampled(self) -> bool:
+        return self.design.size < self.objective.rows.size
+
+    @property
+    def has_own_hessian(self) -> bool:
+        """Whether ``curvature`` is this model's Hessian at the anchor, with no giant left out."""
+        return self._hessian is not None and bool((self.anchor.readings.share == 1).all())
+
+    def strayed(self, point: Point) -> float:
+        """How far scores have moved. Past 1, a well-fitted, unsampled row may now be wrong."""
+        readings = self.anchor.readings
+        reach = self.loss.reach(point.scores - readings.scores) * (readings.share == 1)
+        limit = MAX_REACH[self._hessian is not None] * np.where(readings.chance < 1, 1, 2)
+        return float((reach / limit).max(initial=0))
+
     def is_blocked(self, point: Point, delta: Array) -> bool:
         """Whether a step leaned on curvature that the step itself changes.
 
         One well-fitted row of high leverage can make Newton's step tiny while the gap is large.
         """
         bend = self.loss.unsettled(point.local, delta)
-        return bool(bend.any() and self.weight @ (bend * self.anchor.readings.leverage()) > 0.25)
+        return bool(bend.any() and self.weight @ (bend * self._leverage) > 0.25)

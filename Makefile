@@ -9,7 +9,7 @@ else
 TORCH = torch==2.14.1 torchvision==0.29.1
 endif
 
-.PHONY: demo test lint bench gaps
+.PHONY: demo test lint bench gaps continual gpu-check
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py
@@ -29,6 +29,15 @@ bench: .venv/installed
 
 gaps: .venv/installed
 	.venv/bin/python -m benchmarks.gaps $(BENCH)
+
+continual: .venv/installed
+	.venv/bin/python -m benchmarks.continual $(BENCH)
+
+gpu-check: .venv/installed
+	.venv/bin/python -c "import torch; assert torch.cuda.is_available(), 'gpu-check needs CUDA'"
+	.venv/bin/python -m pytest -q tests/networks/test_devices.py
+	rm -rf results/continual-gpu-check
+	.venv/bin/python -m benchmarks.continual --scale gpu-check
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

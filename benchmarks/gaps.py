@@ -40,9 +40,7 @@ def main(argv: list[str] | None = None) -> int:
     parser = arguments(__doc__)
     parser.add_argument("datasets", nargs="*", default=list(TABLES), help=", ".join(TABLES))
     parser.add_argument("--sizes", type=int, nargs="+", default=SIZES, help="rows a call")
-    parser.add_argument(
-        "--singles", type=int, default=150, help="calls in a stream of one row each"
-    )
+    parser.add_argument("--singles", type=int, default=60, help="calls in a stream of one row each")
     parser.add_argument("--tols", type=float, nargs="+", default=(1e-4, 1e-8))
     options = parser.parse_args(argv)
 

@@ -179,8 +179,9 @@ class Bench:
     def _gap(self, number: int, model: Any) -> float:
         if number not in self._minima:
             data, held = self.data, self.stream.calls[number].held
+            last = next(reversed(self._minima.values()), None)
             self._minima[number] = Oracle(
-                data.X[held], data.y[held], classify=data.classify, alpha=data.alpha
+                data.X[held], data.y[held], classify=data.classify, alpha=data.alpha, near=last
             )
         return self._minima[number].gap(model)
 

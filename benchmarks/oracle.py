@@ -23,7 +23,9 @@ class Oracle:
         alpha: float = 1e-4,
         weight: np.ndarray | None = None,
         fit_intercept: bool = True,
+        near: Oracle | None = None,
     ) -> None:
+        """The solve starts from the optimum of ``near``, if that has the same classes."""
         weight = np.ones(len(y)) if weight is None else np.asarray(weight, float)
         counted = np.flatnonzero(weight)
         X = X.toarray() if sparse.issparse(X) and X.shape[1] <= 1000 else X
@@ -42,6 +44,9 @@ class Oracle:
                 max_iter=1000,
                 fit_intercept=fit_intercept,
             )
+            if near is not None and not small and np.array_equal(near.classes, self.classes):
+                self.model.warm_start = True
+                self.model.coef_, self.model.intercept_ = near.model.coef_, near.model.intercept_
         else:
             solver = "lsqr" if sparse.issparse(self.X) else "svd"
             self.model = Ridge(

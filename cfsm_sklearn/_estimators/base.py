@@ -7,14 +7,20 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, clone
+from sklearn.base import BaseEstimator, clone, is_classifier
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.utils import Tags
 
 from cfsm_sklearn._estimators import calls, stored
 from cfsm_sklearn._estimators.inputs import has_no_rows
 from cfsm_sklearn._estimators.linear import LinearModel
-from cfsm_sklearn._estimators.params import RULES, Rule, check_params
+from cfsm_sklearn._estimators.params import (
+    RULES,
+    TORCH_PREFIXES,
+    Rule,
+    check_params,
+    check_torch_params,
+)
 from cfsm_sklearn._estimators.state import Fitted, Model, Problem, Training
 from cfsm_sklearn._estimators.targets import Targets
 from cfsm_sklearn._typing import Array
@@ -29,7 +35,10 @@ class CSVRGEstimator(BaseEstimator):
 
     def __init__(
         self,
+        module: Any = None,
         *,
+        criterion: Any = None,
+        optimizer: Any = None,
         alpha: float = 1e-4,
         fit_intercept: bool = True,
         max_samples: int | None = None,
@@ -42,9 +51,16 @@ class CSVRGEstimator(BaseEstimator):
         lr_schedule: Literal["linear", "constant"] | Callable[[int], float] = "linear",
         refresh_fraction: float | None = None,
         forget: Literal["auto", "descend", "retrain"] = "auto",
+        augment: Callable[[Any], Any] | None = None,
+        device: Any = "auto",
+        callbacks: list[Any] | None = None,
         random_state: int | np.random.RandomState | None = None,
         verbose: int = 0,
+        **torch_params: Any,
     ) -> None:
+        self.module = module
+        self.criterion = criterion
+        self.optimizer = optimizer
         self.alpha = alpha
         self.fit_intercept = fit_intercept
         self.max_samples = max_samples
@@ -57,8 +73,31 @@ class CSVRGEstimator(BaseEstimator):
         self.lr_schedule = lr_schedule
         self.refresh_fraction = refresh_fraction
         self.forget = forget
+        self.augment = augment
+        self.device = device
+        self.callbacks = callbacks
         self.random_state = random_state
         self.verbose = verbose
+        self._torch_params = torch_params
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        # No parameter is an estimator, though torchvision's transforms have a get_params too.
+        return {**super().get_params(deep=False), **self._torch_params}
+
+    def __sklearn_clone__(self) -> Self:
+        # These two are never changed, so clones share them. scikit-learn would copy a module
+        # instance, however large, and mistake a transform for an estimator.
+        shared = {"module": self.module, "augment": self.augment}
+        stand_in = object.__new__(type(self))
+        stand_in.__dict__ = {**vars(self), **dict.fromkeys(shared)}
+        twin: Self = BaseEstimator.__sklearn_clone__(stand_in)
+        return twin.set_params(**shared)
+
+    def set_params(self, **params: Any) -> Self:
+        special = {key: params.pop(key) for key in list(params) if key.startswith(TORCH_PREFIXES)}
+        super().set_params(**params)
+        self._torch_params = {**self._torch_params, **special}
+        return self
 
     def fit(
         self,
@@ -73,7 +112,7 @@ class CSVRGEstimator(BaseEstimator):
 
         The parameters are those of :meth:`partial_fit`.
         """
-        check_params(self, self._rules)
+        self._check_params()
         start = Fitted(self._new_model(), self._no_targets, None)
         return self._commit(calls.add(self, start, "fit", X, y, classes, sample_weight, sample_ids))
 
@@ -103,7 +142,7 @@ class CSVRGEstimator(BaseEstimator):
         -------
         self
         """
-        check_params(self, self._rules)
+        self._check_params()
         state = self._settled() or Fitted(self._new_model(), self._no_targets, None)
         if has_no_rows(X) and has_no_rows(y):
             return self
@@ -136,7 +175,7 @@ class CSVRGEstimator(BaseEstimator):
         -------
         self
         """
-        check_params(self, self._rules)
+        self._check_params()
         if missing not in ("raise", "ignore"):
             raise ValueError(f"missing must be 'raise' or 'ignore', got {missing!r}.")
         if (X is None) != (y is None) or (X is None and sample_ids is None):
@@ -214,6 +253,24 @@ class CSVRGEstimator(BaseEstimator):
     def history_(self) -> list[dict[str, Any]]:
         return [record._asdict() for record in self._training(AttributeError).history]
 
+    @property
+    def net_(self) -> Any:
+        if (net := self._fitted().model.net) is not None:
+            return net
+        from cfsm_sklearn._estimators.network import linear_net
+
+        coef, intercept = np.atleast_2d(self.coef_), np.atleast_1d(self.intercept_)
+        return linear_net(coef, intercept, is_classifier(self))
+
+    @property
+    def module_(self) -> Any:
+        return self.net_.module_
+
+    def __dir__(self) -> list[str]:
+        # A notebook's display reads all that is listed, and a linear model's net imports torch.
+        hidden = () if self._state and self._state.model.net else ("net_", "module_")
+        return [name for name in object.__dir__(self) if name not in hidden and hasattr(self, name)]
+
     def __sklearn_is_fitted__(self) -> bool:
         return self._state is not None
 
@@ -225,7 +282,12 @@ class CSVRGEstimator(BaseEstimator):
     def __getstate__(self) -> dict[str, Any]:
         attributes = dict(super().__getstate__())
         state = attributes.pop("_state", None)
-        return {**attributes, "_format": stored.FORMAT, "_state": state and stored.to_plain(state)}
+        attributes |= {"_format": stored.FORMAT, "_state": state and stored.to_plain(state)}
+        if self._is_tuned_linear:
+            return attributes
+        from cfsm_sklearn._estimators.network.stored import on_cpu
+
+        return on_cpu(attributes)
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         attributes = dict(attributes)
@@ -233,10 +295,22 @@ class CSVRGEstimator(BaseEstimator):
         plain = attributes.pop("_state")
         super().__setstate__(attributes)
         if plain is not None:
-            self._state = stored.from_plain(plain)
+            self._state = stored.from_plain(plain, self.device)
+
+    @property
+    def _is_tuned_linear(self) -> bool:
+        return self.module is None and self.criterion is None
+
+    def _check_params(self) -> None:
+        check_params(self, self._rules)
+        check_torch_params(self)
 
     def _new_model(self) -> Model:
-        return LinearModel()
+        if self._is_tuned_linear:
+            return LinearModel()
+        from cfsm_sklearn._estimators.network import NetworkModel
+
+        return NetworkModel.new(self)
 
     def _commit(self, result: calls.Result) -> Self:
         if result.warning:  # first, so that a warning turned into an error undoes the call
@@ -249,6 +323,11 @@ class CSVRGEstimator(BaseEstimator):
         """The state to train on, with nothing left in its buffers by earlier calls."""
         if self._state is not None:
             self._training().rows.settle()
+            if isinstance(self._state.model, LinearModel) != self._is_tuned_linear:
+                raise ValueError(
+                    "module or criterion has been set or unset since training began, and the "
+                    "weights cannot carry over. Set it back, or call fit to start afresh."
+                )
         return self._state
 
     def _fitted(self) -> Fitted:
@@ -276,13 +355,11 @@ class CSVRGEstimator(BaseEstimator):
     def _scores(self, X: Any) -> tuple[Array, Any]:
         """The scores and the targets of one state, even if another thread commits meanwhile."""
         state = self._fitted()
-        _, x = state.model.check_rows(X, type(self).__name__, min_rows=1)
+        _, x = state.model.check_rows(X, type(self).__name__, predicting=True)
         return state.model.scores(x, state.targets), state.targets
 
     def _coefficients(self) -> tuple[Array, Array, Any]:
         state = self._fitted()
-        if not isinstance(state.model, LinearModel):
-            raise AttributeError("Only the linear model has coef_ and intercept_. Use module_.")
         return *state.model.coefficients(state.targets), state.targets
 
 

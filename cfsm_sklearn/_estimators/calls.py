@@ -5,7 +5,7 @@ None of them changes the state that it is given, so a call that fails has nothin
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -42,13 +42,15 @@ def add(
     owner, before = type(estimator).__name__, state.training
     if y is None:
         raise ValueError(f"{owner} requires y to be passed, but the target y is None.")
-    model, x = state.model.check_rows(X, owner, min_rows=1)
+    model, x = state.model.check_rows(X, owner)
     check_magnitude(x, "X")
     targets, codes = state.targets.learn(y, classes)
     n_rows = x.shape[0]
     check_length(codes, n_rows, "y")
     weight = check_weights(sample_weight, n_rows)
     ids, id_kind = None, before.id_kind if before else None
+    if isinstance(sample_ids, Set):
+        raise ValueError("sample_ids is a set, which has no order. Pass one id a row, in a list.")
     if sample_ids is not None:
         ids, id_kind = check_ids(sample_ids, id_kind)
         check_length(ids, n_rows, "sample_ids")
@@ -92,8 +94,7 @@ def remove(estimator: Any, state: Fitted, X: Any, y: Any, sample_ids: Any, missi
         )
     targets, codes = state.targets.relearn(rows.values("y"))
     rows = Rows.of(rows.values("x"), codes, rows.values("weight"), rows.ids())
-    model = replace(estimator._new_model(), features=state.model.features)
-    state = Fitted(model, targets, before)
+    state = Fitted(state.model.restarted(), targets, before)
     return _run_stage(estimator, state, rows, None, before.id_kind, "partial_unfit", 0, n_missing)
 
 
@@ -114,7 +115,7 @@ def _find(
         _, x = state.model.check_rows(X, owner)
         codes = state.targets.encode(y)
         check_length(codes, x.shape[0], "y")
-        slots, absent = find_values(rows, x, codes, ids)
+        slots, absent = find_values(rows, x, codes, ids, not isinstance(sample_ids, Set))
         asked, first = f"{len(codes)} rows", f"row {absent[0]} of X" if absent else ""
     if absent and missing == "raise":
         hint = ""
@@ -153,15 +154,12 @@ def _run_stage(
         seed = before.seed
     targets = state.targets.pruned(tally)
     class_weight = targets.class_weights(getattr(estimator, "class_weight", None), tally)
-    counted = tally.weighted_count if class_weight is None else tally.weighted_count * class_weight
-    if method == "fit" and not counted.any():
+    problem = Problem(rows, tally, targets, class_weight)
+    if method == "fit" and not problem.active_codes():
         raise ValueError("Every row's weight is zero: at least one must be a non-zero number.")
 
     settings = Settings(*(getattr(estimator, name) for name in Settings._fields))
-    problem, stage = (
-        Problem(rows, tally, targets, class_weight),
-        Stage(number, change, seed, settings),
-    )
+    stage = Stage(number, change, seed, settings)
     with _progress(estimator.verbose, method) as progress:
         model, report = state.model.advance(estimator, problem, stage, progress)
     if remembers and report.anchor_moved and not stage.removes:

@@ -24,6 +24,12 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
 
     Parameters
     ----------
+    module : torch.nn.Module class, factory or instance, optional
+        None is the linear model. An instance is copied with its weights, and never changed.
+    criterion : torch loss class or instance, optional
+        Cross-entropy by default. Given with ``module=None``, the linear model runs through skorch.
+    optimizer : torch optimizer class, optional
+        For modules. It is handed the solver's gradient. Adam for "auto", and otherwise plain SGD.
     alpha : float, default=1e-4
         The objective is the weighted mean loss plus ``alpha / 2`` times the squared weights.
         Intercepts are not penalised. (The paper's α is ``refresh_fraction``.)
@@ -40,13 +46,14 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
         How far the linear model's objective may be above its minimum.
     max_epochs : int, optional
         Under the ``tol`` promise, the most passes' worth of work in one call (5,000). Otherwise,
-        the passes that ``fit`` trains for (30).
+        the passes that ``fit`` trains for (30, or 3 for a pretrained text model).
     n_steps : int or callable, optional
-        Inner steps a call (the paper's T; 10), or a function of the stage number, from 1.
+        Inner steps a call (the paper's T; 10 for its solvers), or
+        a function of the stage number, from 1.
     batch_size : int, optional
-        Rows an inner step (100).
+        Rows an inner step (100 for the paper's solvers, and 32 for a network under "auto").
     lr : float, optional
-        The step size. By default it follows from the rows' norms.
+        The step size. By default it follows from the module, or the rows' norms.
     lr_schedule : {"linear", "constant"} or callable, default="linear"
         "linear" falls from ``lr`` to ``lr / 10`` within each call. A function maps the step's
         number in the call, from 0, to its step size.
@@ -56,10 +63,19 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
     forget : {"auto", "descend", "retrain"}, default="auto"
         After a removal, "descend" (and "auto") runs one stage on the remaining rows. "retrain"
         gives the very weights of a fresh ``fit`` on them.
+    augment : callable, optional
+        For modules: a random transform of each training batch, such as torchvision's.
+    device : str or torch.device, default="auto"
+        For modules. "auto" is CUDA where there is one.
+    callbacks : list of skorch callbacks, optional
+        For modules. One that cannot work here is refused by name.
     random_state : int or RandomState, optional
-        Seeds the sampling of rows. It is read at the first call.
+        Seeds the sampling of rows, and a module's weights, dropout and ``augment``.
+        It is read at the first call.
     verbose : int, default=0
         1 shows a progress bar on calls that take over a second, and 2 on every call.
+    **torch_params
+        ``module__*``, ``criterion__*`` and ``optimizer__*``, as in skorch.
 
     Attributes
     ----------
@@ -76,6 +92,9 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
         Their ids, oldest first. None for a row that was added without one.
     n_grad_evals_ : int
         One-row gradients since ``fit``. A Hessian product with one row counts as one.
+    net_ : skorch.NeuralNet
+        With ``module_``, as of the last call. For the linear model, they are built when asked for.
+    module_ : torch.nn.Module
     history_ : list of dict
         The last 1,000 calls, in a form that ``pandas.DataFrame`` accepts.
 
@@ -96,7 +115,10 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
 
     def __init__(
         self,
+        module: Any = None,
         *,
+        criterion: Any = None,
+        optimizer: Any = None,
         alpha: float = 1e-4,
         fit_intercept: bool = True,
         class_weight: Mapping[Any, float] | Literal["balanced"] | None = None,
@@ -110,10 +132,17 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
         lr_schedule: Literal["linear", "constant"] | Callable[[int], float] = "linear",
         refresh_fraction: float | None = None,
         forget: Literal["auto", "descend", "retrain"] = "auto",
+        augment: Callable[[Any], Any] | None = None,
+        device: Any = "auto",
+        callbacks: list[Any] | None = None,
         random_state: int | np.random.RandomState | None = None,
         verbose: int = 0,
+        **torch_params: Any,
     ) -> None:
         super().__init__(
+            module,
+            criterion=criterion,
+            optimizer=optimizer,
             alpha=alpha,
             fit_intercept=fit_intercept,
             max_samples=max_samples,
@@ -126,8 +155,12 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
             lr_schedule=lr_schedule,
             refresh_fraction=refresh_fraction,
             forget=forget,
+            augment=augment,
+            device=device,
+            callbacks=callbacks,
             random_state=random_state,
             verbose=verbose,
+            **torch_params,
         )
         self.class_weight = class_weight
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -25,11 +26,11 @@ class Features(NamedTuple):
 
 
 def check_table(
-    X: Any, known: Features | None, owner: str, min_rows: int = 0
+    X: Any, known: Features | None, owner: str, dtype: Any = _FLOATS
 ) -> tuple[Table, Features]:
-    """``X`` as a C-ordered float array or a canonical CSR array. It may share memory with ``X``."""
-    if known is None or not _is_ready(X, known, min_rows):
-        X, known = _validate(X, known, owner, min_rows)
+    """``X`` as a C-ordered array or a canonical CSR array. It may share memory with ``X``."""
+    if known is None or not _is_ready(X, known):
+        X, known = _validate(X, known, owner, dtype)
     if isinstance(X, np.ndarray):
         return np.ascontiguousarray(X), known
     # A new wrapper, because SciPy caches the canonical flag, which goes stale if indices change.
@@ -41,16 +42,16 @@ def check_table(
     return X, known
 
 
-def _is_ready(X: Any, known: Features, min_rows: int) -> bool:
+def _is_ready(X: Any, known: Features) -> bool:
     """Whether scikit-learn's validation, which costs as much as a small call, has nothing to do."""
     if type(X) not in (np.ndarray, sparse.csr_array, sparse.csr_matrix) or known.names is not None:
         return False
-    if X.shape[1:] != (known.width,) or X.shape[0] < min_rows or X.dtype not in _FLOATS:
+    if X.shape[1:] != (known.width,) or not X.shape[0] or X.dtype not in _FLOATS:
         return False
     return bool(np.isfinite(X if isinstance(X, np.ndarray) else X.data).all())
 
 
-def _validate(X: Any, known: Features | None, owner: str, min_rows: int) -> tuple[Table, Features]:
+def _validate(X: Any, known: Features | None, owner: str, dtype: Any) -> tuple[Table, Features]:
     # scikit-learn records what it sees on the estimator, so it gets a stand-in of the same name.
     witness = _witness(owner)
     if known is not None:
@@ -62,8 +63,7 @@ def _validate(X: Any, known: Features | None, owner: str, min_rows: int) -> tupl
         X,
         reset=known is None,
         accept_sparse="csr",
-        dtype=_FLOATS,
-        ensure_min_samples=min_rows,
+        dtype=dtype,
     )
     return X, known or Features(X.shape[1], getattr(witness, "feature_names_in_", None))
 
@@ -77,6 +77,15 @@ def _witness(name: str) -> Any:
     return _WITNESSES[name]()
 
 
+def untensored(values: Any) -> Any:
+    """A torch tensor as an array, from any device. Anything else as it is."""
+    if not hasattr(values, "detach"):
+        return values
+    from cfsm_sklearn._tensors import to_numpy
+
+    return to_numpy(values)
+
+
 def check_magnitude(values: Table, name: str) -> None:
     data = values.data if sparse.issparse(values) else values
     if data.dtype == np.float64 and data.size and max(data.max(), -data.min()) > MAX_MAGNITUDE:
@@ -85,6 +94,8 @@ def check_magnitude(values: Table, name: str) -> None:
 
 def has_no_rows(X: Any) -> bool:
     shape = getattr(X, "shape", None)
+    if shape is None and isinstance(X, Mapping):
+        return all(map(has_no_rows, X.values()))
     return shape[:1] == (0,) if shape is not None else isinstance(X, list | tuple) and not X
 
 
@@ -99,6 +110,7 @@ def check_length(values: Array, n_rows: int, name: str) -> None:
 def check_weights(sample_weight: Any, n_rows: int) -> Array:
     if sample_weight is None:
         return np.ones(n_rows)
+    sample_weight = untensored(sample_weight)
     if np.isscalar(sample_weight):
         sample_weight = np.full(n_rows, sample_weight)
     weight: Array = check_array(
@@ -122,7 +134,7 @@ def check_ids(sample_ids: Any, known: str | None) -> tuple[Array, str | None]:
         )
     if len(shape := getattr(sample_ids, "shape", ())) > 1:
         raise ValueError(f"sample_ids must have one dimension, got shape {shape}.")
-    ids = sample_ids.tolist() if isinstance(sample_ids, np.ndarray) else list(sample_ids)
+    ids = sample_ids.tolist() if hasattr(sample_ids, "tolist") else list(sample_ids)
     kinds = {_id_kind(kind, ids) for kind in set(map(type, ids))}
     if len(kinds) > 1:
         raise ValueError("sample_ids mixes integers and strings. Use one or the other.")

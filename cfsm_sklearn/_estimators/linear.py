@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -39,9 +39,13 @@ class LinearModel:
     state: Any = None
     #: How many rows of positive weight have each feature; None until they are counted.
     usage: Array | None = None
+    net = None
 
-    def check_rows(self, X: Any, owner: str, min_rows: int = 0) -> tuple[Self, Table]:
-        x, features = check_table(X, self.features, owner, min_rows)
+    def restarted(self) -> Self:
+        return type(self)(self.features)
+
+    def check_rows(self, X: Any, owner: str, predicting: bool = False) -> tuple[Self, Table]:
+        x, features = check_table(X, self.features, owner)
         return self if features is self.features else replace(self, features=features), x
 
     def advance(
@@ -65,10 +69,9 @@ class LinearModel:
         return np.asarray(x @ coef.T + intercept)
 
     def coefficients(self, targets: Targets) -> tuple[Array, Array]:
-        """The coefficients and the intercept of each of ``classes_``, or each target."""
         w = self._with_intercept(True)
         if isinstance(targets, Labels):
-            by_code = self._by_code(w, targets.n_codes)
+            by_code = _spread(w, self.active, range(targets.n_codes))
             if self.active:
                 by_code[np.bincount(self.active, minlength=len(by_code)) == 0, -1] = INACTIVE
             w = by_code[targets.order]
@@ -119,23 +122,10 @@ class LinearModel:
         w = self.weights[:, : self._width + intercept]
         return np.pad(w, [(0, 0), (0, 1)]) if w.shape[1] < self._width + intercept else w
 
-    def _by_code(self, w: Array, n_codes: int) -> Array:
-        """``w`` with one line a class code. The lines sum to 0."""
-        by_code = np.zeros((n_codes, w.shape[1]))
-        if len(self.active) > 1:
-            by_code[list(self.active)] = np.vstack([-w, w]) / 2 if len(self.active) == 2 else w
-        return by_code
-
     def _reshaped(self, estimator: Any, problem: Problem) -> Self:
         """This model under today's parameters and classes. Solver state that they outdate goes."""
-        targets, counts = problem.targets, problem.tally.weighted_count
-        if problem.class_weight is not None:
-            counts = counts * (problem.class_weight > 0)
-        if isinstance(targets, Labels):
-            active = tuple(targets.order[counts[targets.order] > 0].tolist())
-            n_outputs = len(active) if len(active) > 2 else 1
-        else:
-            active, n_outputs = (0,) if counts[0] else (), len(problem.tally.shift)
+        targets, active = problem.targets, problem.active_codes()
+        n_outputs = len(problem.tally.shift) or (len(active) if len(active) > 2 else 1)
         shape = (n_outputs, self._width + bool(estimator.fit_intercept))
         alpha, solver = float(estimator.alpha), estimator.solver
         if (active, shape, alpha, solver) == (
@@ -152,11 +142,7 @@ class LinearModel:
             )
         w = self._with_intercept(estimator.fit_intercept) if len(self.weights) else np.zeros(shape)
         if isinstance(targets, Labels) and active != self.active:
-            w = self._by_code(w, targets.n_codes)[list(active)]
-            if len(active) > 2:
-                w -= w.mean(axis=0)
-            else:
-                w = w[1:] - w[:1] if len(active) == 2 else np.zeros(shape)
+            w = regrouped(w, self.active, active)
         return replace(self, weights=w, active=active, alpha=alpha, solver=solver, state=None)
 
     def _usage(self, rows: Rows, stage: Stage | None = None) -> Array:
@@ -187,6 +173,24 @@ class LinearModel:
             used=self._usage(problem.rows) > 0,
             intercept=self.weights.shape[1] > self._width,
         )
+
+
+def regrouped(w: Array, old: Sequence[Any], new: Sequence[Any]) -> Array:
+    """Weights for the ``new`` active classes that predict as those for the ``old`` ones did."""
+    lines = _spread(w, old, new)
+    if len(new) > 2:
+        return lines - lines.mean(axis=0)
+    return lines[1:] - lines[:1] if len(new) == 2 else np.zeros((1, w.shape[1]))
+
+
+def _spread(w: Array, active: Sequence[Any], classes: Sequence[Any]) -> Array:
+    """One line for each of ``classes``, which is 0 unless it is active."""
+    lines = np.zeros((len(classes), w.shape[1]))
+    if len(active) > 1:
+        by_class = dict(zip(active, np.vstack([-w, w]) / 2 if len(active) == 2 else w, strict=True))
+        for line, name in zip(lines, classes, strict=True):
+            line[:] = by_class.get(name, 0)
+    return lines
 
 
 def _usage(batch: Batch) -> Array:

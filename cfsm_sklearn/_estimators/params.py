@@ -47,7 +47,14 @@ WEIGHTS = Rule(
     "a dict from labels to finite weights >= 0",
 )
 
+MAKER = NONE | Rule(callable, "a class, function or instance")
+
 RULES = {
+    "module": MAKER,
+    "criterion": MAKER,
+    "optimizer": NONE | Rule(callable, "a torch optimizer class"),
+    "augment": NONE | FUNCTION,
+    "callbacks": NONE | Rule(lambda v: isinstance(v, list), "a list of skorch callbacks"),
     "alpha": NON_NEGATIVE,
     "fit_intercept": BOOLEAN,
     "max_samples": NONE | COUNT,
@@ -64,6 +71,22 @@ RULES = {
     "verbose": Rule(lambda v: isinstance(v, int | np.integer) and bool(v >= 0), "an integer >= 0"),
 }
 CLASS_WEIGHT = NONE | one_of("balanced") | WEIGHTS
+
+
+TORCH_PREFIXES = ("module__", "criterion__", "optimizer__")
+
+
+def check_torch_params(estimator: Any) -> None:
+    for name in estimator._torch_params:
+        if not name.startswith(TORCH_PREFIXES):
+            raise ValueError(f"{type(estimator).__name__} has no parameter {name!r}.")
+    if estimator.module is None and estimator.criterion is None:
+        given = [n for n in ("optimizer", "augment", "callbacks") if getattr(estimator, n)]
+        for name in (*given, *estimator._torch_params):
+            raise ValueError(
+                f"{name} applies only to a torch module. Pass one as module, such as "
+                "cfsm_sklearn.modules.Linear."
+            )
 
 
 def check_params(estimator: object, rules: Mapping[str, Rule]) -> None:

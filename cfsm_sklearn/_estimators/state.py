@@ -11,7 +11,7 @@ from cfsm_sklearn._estimators.targets import Targets
 from cfsm_sklearn._objectives.tally import Tally
 from cfsm_sklearn._rows import Rows
 from cfsm_sklearn._solvers.base import Stage
-from cfsm_sklearn._typing import Array, Plain, Table
+from cfsm_sklearn._typing import Array, Table
 
 HISTORY_LENGTH = 1000
 
@@ -37,6 +37,13 @@ class Problem(NamedTuple):
     targets: Targets
     class_weight: Array | None
 
+    def active_codes(self) -> tuple[int, ...]:
+        """The classes of positive weight, in the order of their labels. Regression has one."""
+        active = self.tally.weighted_count > 0
+        if self.class_weight is not None:
+            active &= self.class_weight > 0
+        return tuple(code for code in self.targets.order.tolist() if active[code])
+
 
 class Report(NamedTuple):
     n_evals: int = 0
@@ -50,22 +57,30 @@ class Model(Protocol):
     @property
     def features(self) -> Features | None: ...
 
-    def check_rows(self, X: Any, owner: str, min_rows: int = 0) -> tuple[Self, Table]:
+    @property
+    def net(self) -> Any:
+        """The skorch net, if it runs through one."""
+
+    def restarted(self) -> Self:
+        """Untrained, but still knowing the form of ``X``."""
+
+    def check_rows(self, X: Any, owner: str, predicting: bool = False) -> tuple[Self, Table]:
         """``X`` as the store holds it, and this model with what a first ``X`` fixes."""
 
     def advance(
         self, estimator: Any, problem: Problem, stage: Stage, progress: Callable[[int], Any] | None
-    ) -> tuple[Self, Report]:
+    ) -> tuple[Model, Report]:
         """Run one stage under the estimator's parameters."""
 
     def scores(self, x: Table, targets: Targets) -> Array:
         """One column for each of ``classes_``, or each target."""
 
+    def coefficients(self, targets: Targets) -> tuple[Array, Array]:
+        """The coefficients and the intercept of each column of ``scores``, if it is linear."""
+
     def gradient_norm(self, problem: Problem) -> float: ...
 
     def without_data(self) -> Self: ...
-
-    def to_plain(self) -> Plain: ...
 
 
 @dataclass(frozen=True)

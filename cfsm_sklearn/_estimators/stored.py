@@ -5,6 +5,8 @@ It leaves out whatever a removed row could be worked out from. That is rebuilt a
 
 from __future__ import annotations
 
+from typing import Any
+
 from cfsm_sklearn._estimators.linear import LinearModel
 from cfsm_sklearn._estimators.state import Fitted, Record, Training
 from cfsm_sklearn._estimators.targets import Labels, Targets, Values
@@ -25,7 +27,7 @@ def check_format(number: int) -> None:
 
 def to_plain(state: Fitted) -> Plain:
     targets, training = state.targets, state.training
-    plain: Plain = {"model": state.model.to_plain(), "training": None}
+    plain: Plain = {"model": _model_to_plain(state.model), "training": None}
     if isinstance(targets, Labels):
         plain["labels"] = [list(targets.by_code), list(targets.declared), targets.dtype]
     else:
@@ -45,7 +47,7 @@ def to_plain(state: Fitted) -> Plain:
     return plain
 
 
-def from_plain(plain: Plain) -> Fitted:
+def from_plain(plain: Plain, device: object) -> Fitted:
     targets: Targets
     if "labels" in plain:
         by_code, declared, dtype = plain["labels"]
@@ -53,8 +55,22 @@ def from_plain(plain: Plain) -> Fitted:
     else:
         targets = Values(tuple(plain["target_shape"]))
     training = plain["training"] and _training(plain["training"], targets.n_codes)
+    if plain["model"]["kind"] == "network":
+        from cfsm_sklearn._estimators.network import stored as network
+
+        return Fitted(
+            network.from_plain(plain["model"], "labels" in plain, device), targets, training
+        )
     rows = training.rows if training else None
     return Fitted(LinearModel.from_plain(plain["model"], rows), targets, training)
+
+
+def _model_to_plain(model: Any) -> Plain:
+    if isinstance(model, LinearModel):
+        return model.to_plain()
+    from cfsm_sklearn._estimators.network import stored as network
+
+    return network.to_plain(model)
 
 
 def _training(plain: Plain, n_codes: int) -> Training:

@@ -13,7 +13,7 @@ import numpy as np
 from scipy import sparse
 from sklearn.utils.validation import check_array, column_or_1d
 
-from cfsm_sklearn._estimators.inputs import check_magnitude
+from cfsm_sklearn._estimators.inputs import check_magnitude, untensored
 from cfsm_sklearn._objectives.tally import Tally
 from cfsm_sklearn._typing import Array
 
@@ -27,6 +27,7 @@ class Values:
     #: The shape of one row's target in the first ``y``; None until then.
     shape: tuple[int, ...] | None = None
     n_codes = 1
+    order = np.zeros(1, np.intp)
 
     def learn(self, y: Any, classes: Any = None) -> tuple[Values, Array]:
         if classes is not None:
@@ -48,6 +49,7 @@ class Values:
         return None
 
     def _checked(self, y: Any) -> Array:
+        y = untensored(y)
         ready = type(y) is np.ndarray and y.dtype == np.float64 and y.ndim in (1, 2) and y.size
         if not (ready and np.isfinite(y).all()):
             y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
@@ -161,6 +163,7 @@ class Labels:
 
     def _checked(self, y: Any, name: str) -> tuple[list[Any], str]:
         """The labels as Python objects, and their dtype."""
+        y = untensored(y)
         if sparse.issparse(y):
             raise ValueError(f"{name} is sparse. Pass one label a row, in a dense array.")
         if isinstance(y, set | frozenset) and name == "classes":

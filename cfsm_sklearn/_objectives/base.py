@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import numpy as np
@@ -32,6 +33,9 @@ class Objective(ABC):
     ``s_i`` is a row's sample weight times its class's weight. The gradients here are those of the
     plain sum ``sum_i s_i loss_i``, because that is what stays valid as rows come and go.
     """
+
+    #: Passes that ``fit`` trains for, where it does not solve to a tolerance.
+    default_epochs = 30
 
     def __init__(self, rows: Rows, tally: Tally, class_weight: Array | None, alpha: float) -> None:
         self.rows = rows
@@ -67,6 +71,19 @@ class Objective(ABC):
     def mean_gradient(self, w: Vector) -> Vector:
         """The gradient of ``g``."""
         return self.full_gradient(w) / self.total_weight + self.penalty_gradient(w)
+
+    def change_gradient(self, w: Vector, batch: Batch) -> Vector:
+        """What rows that come or go add to ``full_gradient``."""
+        return self.gradient(w, batch)
+
+    @property
+    def stopped(self) -> bool:
+        """Whether a callback has asked for training to end here."""
+        return False
+
+    def epochs(self, count: int) -> Iterator[None]:
+        """Loop over this to mark where each of ``fit``'s passes begins and ends."""
+        return itertools.repeat(None, count)
 
     def gradient_difference(self, w: Vector, anchor: Vector, batch: Batch) -> Vector:
         return self.gradient(w, batch) - self.gradient(anchor, batch)

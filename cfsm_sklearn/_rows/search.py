@@ -32,17 +32,19 @@ def find_ids(rows: Rows, ids: Array) -> tuple[Array, list[int]]:
     return np.sort(np.array(found, np.intp)), missing
 
 
-def find_values(rows: Rows, x: Table, y: Array, ids: Array | None) -> tuple[Array, list[int]]:
+def find_values(
+    rows: Rows, x: Table, y: Array, ids: Array | None, ordered: bool = True
+) -> tuple[Array, list[int]]:
     """One slot for each ``(x, y)``, the newest first, and the positions of rows that have none.
 
-    With one id for each row, a match must have that id. With any other number, one of them.
+    With one id for each row, in order, a match must have that id. Otherwise, any one of them.
     """
     if ids is not None and not rows.has_ids:
         return np.empty(0, np.intp), list(range(len(y)))
     index = rows.index("value")
     keys = hash_pairs(x, y).tolist()
     allowed: list[frozenset[Any] | None]
-    if ids is None or len(ids) != len(keys):
+    if ids is None or not ordered or len(ids) != len(keys):
         allowed = [None if ids is None else frozenset(ids)] * len(keys)
     else:
         allowed = [frozenset([one]) for one in ids]

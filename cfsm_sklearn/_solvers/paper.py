@@ -6,6 +6,7 @@ of the ``f_u`` is ``g``. Its stage counter ``i`` is counted in rows.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -21,7 +22,6 @@ from cfsm_sklearn._typing import Array, Vector
 N_STEPS = 10
 BATCH_SIZE = 100
 REFRESH_FRACTION = 0.01
-MAX_EPOCHS = 30
 
 
 class Anchor(NamedTuple):
@@ -41,19 +41,19 @@ def csvrg_pl(objective: Objective, w: Vector, anchor: Anchor | None, stage: Stag
     change = stage.change
     if change is None or stage.number == 1:
         w = train(objective, w, stage) if change is None else _descend(objective, w, stage)  # 2
-        return Outcome(w, _anchor_at(objective, w), anchor_moved=True)  # 3
+        return Outcome(w, anchor_at(objective, w), anchor_moved=True)  # 3
 
     fraction = stage.settings.refresh_fraction
     fraction = REFRESH_FRACTION if fraction is None else fraction
     update = anchor is None or anchor.n_changed + change.size >= fraction * objective.rows.size  # 5
     # An anchor that the last stage left at its output needs only this stage's rows added to it.
     if anchor is None or (update and anchor.n_changed):
-        anchor = _anchor_at(objective, w)  # 6, 7
+        anchor = anchor_at(objective, w)  # 6, 7
     else:
         anchor = _follow(objective, anchor, change)  # 10
     w = _frequent_update(objective, w, anchor, stage)  # 12, 13
     if update:
-        anchor = _anchor_at(objective, w)  # 15, 16
+        anchor = anchor_at(objective, w)  # 15, 16
     remembers = anchor.remembers_removed or stage.removes
     return Outcome(w, anchor._replace(remembers_removed=remembers), anchor_moved=update)
 
@@ -77,19 +77,24 @@ def sgd(objective: Objective, w: Vector, state: None, stage: Stage) -> Outcome:
     if stage.change is None:
         return Outcome(train(objective, w, stage), None)
     for batch, lr in _draws(objective, stage):
-        w = objective.step(w, _batch_gradient(objective, w, batch), lr)
+        w = objective.step(w, batch_gradient(objective, w, batch), lr)
     return Outcome(w, None)
 
 
 def train(objective: Objective, w: Vector, stage: Stage) -> Vector:
     """``max_epochs`` shuffled passes of SGD."""
     settings, size = stage.settings, objective.rows.size
-    epochs, batch_size = settings.max_epochs or MAX_EPOCHS, settings.batch_size or BATCH_SIZE
+    epochs, batch_size = (
+        settings.max_epochs or objective.default_epochs,
+        settings.batch_size or BATCH_SIZE,
+    )
     n_batches = math.ceil(size / batch_size)
     lrs = iter(step_sizes(settings, epochs * n_batches, lambda: objective.default_lr(batch_size)))
-    for _ in range(epochs):
+    for _ in objective.epochs(epochs):
         for ranks in np.array_split(stage.rng.permutation(size), n_batches):
-            gradient = _batch_gradient(objective, w, objective.rows.take(ranks))
+            if objective.stopped:
+                break
+            gradient = batch_gradient(objective, w, objective.rows.take(ranks))
             w = objective.step(w, gradient, next(lrs))
     return w
 
@@ -100,15 +105,16 @@ def _descend(objective: Objective, w: Vector, stage: Stage) -> Vector:
     return w
 
 
-def _batch_gradient(objective: Objective, w: Vector, batch: Batch) -> Vector:
+def batch_gradient(objective: Objective, w: Vector, batch: Batch) -> Vector:
     scale = objective.rows.size / (batch.size * objective.total_weight)
     return objective.gradient(w, batch) * scale + objective.penalty_gradient(w)
 
 
-def _stage_lrs(objective: Objective, stage: Stage) -> list[float]:
+def _stage_lrs(objective: Objective, stage: Stage) -> Iterator[float]:
     batch_size = stage.settings.batch_size or BATCH_SIZE
     count = step_count(stage, N_STEPS)
-    return step_sizes(stage.settings, count, lambda: objective.default_lr(batch_size))
+    lrs = step_sizes(stage.settings, count, lambda: objective.default_lr(batch_size))
+    return itertools.takewhile(lambda _: not objective.stopped, lrs)
 
 
 def _draws(objective: Objective, stage: Stage) -> Iterator[tuple[Batch, float]]:
@@ -118,7 +124,7 @@ def _draws(objective: Objective, stage: Stage) -> Iterator[tuple[Batch, float]]:
         yield objective.rows.take(stage.rng.integers(objective.rows.size, size=batch_size)), lr
 
 
-def _anchor_at(objective: Objective, w: Vector) -> Anchor:
+def anchor_at(objective: Objective, w: Vector) -> Anchor:
     return Anchor(w, objective.full_gradient(w), objective.class_weight)
 
 
@@ -126,7 +132,7 @@ def _follow(objective: Objective, anchor: Anchor, change: Change) -> Anchor:
     """The same anchor, with its gradient brought up to date."""
     gradient, exact = anchor.gradient, objective.weighs_like(anchor.class_weight)
     for batch, sign in change.signed() if exact else ():
-        part = objective.gradient(anchor.point, batch)
+        part = objective.change_gradient(anchor.point, batch)
         gradient = gradient + sign * part
         # Taking out a huge row leaves its rounding error in place of the other rows' sum.
         exact = sign > 0 or objective.norm(gradient) >= 1e-3 * objective.norm(part)

@@ -32,6 +32,7 @@ BAD_ROWS = [
     ({"sample_ids": [1]}, "sample_ids has 1"),
     ({"sample_ids": [1, "a"]}, "mixes integers and strings"),
     ({"sample_ids": [1.5, 2]}, "integers or strings"),
+    ({"sample_ids": {1, 2}}, "has no order"),
     ({"sample_ids": "ab"}, "not one id"),
 ]
 BAD_CALLS = [

@@ -67,7 +67,9 @@ def test_by_id_removes_every_row_with_it_across_calls():
         model.sample_ids_[0] = "z"
 
 
-@pytest.mark.parametrize(("ids", "left"), [([1, 2], [1, 3, 3]), ([1], [2, 3, 3])])
+@pytest.mark.parametrize(
+    ("ids", "left"), [([1, 2], [1, 3, 3]), ([1], [2, 3, 3]), ({2, 3}, [1, 1, 2])]
+)
 def test_values_and_ids_together_must_both_match(ids, left):
     model = make_model("regression").fit(
         [[0], [1], [1], [0], [1]], [0] * 5, sample_ids=[1, 1, 2, 3, 3]

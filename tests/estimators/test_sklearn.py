@@ -80,6 +80,11 @@ def test_verbose_shows_a_bar_and_the_default_is_silent(capsys):
     assert "gradients" in capsys.readouterr().err
 
 
+def test_labels_and_ids_stay_text_in_a_notebook():
+    model = CSVRGClassifier().fit([[0], [1]], ["<u>", "b"], sample_ids=["<u>", "b"])
+    assert "<u>" not in model._repr_html_()
+
+
 def test_a_linear_run_never_imports_torch():
     program = """
 import pickle, sys

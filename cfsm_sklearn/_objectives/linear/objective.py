@@ -104,12 +104,16 @@ class LinearObjective(Objective):
         return w, float(self.unit + mean @ mean) / 2
 
     def default_lr(self, batch_size: int) -> float:
-        # The inverse of a bound on a batch's expected smoothness.
         terms = self.everything
-        share = self.weights(terms) / self.total_weight
-        each = self.loss.smoothness * share * (terms.design.squared_norms() + self.intercept)
-        bound = each.sum() + self.rows.size * each.max() / batch_size + self.alpha
-        return 1 / float(bound) if bound else 1.0
+        smoothness = self.loss.smoothness * (terms.design.squared_norms() + self.intercept)
+        return safe_lr(smoothness, self.weights(terms) / self.total_weight, batch_size, self.alpha)
 
     def norm(self, vector: Array) -> float:
         return float(np.linalg.norm(vector))
+
+
+def safe_lr(smoothness: Array, share: Array, batch_size: int, alpha: float) -> float:
+    """The inverse of a bound on a batch's expected smoothness, given each row's own."""
+    each = smoothness * share
+    bound = each.sum() + len(each) * each.max() / batch_size + alpha
+    return 1 / float(bound) if bound else 1.0

@@ -1,0 +1,256 @@
+"""One call on a network: copy the module, fit it to today's classes and parameters, train it."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from skorch.dataset import Dataset
+from skorch.history import History
+from torch import nn
+
+from cfsm_sklearn import _tensors
+from cfsm_sklearn._estimators.network import parts
+from cfsm_sklearn._estimators.network.outputs import assigned, mixing
+from cfsm_sklearn._estimators.network.parts import Recipe
+from cfsm_sklearn._estimators.state import Problem, Report
+from cfsm_sklearn._estimators.targets import Labels
+from cfsm_sklearn._objectives.base import row_weights
+from cfsm_sklearn._objectives.linear.design import Design
+from cfsm_sklearn._objectives.linear.objective import safe_lr
+from cfsm_sklearn._objectives.network.hooks import Hooks, check_callbacks
+from cfsm_sklearn._objectives.network.net import Net, ending_of
+from cfsm_sklearn._objectives.network.resident import mirror
+from cfsm_sklearn._solvers import paper, replay
+from cfsm_sklearn._solvers.base import Solver, Stage
+from cfsm_sklearn.modules import Linear
+from cfsm_sklearn.modules._base import SelfSizing
+
+if TYPE_CHECKING:
+    from cfsm_sklearn._estimators.network.model import NetworkModel
+
+#: "convex" is what "auto" means for the linear module with nothing else set.
+SOLVERS: dict[str, Solver] = {
+    "auto": replay.replay,
+    "convex": replay.convex_csvrg,
+    "csvrg-pl": paper.csvrg_pl,
+    "sgd": paper.sgd,
+}
+
+
+def advance(
+    model: NetworkModel,
+    estimator: Any,
+    problem: Problem,
+    stage: Stage,
+    progress: Callable[[int], Any] | None,
+) -> tuple[NetworkModel, Report]:
+    _check(model, estimator, stage)
+    device = _device(estimator.device, continuing=model.net is not None)
+    # Apart from the solver's generator, so that it draws the rows that the linear path would.
+    rng = np.random.default_rng([stage.seed, stage.number, 1])
+    with _tensors.seeded(int(rng.integers(2**62)), device), torch.enable_grad():
+        if model.net is None:
+            model = _started(model, estimator, problem, stage.seed, device)
+        module = copy.deepcopy(model.net.module_).eval()
+        model = _for_classes(model, module, problem)
+        model = _for_parameters(model, module, estimator, problem, device)
+        if model.has_nothing_to_learn:
+            return replace(model, anchor=None), Report()
+        return _trained(model, estimator, problem, stage, rng, progress)
+
+
+def _check(model: NetworkModel, estimator: Any, stage: Stage) -> None:
+    if not model.recipe.matches(parts.module_recipe(estimator)):
+        raise ValueError(
+            "module or a module__* parameter has changed since training began, and the weights "
+            "cannot carry over. Set it back, or call fit to start afresh."
+        )
+    check_callbacks(estimator.callbacks or [])
+    added = stage.change and stage.change.added
+    if added and model.layout and model.layout.as_bytes and added.x.dtype != np.uint8:
+        raise ValueError(f"The images held are uint8, and these are {added.x.dtype}.")
+
+
+def _device(device: Any, continuing: bool) -> torch.device:
+    if continuing and str(device).startswith("cuda") and not torch.cuda.is_available():
+        message = f"device is {device!r}, but there is no CUDA here: using the CPU."
+        warnings.warn(message, stacklevel=7)
+        return torch.device("cpu")
+    return _tensors.resolve_device(device)
+
+
+def _started(
+    model: NetworkModel, estimator: Any, problem: Problem, seed: int, device: torch.device
+) -> NetworkModel:
+    """With a new module, tried on the first rows."""
+    classify, records = isinstance(problem.targets, Labels), model.layout and model.layout.records
+    first, cpu = problem.rows.take(np.arange(min(problem.rows.size, 4))), torch.device("cpu")
+    n_targets = 0 if classify else first.y.shape[1]
+    with _tensors.seeded(seed, cpu):
+        module = parts.make_module(model.recipe)
+        resizes = isinstance(module, SelfSizing) and module.blueprint is None
+        if isinstance(module, SelfSizing) and resizes:
+            x = records.decode(first.x) if records else first.x
+            module.start(_tensors.to_input(x, cpu, None), n_targets or 1)
+            if n_targets and not isinstance(module, Linear) and problem.tally.weight[0]:
+                module.head.bias.data[:] = torch.from_numpy(problem.tally.target_mean)
+        if not _trainable(module):
+            raise ValueError("The module has no parameter to train.")
+        _tensors.check_batch_independent(module)
+        net = parts.make_net(module.eval(), classify, device, Recipe.of(estimator, "criterion"))
+        net.records_ = records
+        output = net.output(net.to_input(first.x))
+    width = output[0].numel() if output.shape[:1] == (first.size,) else 0
+    if not width or (classify and output.ndim > 2 and width != output.shape[1]):
+        raise ValueError(f"For {first.size} rows, the module gave shape {tuple(output.shape)}.")
+    if not classify and width != n_targets:
+        raise ValueError(f"The module has {width} outputs, but y has {n_targets} targets a row.")
+    if classify:
+        net.ending_ = ending_of(output)
+    outputs = () if resizes or not classify else (None,) * max(width, 2)
+    return replace(model, net=net, seed=seed, resizes=resizes, outputs=outputs)
+
+
+def _for_classes(model: NetworkModel, module: nn.Module, problem: Problem) -> NetworkModel:
+    """Give each class an output, changing the head of ``module`` if it is one of ours."""
+    labels, codes = problem.targets, problem.active_codes()
+    if not isinstance(labels, Labels):
+        return replace(model, active=codes)
+    active = tuple(labels.by_code[code] for code in codes)
+    if model.resizes:
+        outputs = active if model.is_linear else tuple(sorted(labels.code_of))
+        old, new = model.outputs, outputs
+    else:
+        outputs = assigned(model.outputs, labels, can_grow=isinstance(module, SelfSizing))
+        old, new = tuple(range(len(model.outputs))), tuple(range(len(outputs)))
+    if old != new and isinstance(module, SelfSizing):
+        lines = mixing(old, new, module.head.out_features, model.is_linear)
+        module.mix_outputs(torch.from_numpy(lines))
+        moments = {k: v for k, v in model.moments.items() if not k.startswith("head.")}
+        model = replace(model, moments=moments, anchor=None)
+    return replace(model, outputs=outputs, active=active)
+
+
+def _for_parameters(
+    model: NetworkModel, module: nn.Module, estimator: Any, problem: Problem, device: torch.device
+) -> NetworkModel:
+    """With a net to train around ``module``. State that a new parameter outdates is dropped."""
+    criterion, optimizer = Recipe.of(estimator, "criterion"), Recipe.of(estimator, "optimizer")
+    solver, lr, alpha = estimator.solver, estimator.lr, float(estimator.alpha)
+    batch_size = estimator.batch_size or paper.BATCH_SIZE
+    if model.is_linear and optimizer.maker is None and "lr" not in optimizer.arguments:
+        if solver == "auto" and not (
+            estimator.callbacks or estimator.augment or optimizer.arguments
+        ):
+            solver = "convex"
+        if solver != "auto" and lr is None and model.active:
+            smoothness = 2 if criterion.maker else {1: 1, 2: 0.25}.get(len(model.active), 0.5)
+            lr = _linear_lr(module, problem, smoothness, batch_size, alpha)
+    steps = problem.rows.size / (estimator.batch_size or replay.BATCH_SIZE)
+    arguments = parts.optimizer_arguments(
+        optimizer, module, solver == "auto", lr, steps if model.resizes else None
+    )
+
+    old, anchor = model.net, model.anchor
+    if (
+        anchor
+        and (model.alpha, model.solver) == (alpha, solver)
+        and model.criterion.matches(criterion)
+    ):
+        anchor = anchor._replace(point=anchor.point.to(device), gradient=anchor.gradient.to(device))
+    else:
+        anchor = None
+    # As in skorch, callbacks are initialised once, and not again at each call.
+    fresh = None if old.callbacks is estimator.callbacks else estimator.callbacks
+    model = replace(model, criterion=criterion).around(
+        module, device, batch_size=max(batch_size, 2), callbacks=fresh, **arguments
+    )
+    if estimator.callbacks and not fresh:
+        model.net.callbacks, model.net.callbacks_ = old.callbacks, old.callbacks_
+    model.net.history = History(dict(epoch) for epoch in old.history)
+    name = type(model.net.optimizer_).__name__
+    return replace(
+        model,
+        alpha=alpha,
+        solver=solver,
+        optimizer=name,
+        moments=model.moments if name == model.optimizer else {},
+        anchor=anchor,
+        resident=mirror(problem.rows, device, model.resident),
+    )
+
+
+def _trained(
+    model: NetworkModel,
+    estimator: Any,
+    problem: Problem,
+    stage: Stage,
+    rng: np.random.Generator,
+    progress: Callable[[int], Any] | None,
+) -> tuple[NetworkModel, Report]:
+    net, module, dataset = model.net, model.net.module_.train(), None
+    if estimator.callbacks:
+        y, numbers = problem.rows.values("y"), model.output_numbers(problem.targets)
+        dataset = Dataset(problem.rows.values("x"), y if numbers is None else numbers[y], len(y))
+    hooks = Hooks(net, dataset)
+    _load_moments(net, model.moments)
+    half = model.classifies and isinstance(module, SelfSizing) and module.mixed_precision
+    half = half and net.device.type == "cuda" and torch.cuda.is_bf16_supported(False)
+    objective = model.objective(
+        problem,
+        rng,
+        hooks=hooks,
+        augment=estimator.augment,
+        resident=model.resident,
+        mixed_precision=half,
+    )
+    objective.on_progress, objective.default_epochs = progress, parts.hint(module, "epochs")
+    hooks.train_hook("on_train_begin")
+    moved, anchor = False, None
+    # A partial call is one epoch. It begins here, so that a callback can freeze parameters before
+    # the anchor is trusted. ``fit`` runs its own epochs.
+    for _ in objective.epochs(1) if stage.change else [None]:
+        anchor = model.anchor if model.trainable == _trainable(module) else None
+        if anchor and len(anchor.point) != len(objective.current):
+            anchor = None
+        outcome = SOLVERS[model.solver](objective, objective.current, anchor, stage)
+        moved, anchor = outcome.anchor_moved, outcome.state
+    objective.check_finite()
+    hooks.train_hook("on_train_end")
+    module.eval().zero_grad()
+    state = net.optimizer_.state
+    moments = {name: state[p] for name, p in module.named_parameters() if p in state}
+    model = replace(model, moments=moments, anchor=anchor, trainable=_trainable(module))
+    return model, Report(objective.n_evals, moved)
+
+
+def _trainable(module: nn.Module) -> tuple[str, ...]:
+    return tuple(name for name, p in module.named_parameters() if p.requires_grad)
+
+
+def _load_moments(net: Net, moments: dict[str, dict[str, Any]]) -> None:
+    """Through ``load_state_dict``, which knows on what device each part of the state belongs."""
+    optimizer = net.optimizer_
+    names = {p: name for name, p in net.module_.named_parameters()}
+    ordered = (names.get(p) for group in optimizer.param_groups for p in group["params"])
+    state = {number: moments[name] for number, name in enumerate(ordered) if name in moments}
+    if state:
+        optimizer.load_state_dict({**optimizer.state_dict(), "state": copy.deepcopy(state)})
+
+
+def _linear_lr(
+    module: Any, problem: Problem, smoothness: float, batch_size: int, alpha: float
+) -> float:
+    """The step size that the tuned linear path would choose."""
+    blocks, width = list(problem.rows.blocks()), module.head.in_features
+    scale = 255**2 if blocks[0].x.dtype == np.uint8 and blocks[0].x.ndim > 2 else 1
+    flat = (block.x.reshape(block.size, width) for block in blocks)
+    norms = Design(flat, width, False).squared_norms() / scale + module.bias
+    weight = np.concatenate([row_weights(block, problem.class_weight) for block in blocks])
+    return safe_lr(smoothness * norms, weight / weight.sum(), batch_size, alpha)

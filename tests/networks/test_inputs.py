@@ -1,0 +1,164 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from numpy.testing import assert_allclose
+from scipy import sparse
+from torch import nn
+
+from cfsm_sklearn import CSVRGClassifier, CSVRGRegressor
+from cfsm_sklearn.modules import MLP, Conv4
+from tests.helpers import make_data, make_model, reloaded
+
+X, Y = make_data("binary", 100)
+
+
+class Recorder(nn.Module):
+    seen = None
+
+    def __init__(self):
+        super().__init__()
+        self.bias = nn.Parameter(torch.zeros(2))
+
+    def forward(self, x=None, **columns):
+        Recorder.seen = columns or x
+        return self.bias.expand(len(next(iter(columns.values())) if columns else x), 2)
+
+
+@pytest.mark.parametrize(
+    "form", [pd.DataFrame, sparse.csr_matrix, torch.tensor, np.float32, np.ndarray.tolist]
+)
+@pytest.mark.parametrize("labels", [np.int32, torch.tensor, lambda y: np.array(["a", "b"])[y]])
+def test_every_form_of_the_same_rows_trains_the_same_model(form, labels):
+    def train(x, y):
+        model = make_model("binary", module=lambda: nn.Linear(5, 2), n_steps=5)
+        return model.partial_fit(x, y).partial_unfit(x[:9], y[:9]).predict_proba(x)
+
+    assert_allclose(train(form(X), labels(Y)), train(X, Y), atol=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(100,), (100, 1)])
+@pytest.mark.parametrize("flat_output", [True, False])
+def test_regression_targets_are_never_broadcast(shape, flat_output):
+    y = (X @ np.arange(5.0) / 10).reshape(shape)
+    module = nn.Sequential(nn.Linear(5, 1), nn.Flatten(0) if flat_output else nn.Identity())
+    model = CSVRGRegressor(module, lr=0.05).fit(X, y)
+    assert_allclose(model.predict(X), y, atol=0.02, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "ending", "criterion"),
+    [
+        (2, nn.Softmax(1), None),
+        (2, nn.LogSoftmax(1), None),
+        (2, nn.LogSoftmax(1), nn.NLLLoss),
+        (2, nn.Softmax(1), nn.NLLLoss()),
+        (1, nn.Identity(), None),
+        (1, nn.Flatten(0), nn.BCEWithLogitsLoss),
+        (1, nn.Sequential(nn.Sigmoid(), nn.Flatten(0)), None),
+        (1, nn.Sigmoid(), nn.BCELoss),
+    ],
+)
+def test_any_ending_gives_the_probabilities_of_logistic_regression(outputs, ending, criterion):
+    module = nn.Sequential(nn.Linear(5, outputs), ending)
+    model = CSVRGClassifier(
+        module, criterion=criterion, alpha=0, solver="sgd", lr=1, max_epochs=300
+    )
+    expected = CSVRGClassifier(alpha=0).fit(X, Y).predict_proba(X)
+    assert_allclose(reloaded(model.fit(X, Y)).predict_proba(X), expected, atol=0.02)
+
+
+def test_byte_images_are_held_as_bytes_and_scaled_before_augment():
+    images, seen = np.full((4, 1, 2, 2), 51, np.uint8), []
+    model = CSVRGClassifier(Recorder, augment=lambda x: seen.append(x) or x)
+    model.partial_fit(images, [0, 1, 0, 1]).partial_fit(images.astype(int), [0, 1, 0, 1])
+    assert model._state.training.rows.values("x").dtype == np.uint8
+    assert all(torch.allclose(x, torch.tensor(0.2)) for x in seen)
+    with pytest.raises(ValueError, match="held are uint8"):
+        model.partial_fit(images / 255, [0, 1, 0, 1])
+    with pytest.raises(ValueError, match=r"shape \(1, 1, 2\)"):
+        model.partial_fit(images[:, :, :1], [0, 1, 0, 1])
+    assert model.partial_unfit(images, [0, 1, 0, 1]).n_samples_ == 4
+
+
+def test_a_users_module_gets_integers_unchanged():
+    CSVRGClassifier(Recorder).partial_fit(np.array([[300, 2], [3, 4]], np.int32), [0, 1])
+    assert (Recorder.seen.dtype, Recorder.seen.max()) == (torch.int32, 300)
+
+
+@pytest.mark.parametrize("left", [False, True])
+def test_dicts_may_change_their_padding_from_call_to_call(left):
+    def padded(rows, width):
+        ids = torch.tensor(
+            [[9] * (width - len(r)) + r if left else (r + [9] * width)[:width] for r in rows]
+        )
+        return {
+            "input_ids": ids,
+            "attention_mask": 1 * (ids != 9),
+            "size": [len(r) / 2 for r in rows],
+        }
+
+    model = CSVRGClassifier(Recorder).partial_fit(padded([[1], [2, 3]], 2), [0, 1])
+    model = reloaded(model.partial_fit(padded([[4, 5, 6], [7]], 8), [0, 1]))
+    model.partial_unfit(padded([[2, 3], [7]], 5), [1, 1]).predict(padded([[1], [4, 5, 6]], 6))
+    assert model.n_samples_ == 2
+    for name, values in padded([[1], [4, 5, 6]], 3).items():
+        assert torch.equal(Recorder.seen[name], torch.as_tensor(values))
+    with pytest.raises(ValueError, match="keys"):
+        model.partial_fit({"input_ids": [[1]]}, [0])
+
+
+@pytest.mark.parametrize(
+    ("module", "rows", "message"),
+    [
+        (Conv4, np.zeros((2, 8, 8, 3)), "transpose"),
+        (Conv4, np.zeros((2, 64)), "takes images"),
+        (Conv4, np.full((2, 8, 8), np.nan), "NaN"),
+        (MLP, ["some", "text"], "takes numbers"),
+        (Recorder, ["text", None], "row 1 is None"),
+        (Recorder, {"a": [1, 2], "b": [1]}, "one number of rows"),
+        (Recorder, {"a": [[1, 2], [1]]}, "padded to one length"),
+    ],
+)
+def test_rows_that_do_not_suit_the_module_get_a_clear_error(module, rows, message):
+    with pytest.raises(ValueError, match=message):
+        CSVRGClassifier(module).fit(rows, [0, 1])
+
+
+@pytest.mark.parametrize(
+    ("classes", "batches", "outputs"),
+    [
+        (["c", "b"], [["c"], ["a"]], ("b", "c", "a")),
+        (None, [[2], [-1, 0]], (0, -1, 2)),
+        (None, [[7], [0, 2]], (7, 0, 2)),
+        (None, [["z"], ["b", "a"]], ("z", "a", "b")),
+    ],
+)
+def test_a_users_module_keeps_each_labels_output(classes, batches, outputs):
+    module = nn.Linear(3, 3, bias=False)
+    module.weight.data = torch.eye(3)
+    model = CSVRGClassifier(module, lr=1e-9)
+    for labels in batches:
+        model.partial_fit(np.ones((len(labels), 3)), labels, classes)
+    model.partial_unfit(np.ones((1, 3)), batches[0])
+    model.partial_fit(np.ones((3, 3)), list(outputs))
+    assert model.predict(np.eye(3)).tolist() == list(outputs)
+    with pytest.raises(ValueError, match="none is left for the label"):
+        model.partial_fit(np.ones((1, 3)), [outputs[0] * 9 or 9])
+
+
+def test_our_modules_grow_and_shrink_with_the_classes_and_keep_what_they_knew():
+    model = make_model("binary", module=MLP).fit(X, np.array(["k", "z"])[Y])
+    before = model.decision_function(X)
+    model.set_params(lr=1e-12).partial_fit(X[:2], ["a", "m"], classes=["zz"])
+    scores = model.decision_function(X)
+    assert_allclose(scores[:, 3] - scores[:, 1], before, atol=1e-8)
+    assert not model.predict_proba(X)[:, 4].any()
+    assert model.partial_unfit(X[:2], ["a", "m"]).module_.head.out_features == 3
+
+
+def test_one_of_our_modules_can_start_another_estimator_and_grow_there():
+    first = make_model("binary", module=MLP).fit(X, Y)
+    second = make_model("binary", module=first.module_, lr=1e-12).partial_fit(X[:3], [0, 1, 2])
+    scores = reloaded(second).decision_function(X)
+    assert_allclose(scores[:, 1] - scores[:, 0], first.decision_function(X), atol=1e-8)

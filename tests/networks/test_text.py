@@ -1,0 +1,99 @@
+import shutil
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import transformers
+from numpy.testing import assert_allclose
+from sklearn.pipeline import make_pipeline
+
+from cfsm_sklearn import CSVRGClassifier
+from cfsm_sklearn.modules import BertClassifier, FrozenEncoder
+from tests.helpers import reloaded
+
+WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "very", "film", "book"]
+TEXTS = [
+    f"{'very ' * n}{mood} {thing}" for n in range(3) for thing in WORDS[8:] for mood in WORDS[5:7]
+]
+LABELS = ["up", "down"] * 6
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A tiny BERT with random weights, so that nothing is downloaded."""
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=len(WORDS), num_hidden_layers=1, **sizes)
+    torch.manual_seed(0)
+    transformers.BertModel(config).save_pretrained(tmp_path)
+    (tmp_path / "vocab.txt").write_text("\n".join(WORDS))
+    transformers.BertTokenizer.from_pretrained(tmp_path).save_pretrained(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize("form", [list, np.array, pd.Series, pd.DataFrame])
+def test_it_learns_from_raw_strings_and_loads_without_its_folder(folder, form):
+    model = CSVRGClassifier(
+        BertClassifier, module__name=folder, lr=0.01, n_steps=40, random_state=0
+    )
+    model.partial_fit(form([*TEXTS, "book " * 999]), [*LABELS, "long"])
+    shutil.rmtree(folder)
+    model = reloaded(model).partial_unfit(["book " * 999], ["long"])
+    assert model.predict(form(TEXTS)).tolist() == LABELS
+    assert_allclose(model.predict_proba(TEXTS[:1]), model.predict_proba(TEXTS)[:1], atol=1e-6)
+
+
+@pytest.mark.parametrize("bare", [False, True])
+def test_tokens_of_any_padding_are_the_same_as_their_strings(folder, bare):
+    def tokens(texts, width):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        batch = tokenizer(texts, padding="max_length", max_length=width, return_tensors="pt")
+        return batch["input_ids"] if bare else batch
+
+    models = [
+        CSVRGClassifier(BertClassifier, module__name=folder, random_state=0) for _ in range(2)
+    ]
+    models[0].partial_fit(TEXTS[:4], LABELS[:4]).partial_fit(TEXTS[4:], LABELS[4:])
+    models[1].partial_fit(tokens(TEXTS[:4], 4), LABELS[:4]).partial_fit(
+        tokens(TEXTS[4:], 9), LABELS[4:]
+    )
+    for rows in (TEXTS, tokens(TEXTS, 7)):
+        assert_allclose(*(model.decision_function(rows) for model in models), atol=1e-7)
+    assert models[1].partial_unfit(tokens(TEXTS[:6], 20), LABELS[:6]).n_samples_ == 6
+
+
+def test_the_frozen_encoder_averages_a_text_models_token_vectors(folder):
+    tokenizer, bert = (
+        kind.from_pretrained(folder)
+        for kind in (transformers.AutoTokenizer, transformers.AutoModel)
+    )
+    expected = [
+        bert(**tokenizer(text, return_tensors="pt"))[0][0].mean(0).tolist() for text in TEXTS
+    ]
+    assert_allclose(
+        reloaded(FrozenEncoder(folder, batch_size=5).fit()).transform(TEXTS), expected, atol=1e-5
+    )
+    pipeline = make_pipeline(FrozenEncoder(folder, normalize=True), CSVRGClassifier()).fit(
+        TEXTS, LABELS
+    )
+    assert_allclose(np.linalg.norm(pipeline[0].transform(TEXTS), axis=1), 1, rtol=1e-5)
+    assert pipeline.predict(TEXTS).tolist() == LABELS
+
+
+def test_the_frozen_encoder_runs_a_copy_of_any_module_in_evaluation_mode():
+    module = torch.nn.Sequential(
+        torch.nn.Conv2d(1, 2, 2), torch.nn.BatchNorm2d(2), torch.nn.Dropout()
+    )
+    images = np.arange(45, dtype=np.uint8).reshape(5, 1, 3, 3)
+    features = FrozenEncoder(module, batch_size=2).fit_transform(images)
+    assert module.training
+    assert_allclose(
+        features, module.eval()(torch.tensor(images) / 255).detach().flatten(1), atol=1e-6
+    )
+
+
+def test_without_transformers_the_error_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(ImportError, match=r"\[text\]"):
+        CSVRGClassifier(BertClassifier).partial_fit(TEXTS, LABELS)

@@ -43,7 +43,7 @@ class Experiment(NamedTuple):
 
 CNN = {"module": Conv4, "module__width": 16}
 RESNET, TEXT = {"module": PreActResNet18}, {"module": BertClassifier, "module__max_length": 48}
-SMALL_GRID = tuple(itertools.product((0.03, 0.1, 0.3), SCHEDULES))
+SMALL_GRID = (*itertools.product((0.03, 0.1, 0.3), SCHEDULES), (1.0, "linear"))
 IMAGE_CHOICE, TEXT_CHOICE = ((0.1, "linear"),), ((0.01, "constant"),)
 SCALES = {
     "paper": {

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
 import numpy as np
@@ -84,6 +85,10 @@ class Objective(ABC):
     def epochs(self, count: int) -> Iterator[None]:
         """Loop over this to mark where each of ``fit``'s passes begins and ends."""
         return itertools.repeat(None, count)
+
+    def statistics_within(self, n_steps: int) -> AbstractContextManager[None]:
+        """Inside this, a model's running statistics look back over no more than ``n_steps``."""
+        return nullcontext()
 
     def gradient_difference(self, w: Vector, anchor: Vector, batch: Batch) -> Vector:
         return self.gradient(w, batch) - self.gradient(anchor, batch)

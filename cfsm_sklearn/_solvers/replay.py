@@ -39,10 +39,13 @@ def replay(objective: Objective, w: Vector, state: None, stage: Stage) -> Outcom
     work = epochs * min(stage.change.size, size)
     count = step_count(stage, max(math.ceil(work / batch_size), paper.N_STEPS))
     lrs = step_sizes(settings, count, lambda: objective.default_lr(batch_size))
-    for lr, ranks in zip(lrs, _batches(size, batch_size, count, stage.rng), strict=True):
-        if objective.stopped:
-            break
-        w = objective.step(w, paper.batch_gradient(objective, w, objective.rows.take(ranks)), lr)
+    # Batch norm's statistics must describe the weights that the call ends with.
+    with objective.statistics_within(max(count // 5, 2)):
+        for lr, ranks in zip(lrs, _batches(size, batch_size, count, stage.rng), strict=True):
+            if objective.stopped:
+                break
+            gradient = paper.batch_gradient(objective, w, objective.rows.take(ranks))
+            w = objective.step(w, gradient, lr)
     return Outcome(w, None)
 
 

@@ -12,7 +12,7 @@ from cfsm_sklearn.modules._base import SelfSizing
 
 
 class _ForImages(SelfSizing):
-    head_lr_factor = 3.0
+    head_lr_factor = 6.0
     mixed_precision = True
     _channels_last_on_cpu = True
     body: nn.Sequential

@@ -12,7 +12,7 @@ from torch import nn
 from cfsm_sklearn import _tensors
 from cfsm_sklearn._objectives.network.losses import HalfSquaredError
 from cfsm_sklearn._objectives.network.net import ClassifierNet, Net, RegressorNet
-from cfsm_sklearn._solvers.paper import BATCH_SIZE
+from cfsm_sklearn._solvers import paper, replay
 from cfsm_sklearn.modules import BertClassifier, Linear
 from cfsm_sklearn.modules._base import SelfSizing
 
@@ -111,7 +111,7 @@ def make_net(
         device=device,
         train_split=None,
         verbose=0,
-        **{"batch_size": BATCH_SIZE, **arguments, **training},
+        **{"batch_size": paper.BATCH_SIZE, **arguments, **training},
     ).initialize()
     if not isinstance(net.criterion_, nn.Module):
         raise ValueError(f"criterion must give a torch loss, got {type(net.criterion_).__name__}.")
@@ -120,12 +120,9 @@ def make_net(
 
 
 def optimizer_arguments(
-    recipe: Recipe, module: nn.Module, adaptive: bool, lr: float | None, steps_a_pass: float | None
+    recipe: Recipe, module: nn.Module, adaptive: bool, lr: float | None
 ) -> dict[str, Any]:
-    """skorch's ``optimizer``, ``optimizer__*`` and ``lr``.
-
-    ``steps_a_pass`` is given for one of our modules that did not come trained.
-    """
+    """skorch's ``optimizer``, ``optimizer__*`` and ``lr``."""
     maker, arguments = recipe.maker, dict(recipe.arguments)
     if maker is None:
         maker = torch.optim.Adam if adaptive else torch.optim.SGD
@@ -139,12 +136,19 @@ def optimizer_arguments(
     if lr is not None and own_lr is not None:
         raise ValueError("Set lr or optimizer__lr, not both.")
     lr = lr or own_lr or _default_lr(maker, module)
-    if adaptive and steps_a_pass and recipe == Recipe(None, {}) and isinstance(module, SelfSizing):
-        shrink = 1 / (module.adam_lr * max(SHRINK_PASSES * steps_a_pass, SHRINK_STEPS))
-        decay = {"weight_decay": shrink, "decoupled_weight_decay": True}
-        groups = [(name, decay) for name in module.normalised_weights()]
-        arguments["param_groups"] = [*groups, ("head.*", {"lr": lr * module.head_lr_factor})]
     return {"optimizer": maker, "lr": lr, **{f"optimizer__{k}": v for k, v in arguments.items()}}
+
+
+def tuned_adam(module: SelfSizing, lr: float | None, batch_size: int, n_rows: int) -> Recipe:
+    """The default optimizer under "auto", for one of our modules that did not come trained."""
+    normalised, default = module.normalised_weights(), module.adam_lr
+    if normalised:  # such a network can take the longer steps that larger batches allow
+        default *= min(max(batch_size / replay.BATCH_SIZE, 1), 4)
+    steps = max(SHRINK_PASSES * n_rows / batch_size, SHRINK_STEPS)
+    decay = {"weight_decay": 1 / (default * steps), "decoupled_weight_decay": True}
+    head = {"lr": (lr or default) * module.head_lr_factor}
+    groups = [*((name, decay) for name in normalised), ("head.*", head)]
+    return Recipe(None, {"param_groups": groups} | ({} if lr else {"lr": default}))
 
 
 def _default_lr(optimizer: Any, module: nn.Module) -> float:

@@ -152,10 +152,11 @@ def _for_parameters(
         if solver != "auto" and lr is None and model.active:
             smoothness = 2 if criterion.maker else {1: 1, 2: 0.25}.get(len(model.active), 0.5)
             lr = _linear_lr(module, problem, smoothness, batch_size, alpha)
-    steps = problem.rows.size / (estimator.batch_size or replay.BATCH_SIZE)
-    arguments = parts.optimizer_arguments(
-        optimizer, module, solver == "auto", lr, steps if model.resizes else None
-    )
+    if solver == "auto" and optimizer == (None, {}) and model.resizes:
+        assert isinstance(module, SelfSizing)
+        size = estimator.batch_size or replay.BATCH_SIZE
+        optimizer = parts.tuned_adam(module, lr, size, problem.rows.size)
+    arguments = parts.optimizer_arguments(optimizer, module, solver == "auto", lr)
 
     old, anchor = model.net, model.anchor
     if (

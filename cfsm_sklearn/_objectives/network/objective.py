@@ -80,6 +80,15 @@ class NetworkObjective(Objective):
             yield
             self.check_finite()
 
+    @contextmanager
+    def statistics_within(self, n_steps: int) -> Iterator[None]:
+        own = [(layer, layer.momentum) for layer in self._norms if layer.momentum]
+        for layer, momentum in own:
+            layer.momentum = max(momentum, 1 / n_steps)
+        yield
+        for layer, momentum in own:
+            layer.momentum = momentum
+
     def check_finite(self) -> None:
         statistics = [layer.running_var for layer in self._norms if layer.running_var is not None]
         if not torch.stack([part.abs().max() < 1e15 for part in (self.current, *statistics)]).all():

@@ -61,6 +61,21 @@ def check_batch_independent(module: nn.Module) -> None:
         )
 
 
+def copy_module(module: nn.Module) -> nn.Module:
+    """A deep copy, also of a module that is lazy or keeps a tensor from its last forward pass."""
+    replacements: dict[int, Any] = {}
+    queue: list[Any] = [vars(layer) for layer in module.modules()]
+    while queue:
+        value = queue.pop()
+        if isinstance(value, nn.UninitializedBuffer):
+            replacements[id(value)] = nn.UninitializedBuffer().to(value.device, value.dtype)
+        elif isinstance(value, Tensor) and not value.is_leaf:
+            replacements[id(value)] = value.detach().clone()
+        elif isinstance(value, dict | list | tuple):
+            queue += value.values() if isinstance(value, dict) else value
+    return copy.deepcopy(module, replacements)
+
+
 def on_cpu(value: Any) -> Any:
     """``value``, or a copy on the CPU if it is a tensor or module elsewhere, for pickling."""
     if isinstance(value, Tensor):
@@ -68,7 +83,7 @@ def on_cpu(value: Any) -> Any:
     if isinstance(value, nn.Module):
         tensors = itertools.chain(value.parameters(), value.buffers())
         if any(tensor.device.type != "cpu" for tensor in tensors):
-            return copy.deepcopy(value).cpu()
+            return copy_module(value).cpu()
     return value
 
 
@@ -114,9 +129,11 @@ def chunks(rows: Any, size: int) -> Iterator[Any]:
         yield chunk if isinstance(rows, dict) else chunk[None]
 
 
-def to_device(array: Array, device: torch.device) -> Tensor:
+def to_device(array: Array, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """A copy that a module may write to. On CUDA it is sent without waiting for the device."""
     tensor = torch.from_numpy(np.array(array, order="C"))
+    if dtype and tensor.is_floating_point():  # here, since not every device has float64
+        tensor = tensor.to(dtype)
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
@@ -128,7 +145,7 @@ def to_input(rows: Any, device: torch.device, dtype: torch.dtype | None) -> Any:
         if rows.dtype == object and rows.ndim == 1:
             return rows.tolist()
         rows = rows.astype(float) if rows.dtype == object else rows
-        rows = to_device(rows.toarray() if sparse.issparse(rows) else rows, device)
+        rows = to_device(rows.toarray() if sparse.issparse(rows) else rows, device, dtype)
     if rows.dtype == torch.uint8 and rows.ndim > 2:
         return rows.to(dtype or torch.float32) / 255
     return rows.to(dtype) if dtype and rows.is_floating_point() else rows

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import copy
 import os
 from typing import Any, Self
 
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 from torch import nn
 
@@ -89,7 +89,16 @@ class FrozenEncoder(TransformerMixin, BaseEstimator):
                 parts.append(nn.functional.normalize(output) if self.normalize else output)
         if not parts:
             raise ValueError("X has no rows.")
+        self._n_features_out = parts[0].shape[1]
         return _tensors.to_numpy(torch.cat(parts))
+
+    def get_feature_names_out(self, input_features: Any = None) -> Array:
+        """``frozenencoder0`` and so on. Their number is known once a row has been transformed."""
+        if not hasattr(self, "_n_features_out"):
+            raise NotFittedError(
+                "Call transform first: the number of features depends on the rows."
+            )
+        return np.array([f"frozenencoder{i}" for i in range(self._n_features_out)], object)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -104,7 +113,7 @@ class FrozenEncoder(TransformerMixin, BaseEstimator):
         key, loaded = (self.model, self.max_length, self.device), getattr(self, "_loaded", None)
         if loaded is None or loaded[0] != key:
             if isinstance(self.model, nn.Module):
-                network = copy.deepcopy(self.model)
+                network = _tensors.copy_module(self.model)
                 _tensors.check_batch_independent(network)
             elif isinstance(self.model, str | os.PathLike):
                 network = BertClassifier(os.fspath(self.model), self.max_length)

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from cfsm_sklearn.modules._base import SelfSizing
 
+_TAKE_READY_MASKS = ("bert", "distilbert", "roberta", "xlm-roberta")
+
 
 class BertClassifier(SelfSizing):
     """BERT, or any encoder like it, with a linear head on the mean of its tokens' vectors.
@@ -98,6 +100,10 @@ class BertClassifier(SelfSizing):
             k: v.to(device, torch.long, non_blocking=True) for k, v in x.items() if k in accepted
         }
         mask = tokens.setdefault("attention_mask", tokens["input_ids"] != self.blueprint["pad"])
+        config = self.encoder.config
+        if config.model_type in _TAKE_READY_MASKS and config._attn_implementation == "sdpa":
+            # Given a plain mask, transformers would wait for the device to see if it is all ones.
+            tokens["attention_mask"] = mask[:, None, None, :] != 0
         states = self.encoder(**tokens).last_hidden_state
         return (states * mask[..., None]).sum(dim=1) / mask.sum(dim=1, keepdim=True).clamp(min=1)
 

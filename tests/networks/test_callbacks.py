@@ -89,3 +89,9 @@ def test_ctrl_c_inside_a_callback_undoes_the_call():
 def test_a_callback_that_cannot_work_is_refused_by_name(callback):
     with pytest.raises(ValueError, match=type(callback).__name__):
         model_with(("named", callback)).fit(X, Y)
+
+
+def test_a_callback_appended_mid_stream_takes_effect():
+    model = model_with(callbacks.EpochTimer()).partial_fit(X, Y)
+    model.callbacks.append(callbacks.EpochScoring("accuracy", on_train=True))
+    assert "accuracy" in model.partial_fit(X, Y).net_.history[-1]

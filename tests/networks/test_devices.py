@@ -64,8 +64,10 @@ def test_a_model_set_to_cuda_loads_and_goes_on_without_it():
     loaded = reloaded(model.set_params(device="cuda"))
     with pytest.warns(UserWarning, match="using the CPU"):
         assert loaded.partial_fit(IMAGES, LABELS).n_samples_ == 120
+    with pytest.warns(UserWarning, match="using the CPU"):
+        loaded.set_params(forget="retrain", max_epochs=1).partial_unfit(IMAGES, LABELS)
     with pytest.raises(ValueError, match="CUDA is not available"):
-        loaded.fit(IMAGES, LABELS)
+        CSVRGClassifier(MLP, device="cuda").fit(IMAGES, LABELS)
 
 
 @cuda

@@ -101,6 +101,9 @@ def test_dicts_may_change_their_padding_from_call_to_call(left):
     model = CSVRGClassifier(Recorder).partial_fit(padded([[1], [2, 3]], 2), [0, 1])
     model = reloaded(model.partial_fit(padded([[4, 5, 6], [7]], 8), [0, 1]))
     model.partial_unfit(padded([[2, 3], [7]], 5), [1, 1]).predict(padded([[1], [4, 5, 6]], 6))
+    assert Recorder.seen["input_ids"].shape == (2, 6)
+    model.set_params(solver="csvrg-pl").gradient_norm()
+    Recorder.seen = {k: v[Recorder.seen["size"].argsort()] for k, v in Recorder.seen.items()}
     assert model.n_samples_ == 2
     for name, values in padded([[1], [4, 5, 6]], 3).items():
         assert torch.equal(Recorder.seen[name], torch.as_tensor(values))
@@ -162,3 +165,41 @@ def test_one_of_our_modules_can_start_another_estimator_and_grow_there():
     second = make_model("binary", module=first.module_, lr=1e-12).partial_fit(X[:3], [0, 1, 2])
     scores = reloaded(second).decision_function(X)
     assert_allclose(scores[:, 1] - scores[:, 0], first.decision_function(X), atol=1e-8)
+
+
+def test_a_users_module_trains_on_the_width_that_it_was_given():
+    CSVRGClassifier(Recorder).partial_fit({"input_ids": [[1, 0, 0, 0], [2, 3, 0, 0]]}, [0, 1])
+    assert Recorder.seen["input_ids"].shape == (2, 4)
+
+
+def test_bytes_are_the_same_numbers_as_the_integers_held():
+    images = np.arange(16).reshape(4, 2, 2) * 10
+    model = CSVRGClassifier(MLP).partial_fit(images, [0, 0, 1, 1])
+    assert_allclose(model.predict_proba(images.astype(np.uint8)), model.predict_proba(images))
+    assert model.partial_unfit(images[:1].astype(np.uint8), [0]).n_samples_ == 3
+
+
+class Squeezing(nn.Linear):
+    def forward(self, x):
+        self.kept = [super().forward(x)]
+        return self.kept[0].squeeze()
+
+
+UNUSUAL = {
+    "squeezes one output": (Squeezing(5, 1), X),
+    "squeezes three": (Squeezing(5, 3), X),
+    "spectral norm": (nn.utils.spectral_norm(nn.Linear(5, 2)), X),
+    "lazy": (nn.Sequential(nn.LazyBatchNorm1d(), nn.LazyLinear(2)), X),
+    "one of ours inside": (nn.Sequential(MLP(5, n_outputs=4), nn.Linear(4, 2)), X),
+    "sparse gradients": (nn.EmbeddingBag(2, 2, sparse=True), 1 * (X > 0)),
+}
+
+
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_unusual_modules_train_predict_one_row_and_reload(name):
+    module, rows = UNUSUAL[name]
+    model = CSVRGClassifier(module, n_steps=2).partial_fit(rows[:1], Y[:1]).partial_fit(rows, Y)
+    model.partial_fit(rows, Y)
+    expected = model.predict_proba(rows)[:1]
+    model = reloaded(model)
+    assert_allclose(model.predict_proba(rows[:1]), expected, atol=1e-6, strict=True)

@@ -64,3 +64,13 @@ def test_the_module_cannot_change_mid_stream(params):
     with pytest.raises(ValueError, match="call fit to start afresh"):
         model.partial_fit(X, y)
     assert model.fit(X, y).n_samples_ == 20
+
+
+def test_the_optimizers_options_can_change_mid_stream():
+    X, y = make_data("binary", 20)
+    model = make_model("binary", module=MLP).partial_fit(X, y)
+    assert (
+        model.set_params(optimizer__amsgrad=True)
+        .partial_fit(X, y)
+        .net_.optimizer_.defaults["amsgrad"]
+    )

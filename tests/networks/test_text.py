@@ -97,3 +97,16 @@ def test_without_transformers_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(ImportError, match=r"\[text\]"):
         CSVRGClassifier(BertClassifier).partial_fit(TEXTS, LABELS)
+
+
+def test_a_text_step_reads_nothing_back_from_the_device(folder, monkeypatch):
+    module = BertClassifier(folder, n_outputs=2)
+    module(TEXTS)
+    monkeypatch.setattr(torch.Tensor, "__bool__", lambda _: pytest.fail("a value was read"))
+    assert module(TEXTS).shape == (12, 2)
+    assert module.to("meta")(TEXTS).is_meta
+
+
+def test_the_frozen_encoder_can_give_a_frame():
+    frame = FrozenEncoder(torch.nn.Linear(3, 2)).set_output(transform="pandas").transform(np.eye(3))
+    assert frame.columns.tolist() == ["frozenencoder0", "frozenencoder1"]

@@ -20,19 +20,19 @@ class Layout(NamedTuple):
     kind: str
     features: Features | None = None
     shape: tuple[int, ...] = ()
-    #: Images that are held as bytes, and scaled to [0, 1] on their way to the module.
-    as_bytes: bool = False
+    #: For images: "bytes", which are scaled to [0, 1] for the module, "integers" or "floats".
+    pixels: str = ""
     records: Records | None = None
 
     def to_plain(self) -> Plain:
-        records = self.records and [list(map(list, self.records.fields)), self.records.pad_left]
+        records = self.records and [list(map(list, self.records.fields)), *self.records[1:]]
         features = self.features and self.features._asdict()
         return {**self._asdict(), "features": features, "records": records}
 
     @classmethod
     def from_plain(cls, plain: Plain) -> Layout:
         features, records = plain["features"], plain["records"]
-        records = records and Records(tuple(Field(*field) for field in records[0]), records[1])
+        records = records and Records(tuple(Field(*field) for field in records[0]), *records[1:])
         return cls(**{**plain, "features": features and Features(**features), "records": records})
 
 
@@ -57,8 +57,10 @@ def check_rows(
         return rows, Layout(kind)
     if kind == "a dict":
         _check_columns(rows)
-        records = known.records if known and known.records else Records.of(rows)
-        return records.encode(rows), Layout(kind, records=records)
+        records = known.records if known and known.records else Records.of(rows, not takes_text)
+        encoded = records.encode(rows)
+        # A prediction keeps the caller's padding, which then cannot depend on the other rows.
+        return rows if predicting else encoded, Layout(kind, records=records)
     if kind == "images":
         return _check_images(rows, known)
     table = X if hasattr(X, "columns") else rows
@@ -78,13 +80,20 @@ def _check_images(images: Array, known: Layout | None) -> tuple[Array, Layout]:
     """Any rows with more than one dimension each."""
     images = check_array(images, allow_nd=True, input_name="X")
     if known is None:
-        features = Features(images.shape[1], None)
-        return images, Layout("images", features, images.shape[1:], images.dtype == np.uint8)
+        pixels = "floats" if images.dtype.kind == "f" else "integers"
+        pixels = "bytes" if images.dtype == np.uint8 else pixels
+        return images, Layout("images", Features(images.shape[1], None), images.shape[1:], pixels)
     if images.shape[1:] != known.shape:
         raise ValueError(f"X has rows of shape {images.shape[1:]}, but {known.shape} was expected.")
-    if images.dtype == np.uint8 and not known.as_bytes:
+    if images.dtype == np.uint8 and known.pixels == "integers":
+        return images.astype(np.int64), known
+    if images.dtype == np.uint8 and known.pixels == "floats":
         return images.astype(np.float32) / 255, known
-    if known.as_bytes and images.dtype.kind in "iu" and (images.astype(np.uint8) == images).all():
+    if (
+        known.pixels == "bytes"
+        and images.dtype.kind in "iu"
+        and (images.astype(np.uint8) == images).all()
+    ):
         return images.astype(np.uint8, copy=False), known
     return images, known
 

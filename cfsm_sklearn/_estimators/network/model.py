@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -44,7 +43,7 @@ class NetworkModel:
     active: tuple[Any, ...] = ()
     alpha: float = 0.0
     criterion: Recipe = field(default_factory=lambda: Recipe(None, {}))
-    #: The optimizer's class name, and its state by parameter name.
+    #: The optimizer's class and options, and its state by parameter name.
     optimizer: str = ""
     moments: dict[str, dict[str, Any]] = field(default_factory=dict)
     solver: str = ""
@@ -109,13 +108,16 @@ class NetworkModel:
     def gradient_norm(self, problem: Problem) -> float:
         if not self.active or (self.is_linear and self.has_nothing_to_learn):
             return 0.0
-        model = self.around(copy.deepcopy(self.net.module_).eval())
+        model = self.around(_tensors.copy_module(self.net.module_).eval())
+        for layer in model.net.module_.modules():
+            if isinstance(layer, nn.RNNBase):  # cuDNN's have no backward pass in evaluation mode
+                layer.train().dropout = 0
         with _tensors.seeded(0, self.net.device), torch.enable_grad():
             objective = model.objective(problem, np.random.default_rng(0))
             return objective.norm(objective.mean_gradient(objective.current))
 
     def without_data(self) -> Self:
-        model = self.around(copy.deepcopy(self.net.module_))
+        model = self.around(_tensors.copy_module(self.net.module_))
         return replace(model, moments={}, anchor=None, resident=None)
 
     def around(self, module: nn.Module, device: Any = None, **arguments: Any) -> Self:

@@ -71,13 +71,13 @@ def takes_text(recipe: Recipe) -> bool:
 
 def make_module(recipe: Recipe) -> nn.Module:
     if isinstance(recipe.maker, nn.Module):
-        return copy.deepcopy(recipe.maker)
+        return _tensors.copy_module(recipe.maker)
     recipe.check_arguments("module", recipe.maker)
     module = recipe.maker(**recipe.arguments)
     if not isinstance(module, nn.Module):
         raise ValueError(f"module must give a torch.nn.Module, got {type(module).__name__}.")
     # A factory may hand out a module, or parts of one, that its owner still uses.
-    return copy.deepcopy(module)
+    return _tensors.copy_module(module)
 
 
 def hint(module: nn.Module, name: str) -> Any:

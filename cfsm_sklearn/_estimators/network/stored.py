@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -27,7 +27,11 @@ def to_plain(model: NetworkModel) -> Plain:
     assert model.net is not None
     assert model.layout is not None
     module, anchor = model.net.module_, model.anchor
-    sizing = [module.blueprint, module.n_outputs] if isinstance(module, SelfSizing) else None
+    sizing = {
+        name: [part.blueprint, part.n_outputs]
+        for name, part in module.named_modules()
+        if isinstance(part, SelfSizing) and part.blueprint
+    }
     tensors = {
         "weights": dict(module.state_dict()),
         "moments": model.moments,
@@ -52,8 +56,8 @@ def from_plain(plain: Plain, classify: bool, device: Any) -> NetworkModel:
     layout = Layout.from_plain(plain["layout"])
     with _tensors.seeded(plain["seed"], _CPU):
         module = parts.make_module(recipe)
-        if isinstance(module, SelfSizing):
-            module.build(*plain["sizing"])
+        for name, sizes in plain["sizing"].items():
+            cast(SelfSizing, module.get_submodule(name)).build(*sizes)
     module.load_state_dict(_mapped(plain["weights"], np.ndarray, torch.tensor))
     for parameter, flag in zip(module.parameters(), plain["requires_grad"], strict=True):
         parameter.requires_grad_(flag)

@@ -51,13 +51,13 @@ def advance(
     progress: Callable[[int], Any] | None,
 ) -> tuple[NetworkModel, Report]:
     _check(model, estimator, stage)
-    device = _device(estimator.device, continuing=model.net is not None)
+    device = _device(estimator.device, continuing=estimator.__sklearn_is_fitted__())
     # Apart from the solver's generator, so that it draws the rows that the linear path would.
     rng = np.random.default_rng([stage.seed, stage.number, 1])
     with _tensors.seeded(int(rng.integers(2**62)), device), torch.enable_grad():
         if model.net is None:
             model = _started(model, estimator, problem, stage.seed, device)
-        module = copy.deepcopy(model.net.module_).eval()
+        module = _tensors.copy_module(model.net.module_).eval()
         model = _for_classes(model, module, problem)
         model = _for_parameters(model, module, estimator, problem, device)
         if model.has_nothing_to_learn:
@@ -73,7 +73,7 @@ def _check(model: NetworkModel, estimator: Any, stage: Stage) -> None:
         )
     check_callbacks(estimator.callbacks or [])
     added = stage.change and stage.change.added
-    if added and model.layout and model.layout.as_bytes and added.x.dtype != np.uint8:
+    if added and model.layout and model.layout.pixels == "bytes" and added.x.dtype != np.uint8:
         raise ValueError(f"The images held are uint8, and these are {added.x.dtype}.")
 
 
@@ -105,16 +105,24 @@ def _started(
         _tensors.check_batch_independent(module)
         net = parts.make_net(module.eval(), classify, device, Recipe.of(estimator, "criterion"))
         net.records_ = records
-        output = net.output(net.to_input(first.x))
-    width = output[0].numel() if output.shape[:1] == (first.size,) else 0
-    if not width or (classify and output.ndim > 2 and width != output.shape[1]):
-        raise ValueError(f"For {first.size} rows, the module gave shape {tuple(output.shape)}.")
+        output = _tried(net, net.to_input(first.x))
+    width = output.shape[1]
     if not classify and width != n_targets:
         raise ValueError(f"The module has {width} outputs, but y has {n_targets} targets a row.")
     if classify:
         net.ending_ = ending_of(output)
     outputs = () if resizes or not classify else (None,) * max(width, 2)
     return replace(model, net=net, seed=seed, resizes=resizes, outputs=outputs)
+
+
+def _tried(net: Net, x: Any) -> torch.Tensor:
+    try:
+        return net.output(x)
+    except RuntimeError as error:
+        if isinstance(x, torch.Tensor):
+            hint = "" if x.is_floating_point() else " Integers are passed on unchanged."
+            error.add_note(f"The module was given {x.dtype} of shape {tuple(x.shape)}.{hint}")
+        raise
 
 
 def _for_classes(model: NetworkModel, module: nn.Module, problem: Problem) -> NetworkModel:
@@ -168,14 +176,21 @@ def _for_parameters(
     else:
         anchor = None
     # As in skorch, callbacks are initialised once, and not again at each call.
-    fresh = None if old.callbacks is estimator.callbacks else estimator.callbacks
+    callbacks = list(estimator.callbacks or ())
+    same = list(map(id, callbacks)) == list(map(id, old.callbacks or ()))
     model = replace(model, criterion=criterion).around(
-        module, device, batch_size=max(batch_size, 2), callbacks=fresh, **arguments
+        module,
+        device,
+        batch_size=max(batch_size, 2),
+        callbacks=[] if same else callbacks,
+        **arguments,
     )
-    if estimator.callbacks and not fresh:
-        model.net.callbacks, model.net.callbacks_ = old.callbacks, old.callbacks_
+    if same:
+        model.net.callbacks, model.net.callbacks_ = callbacks, old.callbacks_
     model.net.history = History(dict(epoch) for epoch in old.history)
-    name = type(model.net.optimizer_).__name__
+    # What an optimizer keeps depends on its options, though not on its step size.
+    options = {k: v for k, v in model.net.optimizer_.defaults.items() if k != "lr"}
+    name = f"{type(model.net.optimizer_).__name__}({options})"
     return replace(
         model,
         alpha=alpha,

@@ -19,6 +19,8 @@ def row_losses(criterion: nn.Module, scores: Tensor, target: Tensor) -> Tensor:
     """``target`` holds output numbers or values. The criterion gets the form that it expects."""
     if target.is_floating_point():
         losses = criterion(scores, target)
+    elif isinstance(criterion, nn.MSELoss | nn.L1Loss | nn.HuberLoss | nn.SmoothL1Loss):
+        raise ValueError(f"{type(criterion).__name__} is a criterion for CSVRGRegressor.")
     elif isinstance(criterion, nn.NLLLoss):
         losses = criterion(scores.log_softmax(dim=1), target)
     elif isinstance(criterion, nn.BCELoss | nn.BCEWithLogitsLoss | nn.SoftMarginLoss):

@@ -37,12 +37,16 @@ class Net(NeuralNet):
         return _tensors.to_input(rows, self.device, _tensors.float_dtype(self.module_))
 
     def output(self, x: Any) -> Tensor:
-        output = self.module_(**x) if isinstance(x, dict) else self.module_(x)
-        return _tensors.main_output(output)
+        """The module's own output, with one line a row."""
+        output = _tensors.main_output(self.module_(**x) if isinstance(x, dict) else self.module_(x))
+        n_rows = len(next(iter(x.values())) if isinstance(x, dict) else x)
+        # A module that ends in squeeze() drops the axis of a single row.
+        if n_rows > 1 and output.shape[:1] != (n_rows,):
+            raise ValueError(f"For {n_rows} rows, the module gave shape {tuple(output.shape)}.")
+        return output.reshape(n_rows, -1)
 
     def infer(self, x: Any) -> Tensor:
-        output = self.output(x)
-        return output[:, None] if output.ndim == 1 else output.flatten(1)
+        return self.output(x)
 
     def forward_iter(self, X: Any, training: bool = False, device: Any = "cpu") -> Iterator[Tensor]:
         rows, was_training = (

@@ -178,10 +178,11 @@ class NetworkObjective(Objective):
             _tensors.reseed(seed + 1, device)
             x = self.augment(x)
         if self.output_of is None:
-            target = _tensors.to_device(batch.y, device).to(self._dtype)
+            target = _tensors.to_device(batch.y, device, self._dtype)
         else:
             target = _tensors.to_device(self.output_of[batch.y], device)
-        return Prepared(x, target, _tensors.to_device(self.weights(batch), device), seed)
+        precise = torch.promote_types(self._dtype, torch.float32)
+        return Prepared(x, target, _tensors.to_device(self.weights(batch), device, precise), seed)
 
     def _loss(self, prepared: Prepared, mixed: bool) -> tuple[Tensor, Tensor]:
         """The weighted sum of the rows' losses, and their scores."""
@@ -206,7 +207,7 @@ class NetworkObjective(Objective):
             total, scores = self._loss(prepared, mixed)
             gradient = self._backward(total)
         if stepping:
-            loss = total.detach() / prepared.weight.sum().clamp(min=1e-300)
+            loss = total.detach() / prepared.weight.sum().clamp(min=1e-30)
             self._step = batch, loss, scores.detach()
         return gradient
 
@@ -241,7 +242,7 @@ class NetworkObjective(Objective):
 
     @staticmethod
     def _flat(tensors: list[Any]) -> Tensor:
-        return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
+        return torch.cat([tensor.detach().to_dense().reshape(-1) for tensor in tensors])
 
     def _shaped(self, vector: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         for parameter, part in zip(self.parameters, vector.split(self._sizes), strict=True):  # type: ignore[no-untyped-call]

@@ -20,10 +20,12 @@ class Field(NamedTuple):
 
 class Records(NamedTuple):
     fields: tuple[Field, ...]
-    pad_left: bool = False
+    pad_left: bool
+    #: Batches are padded to this at least, for a module that may count on the width it was given.
+    width: int
 
     @classmethod
-    def of(cls, columns: dict[str, Array]) -> Records:
+    def of(cls, columns: dict[str, Array], keep_width: bool) -> Records:
         tokens, fields = _tokens(columns), []
         for name, values in sorted(columns.items()):
             dtype = "float64" if values.dtype.kind == "f" else "int64"
@@ -33,7 +35,9 @@ class Records(NamedTuple):
             else:
                 keep = values.dtype == bool or (values.dtype == np.uint8 and values.ndim > 2)
                 fields.append(Field(name, values.dtype.name if keep else dtype, values.shape[1:]))
-        return cls(tuple(fields), tokens is not None and not tokens[:, 0].all())
+        if tokens is None:
+            return cls(tuple(fields), False, 1)
+        return cls(tuple(fields), not tokens[:, 0].all(), tokens.shape[1] if keep_width else 1)
 
     def encode(self, columns: dict[str, Array]) -> Array:
         names = [field.name for field in self.fields]
@@ -63,7 +67,7 @@ class Records(NamedTuple):
         return rows
 
     def decode(self, rows: Array) -> dict[str, Array]:
-        """The dict again, padded to the longest of these rows."""
+        """The dict again, padded to one length."""
         columns, offset = {}, 0
         for name, dtype, shape, _ in self.fields:
             if shape is not None:
@@ -73,7 +77,7 @@ class Records(NamedTuple):
         ragged = [field for field in self.fields if field.shape is None]
         if ragged:
             parts = [np.frombuffer(row[offset:], np.int64).reshape(len(ragged), -1) for row in rows]
-            width = max(1, *(part.shape[1] for part in parts))
+            width = max(self.width, *(part.shape[1] for part in parts))
             padded = np.empty((len(ragged), len(rows), width), np.int64)
             padded[:] = np.array([field.pad for field in ragged])[:, None, None]
             for row, part in enumerate(parts):

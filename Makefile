@@ -9,7 +9,7 @@ else
 TORCH = torch==2.14.1 torchvision==0.29.1
 endif
 
-.PHONY: demo test lint bench gaps continual gpu-check
+.PHONY: demo test lint bench gaps continual routine gpu-check
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py
@@ -26,12 +26,17 @@ lint: .venv/installed
 bench: .venv/installed
 	.venv/bin/python -m benchmarks.speed a9a --repeats 3 $(BENCH)
 	.venv/bin/python -m benchmarks.speed mnist $(BENCH)
+	.venv/bin/python -m benchmarks.overhead
 
 gaps: .venv/installed
 	.venv/bin/python -m benchmarks.gaps $(BENCH)
 
 continual: .venv/installed
 	.venv/bin/python -m benchmarks.continual $(BENCH)
+
+routine: .venv/installed
+	.venv/bin/python -m benchmarks.daily $(BENCH)
+	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.endurance
 
 gpu-check: .venv/installed
 	.venv/bin/python -c "import torch; assert torch.cuda.is_available(), 'gpu-check needs CUDA'"

@@ -48,3 +48,12 @@ def test_the_continual_benchmark_keeps_to_its_budget_and_resumes(tmp_path, capsy
     counts = [runs[name][0]["n_gradients"] for name in order]
     assert counts == sorted(counts)
     assert runs["csvrg-pl"][0]["params"]["lr"] == 0.1
+
+
+def test_the_daily_routine_example_learns():
+    assert runpy.run_path(str(ROOT / "examples" / "daily_table.py"))["accuracy"] > 0.75
+
+
+def test_the_window_example_follows_the_drift():
+    errors = runpy.run_path(str(ROOT / "examples" / "sliding_window.py"))["errors"]
+    assert sum(errors["window of 500"]) < sum(errors["every row"]) / 5

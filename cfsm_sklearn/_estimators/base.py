@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal, Self
@@ -12,6 +13,7 @@ from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.utils import Tags
 
 from cfsm_sklearn._estimators import calls, stored
+from cfsm_sklearn._estimators.contents import Contents, asks_for_nothing, find
 from cfsm_sklearn._estimators.inputs import has_no_rows
 from cfsm_sklearn._estimators.linear import LinearModel
 from cfsm_sklearn._estimators.params import (
@@ -113,8 +115,7 @@ class CSVRGEstimator(BaseEstimator):
         The parameters are those of :meth:`partial_fit`.
         """
         self._check_params()
-        start = Fitted(self._new_model(), self._no_targets, None)
-        return self._commit(calls.add(self, start, "fit", X, y, classes, sample_weight, sample_ids))
+        return self._add("fit", self._blank(), X, y, classes, sample_weight, sample_ids)
 
     def partial_fit(
         self,
@@ -143,11 +144,10 @@ class CSVRGEstimator(BaseEstimator):
         self
         """
         self._check_params()
-        state = self._settled() or Fitted(self._new_model(), self._no_targets, None)
+        state = self._settled() or self._blank()
         if has_no_rows(X) and has_no_rows(y):
             return self
-        result = calls.add(self, state, "partial_fit", X, y, classes, sample_weight, sample_ids)
-        return self._commit(result)
+        return self._add("partial_fit", state, X, y, classes, sample_weight, sample_ids)
 
     def partial_unfit(
         self,
@@ -176,16 +176,13 @@ class CSVRGEstimator(BaseEstimator):
         self
         """
         self._check_params()
-        if missing not in ("raise", "ignore"):
-            raise ValueError(f"missing must be 'raise' or 'ignore', got {missing!r}.")
-        if (X is None) != (y is None) or (X is None and sample_ids is None):
-            raise ValueError("partial_unfit needs both X and y, or sample_ids=..., or all three.")
         state = self._settled()
-        if has_no_rows(sample_ids) if X is None else has_no_rows(X) and has_no_rows(y):
+        if asks_for_nothing(X, y, sample_ids, missing) or (state is None and missing == "ignore"):
             return self
-        if state is None and missing == "ignore":
-            return self
-        return self._commit(calls.remove(self, self._fitted(), X, y, sample_ids, missing))
+        state = self._fitted()
+        x = None if X is None else state.model.check_rows(X, type(self).__name__)[1]
+        removal = find(self._training(), state.targets, x, y, sample_ids, missing, self.max_samples)
+        return self._commit(calls.remove(self, state, removal))
 
     def optimality_gap(self) -> float:
         """A proven upper bound on how far the linear model's objective is above its minimum.
@@ -238,7 +235,7 @@ class CSVRGEstimator(BaseEstimator):
     @property
     def sample_ids_(self) -> Array:
         rows = self._training(AttributeError).rows
-        ids = rows.ids()
+        ids = rows.optional("id")
         if ids is None:
             ids = np.full(rows.size, None, object)
         elif all(type(one) is int and -(2**63) <= one < 2**63 for one in ids):
@@ -312,18 +309,26 @@ class CSVRGEstimator(BaseEstimator):
 
         return NetworkModel.new(self)
 
+    def _blank(self) -> Fitted:
+        return Fitted(self._new_model(), self._no_targets, None)
+
+    def _add(self, method: str, state: Fitted, X: Any, *rest: Any) -> Self:
+        model, x = calls.checked(self, state.model, X)
+        new, call = Contents.checked(state, x.shape[0], *rest), calls.Call(method, x.shape[0])
+        return self._commit(calls.add(self, model, state.training, call, x, new))
+
     def _commit(self, result: calls.Result) -> Self:
         if result.warning:  # first, so that a warning turned into an error undoes the call
-            warnings.warn(result.warning, ConvergenceWarning, stacklevel=3)
+            warnings.warn(result.warning, ConvergenceWarning, stacklevel=_outside_this_package())
         self._state = result.state
         self._settled()
         return self
 
-    def _settled(self) -> Fitted | None:
+    def _settled(self, same_kind: bool = True) -> Fitted | None:
         """The state to train on, with nothing left in its buffers by earlier calls."""
         if self._state is not None:
             self._training().rows.settle()
-            if isinstance(self._state.model, LinearModel) != self._is_tuned_linear:
+            if same_kind and isinstance(self._state.model, LinearModel) != self._is_tuned_linear:
                 raise ValueError(
                     "module or criterion has been set or unset since training began, and the "
                     "weights cannot carry over. Set it back, or call fit to start afresh."
@@ -361,6 +366,14 @@ class CSVRGEstimator(BaseEstimator):
     def _coefficients(self) -> tuple[Array, Array, Any]:
         state = self._fitted()
         return *state.model.coefficients(state.targets), state.targets
+
+
+def _outside_this_package() -> int:
+    """The ``stacklevel`` of the user's own call."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals["__name__"].startswith("cfsm_sklearn."):
+        frame, level = frame.f_back, level + 1
+    return level
 
 
 def read_only(array: Array) -> Array:

@@ -25,6 +25,8 @@ SOLVERS: dict[str, Solver] = {"auto": curved_csvrg, "csvrg-pl": paper.csvrg_pl, 
 #: The score of a class with no weight. Active scores sum to 0, so its probability is exactly 0.
 INACTIVE = -1e4
 MAX_WEIGHTS = 100_000_000
+#: A full pass holds several arrays with one number for each row and output.
+MAX_SCORES = 250_000_000
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,11 @@ class LinearModel:
         self, estimator: Any, problem: Problem, stage: Stage, progress: Callable[[int], Any] | None
     ) -> tuple[Self, Report]:
         model = self._reshaped(estimator, problem)
+        if problem.rows.size * len(model.weights) > MAX_SCORES:
+            raise ValueError(
+                f"{problem.rows.size:,} rows times {len(model.weights):,} outputs is more than the "
+                f"limit of {MAX_SCORES:,}. Set max_samples, or merge classes."
+            )
         model = replace(model, usage=model._usage(problem.rows, stage))
         objective = model._objective(problem)
         if objective is None:

@@ -18,6 +18,8 @@ from cfsm_sklearn._objectives.tally import Tally
 from cfsm_sklearn._typing import Array
 
 MAX_CLASSES = 10_000
+#: More undeclared classes than this in one call, at about one row each, are taken for a mistake.
+MAX_SINGLETONS = 2000
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,9 @@ class Values:
 
     def encode(self, y: Any) -> Array:
         return self.learn(y)[1]
+
+    def decode(self, encoded: Array) -> Array:
+        return encoded.reshape(len(encoded), *(self.shape or ()))
 
     def relearn(self, encoded: Array) -> tuple[Values, Array]:
         return self, encoded
@@ -97,19 +102,33 @@ class Labels:
             declared = tuple(sorted({*self.declared, *names}))
             labels = replace(self._with(names, dtype), declared=declared)
         names, dtype = labels._checked(y, "y")
+        known = len(labels.code_of)
         labels = labels._with(names, dtype)
+        if len(labels.code_of) - known > max(MAX_SINGLETONS, 0.9 * len(names)):
+            raise ValueError(
+                f"Nearly all of these {len(names):,} rows bring a class of their own. Is y a "
+                "column of ids, or a regression target? If not, declare them with classes=."
+            )
         return labels, labels._codes(names)
 
     def encode(self, y: Any) -> Array:
         """The code of each row, or -1 for a label that is not known."""
         return self._codes(self._checked(y, "y")[0])
 
-    def relearn(self, codes: Array) -> tuple[Labels, Array]:
-        """What ``learn`` would give if these rows were the first."""
+    def decode(self, codes: Array) -> Array:
         position = np.zeros(self.n_codes, np.intp)
         position[self.order] = np.arange(len(self.order))
-        y = self.classes[position[codes]]
-        return Labels().learn(y, np.array(self.declared, self.dtype) if self.declared else None)
+        return self.classes[position[codes]]
+
+    def relearn(self, codes: Array) -> tuple[Labels, Array]:
+        """What ``learn`` would give if these rows were the first."""
+        y = self.decode(codes)
+        held = (
+            Labels()
+            ._with(list(self.declared), self.dtype or "")
+            ._with(y.tolist(), self.dtype or "")
+        )
+        return held.learn(y, np.array(self.declared, self.dtype) if self.declared else None)
 
     def pruned(self, tally: Tally) -> Labels:
         """Without the labels that are neither declared nor held."""

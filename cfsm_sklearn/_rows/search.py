@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -33,7 +33,12 @@ def find_ids(rows: Rows, ids: Array) -> tuple[Array, list[int]]:
 
 
 def find_values(
-    rows: Rows, x: Table, y: Array, ids: Array | None, ordered: bool = True
+    rows: Rows,
+    x: Table,
+    y: Array,
+    ids: Array | None,
+    ordered: bool = True,
+    field: Literal["x", "raw"] = "x",
 ) -> tuple[Array, list[int]]:
     """One slot for each ``(x, y)``, the newest first, and the positions of rows that have none.
 
@@ -41,7 +46,7 @@ def find_values(
     """
     if ids is not None and not rows.has_ids:
         return np.empty(0, np.intp), list(range(len(y)))
-    index = rows.index("value")
+    index = rows.index(field)
     keys = hash_pairs(x, y).tolist()
     allowed: list[frozenset[Any] | None]
     if ids is None or not ordered or len(ids) != len(keys):
@@ -54,8 +59,8 @@ def find_values(
         return slots if wanted is None else (s for s in slots if rows.field("id")[s] in wanted)
 
     def equal(positions: Array, slots: Array) -> Array:
-        held = rows.at(slots)
-        return equal_rows(held.x, x[positions]) & equal_rows(held.y, y[positions])
+        same_x = equal_rows(rows.columns[field].take(slots), x[positions])
+        return same_x & equal_rows(rows.field("y")[slots], y[positions])
 
     # Equal requests share a cursor, so that each takes the next older copy.
     cursors: dict[Any, Iterator[int]] = {}

@@ -56,11 +56,12 @@ class Rows:
     _first: int = 0
 
     @classmethod
-    def of(cls, x: Table, y: Array, weight: Array, ids: Array | None) -> Rows:
+    def of(
+        cls, x: Table, y: Array, weight: Array, ids: Array | None, raw: Array | None = None
+    ) -> Rows:
         """A new store with a copy of these rows."""
         values = {"x": x, "y": y, "weight": weight, "serial": np.arange(len(y))}
-        if ids is not None:
-            values["id"] = ids
+        values |= {name: part for name, part in (("id", ids), ("raw", raw)) if part is not None}
         return cls._owning({name: part.copy() for name, part in values.items()}, len(y))
 
     @classmethod
@@ -70,16 +71,19 @@ class Rows:
         columns["held"] = DenseColumn(np.ones(size, bool))
         return cls(columns, size, size, next_serial, _Housekeeping(size, writable))
 
-    def add(self, x: Table, y: Array, weight: Array, ids: Array | None) -> tuple[Rows, Batch]:
+    def add(
+        self, x: Table, y: Array, weight: Array, ids: Array | None, raw: Array | None = None
+    ) -> tuple[Rows, Batch]:
         rows = self if self._shared.writable else self.packed()
         count = len(y)
         added = Batch(x, y, weight, np.arange(rows.next_serial, rows.next_serial + count))
         values = {**added._asdict(), "held": np.ones(count, bool)}
         columns = dict(rows.columns)
-        if ids is not None and "id" not in columns:
-            columns["id"] = DenseColumn(np.full(rows.n_slots, None, object))
-        if "id" in columns:
-            values["id"] = np.full(count, None, object) if ids is None else ids
+        for name, part in (("id", ids), ("raw", raw)):
+            if part is not None and name not in columns:
+                columns[name] = DenseColumn(np.full(rows.n_slots, None, object))
+            if name in columns:
+                values[name] = np.full(count, None, object) if part is None else part
         rows._shared.written = max(rows._shared.written, rows.n_slots + count)
         grown = replace(
             rows,
@@ -158,10 +162,10 @@ class Rows:
     def has_ids(self) -> bool:
         return "id" in self.columns
 
-    def ids(self) -> Array | None:
-        return self.values("id") if self.has_ids else None
+    def optional(self, name: Literal["id", "raw"]) -> Array | None:
+        return self.values(name) if name in self.columns else None
 
-    def index(self, kind: Literal["value", "id"]) -> KeyIndex:
+    def index(self, kind: Literal["x", "raw", "id"]) -> KeyIndex:
         """The index of a settled snapshot, brought up to date."""
         index = self._shared.indexes.pop(kind, None)
         if index is None or index.capacity < self.n_slots:
@@ -172,7 +176,9 @@ class Rows:
             if len(slots) and kind == "id":
                 index.insert(slots, hash_rows(self.columns["id"].take(slots)))
             elif len(slots):
-                index.insert(slots, hash_pairs(*self.at(slots)[:2]))
+                index.insert(
+                    slots, hash_pairs(self.columns[kind].take(slots), self.field("y")[slots])
+                )
         index.covered = self.n_slots
         self._shared.indexes[kind] = index
         return index

@@ -37,8 +37,8 @@ class FrozenEncoder(TransformerMixin, BaseEstimator):
 
     Notes
     -----
-    A row's features can differ in their last bits from batch to batch. So give the linear model
-    ``sample_ids``, and remove rows by id.
+    A row's features can differ in their last bits from batch to batch. So use it in an
+    ``IncrementalPipeline``, which finds rows by their raw value, or remove rows by id.
 
     Examples
     --------

@@ -1,4 +1,5 @@
 import pickle
+import tracemalloc
 
 import numpy as np
 import pandas as pd
@@ -109,3 +110,22 @@ def test_a_bad_parameter_is_named_and_changes_nothing(name, value):
             method(X[:2], Y[:2])
     assert model.n_samples_ == 40
     assert (flat_weights(model) == before).all()
+
+
+@pytest.mark.parametrize(
+    ("n_rows", "n_features", "n_classes", "message"),
+    [
+        (3000, 2, 3000, "column of ids"),
+        (50_000, 2, 20_000, "limit is 10,000"),
+        (1000, 10**6, 500, "limit of 100,000,000 weights"),
+        (100_000, 2, 5000, "limit of 250,000,000"),
+    ],
+)
+def test_a_call_past_a_limit_is_refused_before_it_allocates(n_rows, n_features, n_classes, message):
+    rows, labels = sparse.csr_array((n_rows, n_features)), np.arange(n_rows) % n_classes
+    tracemalloc.start()
+    with pytest.raises(ValueError, match=message):
+        make_model("multiclass").fit(rows, labels)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 30e6

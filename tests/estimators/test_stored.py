@@ -124,3 +124,10 @@ def test_without_data_predicts_and_holds_nothing(kind):
         with pytest.raises(ValueError, match="without_data"):
             call(X, y)
     assert model.n_samples_ == shipped.fit(X, y).n_samples_ == 300
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_file_is_near_the_size_of_its_rows(kind):
+    X, y = make_data(kind, 20_000, 40)
+    model = make_model(kind).fit(X[:19_000], y[:19_000]).partial_fit(X[19_000:], y[19_000:])
+    assert len(pickle.dumps(model)) < 1.3 * X.nbytes

@@ -1,5 +1,7 @@
+import runpy
 import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -110,3 +112,11 @@ def test_a_text_step_reads_nothing_back_from_the_device(folder, monkeypatch):
 def test_the_frozen_encoder_can_give_a_frame():
     frame = FrozenEncoder(torch.nn.Linear(3, 2)).set_output(transform="pandas").transform(np.eye(3))
     assert frame.columns.tolist() == ["frozenencoder0", "frozenencoder1"]
+
+
+def test_the_frozen_text_example_runs(folder, monkeypatch):
+    example = Path(__file__).parents[2] / "examples" / "frozen_text.py"
+    monkeypatch.setattr(sys, "argv", [str(example), str(folder)])
+    model = runpy.run_path(str(example))["model"]
+    assert (model.n_samples_, model.classes_.tolist()) == (6, ["billing", "bug", "delivery"])
+    assert model[-1].optimality_gap() <= 1e-4

@@ -25,7 +25,7 @@ def arrays(rows, form=np.asarray):
 def listed(rows):
     x = np.vstack([sparse.csr_array(block.x).toarray() for block in rows.blocks()])
     values = np.column_stack([x, rows.values("y")])
-    return list(zip(map(tuple, values.tolist()), rows.ids(), strict=True))
+    return list(zip(map(tuple, values.tolist()), rows.optional("id"), strict=True))
 
 
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])

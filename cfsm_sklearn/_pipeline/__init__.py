@@ -1,0 +1,1 @@
+"""Transformers in front of an estimator whose rows can change."""

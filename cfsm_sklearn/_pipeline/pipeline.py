@@ -1,0 +1,421 @@
+"""``IncrementalPipeline``. The raw rows live in the last step's store, beside their features."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Callable
+from typing import Any, Literal, Self
+
+import numpy as np
+from sklearn import get_config
+from sklearn.base import clone
+from sklearn.exceptions import NotFittedError
+from sklearn.pipeline import Pipeline, make_pipeline
+from sklearn.utils import get_tags
+from sklearn.utils.metadata_routing import MethodMapping, process_routing
+from sklearn.utils.metaestimators import available_if
+
+from cfsm_sklearn._estimators import calls, stored
+from cfsm_sklearn._estimators.base import CSVRGEstimator
+from cfsm_sklearn._estimators.contents import Contents, asks_for_nothing, find
+from cfsm_sklearn._estimators.inputs import has_no_rows
+from cfsm_sklearn._estimators.params import NONE, POSITIVE, check_params, one_of
+from cfsm_sklearn._pipeline import raw
+from cfsm_sklearn._typing import Array, Plain
+
+#: Transformers that cannot be fitted on this many rows are not waiting for more.
+MAX_WAITING = 1000
+#: The router knows the last step by its name for ``fit``, and by this one for ``partial_fit``.
+_LAST = "last step"
+_RULES = {"refit_fraction": one_of("auto") | NONE | POSITIVE}
+
+
+def _from_one_state(name: str) -> Any:
+    """A prediction method that reads ``steps`` once, so that a refit cannot come in between."""
+
+    def method(self: IncrementalPipeline, X: Any, **params: Any) -> Any:
+        return getattr(self._snapshot(), name)(X, **params)
+
+    method.__name__, method.__doc__ = name, f"Transform ``X``, and call the last step's ``{name}``."
+    return available_if(lambda self: hasattr(self.steps[-1][1], name))(method)
+
+
+def _of_the_rows(name: str) -> property:
+    return property(lambda self: getattr(self._holder, name), doc=f"The last step's ``{name}``.")
+
+
+class IncrementalPipeline(Pipeline):
+    """A ``Pipeline`` that adds and removes raw rows.
+
+    The transformers stay fixed between refits, so the last step's promise holds in their feature
+    space. **A removed row stays in what they learnt from it**, such as a vocabulary or a list of
+    categories, until the next refit. Call :meth:`refit`, or give the last step ``forget="retrain"``
+    to refit at every removal.
+
+    It fits clones of its steps, so look them up in ``named_steps`` after a call.
+
+    Parameters
+    ----------
+    steps : list of (str, estimator)
+        Any transformers, and then a ``CSVRGClassifier`` or ``CSVRGRegressor``.
+    refit_fraction : "auto", float or None, default="auto"
+        Refit once the rows added, or those removed, reach this share of the rows held at the last
+        fit. A batch that the transformers refuse, as for a new category, also brings a refit. None
+        never refits. "auto" is 1 for a linear model, and None for a network.
+    transform_input, memory, verbose
+        As in ``Pipeline``.
+
+    Attributes
+    ----------
+    n_samples_, sample_ids_, history_
+        Those of the last step.
+
+    Examples
+    --------
+    >>> from sklearn.feature_extraction.text import TfidfVectorizer
+    >>> from cfsm_sklearn import CSVRGClassifier, make_incremental_pipeline
+    >>> model = make_incremental_pipeline(TfidfVectorizer(), CSVRGClassifier())
+    >>> model = model.partial_fit(["good film", "bad film", "bad secret"], [1, 0, 0])
+    >>> model = model.partial_unfit(["bad secret"], [0]).refit()
+    >>> sorted(model[0].vocabulary_), model.predict(["so good"]).tolist()
+    (['bad', 'film', 'good'], [1])
+    """
+
+    #: Plain data, replaced whole. ``form``: that of the raw rows. ``n_fitted``: how many there were
+    #: at the last fit, or 0 if the steps are not fitted to them. ``holder``: the estimator that has
+    #: the rows, if it is not the last step. ``why``: what keeps the transformers from being fitted.
+    _held: Plain | None = None
+    steps: list[tuple[str, Any]]
+
+    def __init__(
+        self,
+        steps: list[tuple[str, Any]],
+        *,
+        refit_fraction: Literal["auto"] | float | None = "auto",
+        transform_input: list[str] | None = None,
+        memory: Any = None,
+        verbose: bool = False,
+    ) -> None:
+        super().__init__(steps, transform_input=transform_input, memory=memory, verbose=verbose)
+        self.refit_fraction = refit_fraction
+
+    def fit(self, X: Any, y: Any = None, **params: Any) -> Self:
+        """Drop all rows and state, and fit every step on these rows.
+
+        ``params`` are ``sample_weight``, ``classes`` and ``sample_ids``, with or without the last
+        step's name and two underscores in front.
+        """
+        last = self._checked_last()
+        new, form = _new_rows(last._blank(), None, X, y, **self._for_last("fit", params))
+        return self._refit(new.last(last.max_samples), form, calls.Call("fit", len(new.y)))
+
+    def partial_fit(
+        self,
+        X: Any,
+        y: Any,
+        classes: Any = None,
+        sample_weight: Any = None,
+        *,
+        sample_ids: Any = None,
+        **params: Any,
+    ) -> Self:
+        """Add raw rows. The arguments are those of the last step's ``partial_fit``."""
+        last, state, held = self._checked_last(), self._settled(), self._held
+        if has_no_rows(X) and has_no_rows(y):
+            return self
+        given = {"classes": classes, "sample_weight": sample_weight, "sample_ids": sample_ids}
+        given |= self._for_last("partial_fit", params)
+        new, form = _new_rows(state or last._blank(), held and held["form"], X, y, **given)
+        call = calls.Call("partial_fit", len(new.y))
+        if state is None or held is None:
+            return self._refit(new.last(last.max_samples), form, call, may_wait=True)
+
+        def refit() -> Any:
+            everything = new.after(self._contents(state)).last(last.max_samples)
+            return self._refit(everything, form, call, state, may_wait=bool(held["why"]))
+
+        def carry_on() -> Any:
+            model, x = calls.checked(last, state.model, self._front(self.steps).transform(X))
+            result = calls.add(last, model, state.training, call, x, new)
+            # Widening the form is harmless even if the call then fails.
+            self._held = {**held, "form": form}
+            last._commit(result)
+            return self
+
+        excess = max(state.training.rows.size + len(new.y) - (last.max_samples or np.inf), 0)
+        if not held["n_fitted"]:
+            return refit()
+        if self._is_due(state, len(new.y), excess):
+            return _first_that_works(refit, carry_on)
+        return carry_on() if self._fraction is None else _first_that_works(carry_on, refit)
+
+    def partial_unfit(
+        self,
+        X: Any = None,
+        y: Any = None,
+        *,
+        sample_ids: Any = None,
+        missing: Literal["raise", "ignore"] = "raise",
+    ) -> Self:
+        """Remove rows by raw value or by id, as the last step's ``partial_unfit`` does."""
+        last, state, held = self._checked_last(), self._settled(), self._held
+        if asks_for_nothing(X, y, sample_ids, missing) or (state is None and missing == "ignore"):
+            return self
+        if state is None or held is None:
+            raise NotFittedError("This IncrementalPipeline holds no rows.")
+        rows = None if X is None else raw.encode(X, held["form"])[0]
+        training = state.training
+        removal = find(
+            training, state.targets, rows, y, sample_ids, missing, last.max_samples, "raw"
+        )
+        if len(removal.slots) == training.rows.size:
+            self.__dict__.update(steps=self._clones(), _held=None)
+            return self
+
+        def refit(may_wait: bool = False) -> Any:
+            call = calls.Call("partial_unfit", 0, removal.n_missing)
+            return self._refit(
+                self._contents(state, removal.slots), held["form"], call, state, may_wait
+            )
+
+        def carry_on() -> Any:
+            self._holder._commit(calls.remove(self._holder, state, removal))
+            return self
+
+        if not len(removal.slots):
+            return carry_on()
+        if last.forget == "retrain" or not held["n_fitted"]:
+            return refit(may_wait=True)
+        return (
+            _first_that_works(refit, carry_on)
+            if self._is_due(state, 0, len(removal.slots))
+            else carry_on()
+        )
+
+    def refit(self) -> Self:
+        """Fit every step afresh on the rows now held, so that no removed row is left in any."""
+        self._checked_last()
+        if self._held is None:
+            raise NotFittedError("This IncrementalPipeline holds no rows.")
+        state = self._holder._settled(same_kind=False)
+        return self._refit(self._contents(state), self._held["form"], calls.Call("refit"), state)
+
+    def without_data(self) -> Self:
+        """A copy that predicts, and holds no rows.
+
+        The transformers are copied whole, with any vocabulary, categories or rows that they keep.
+        Call :meth:`refit` first if rows have been removed since the last one.
+        """
+        *front, (name, last) = self._snapshot().steps
+        stripped = copy.copy(self)
+        stripped.steps = [*copy.deepcopy(front), (name, last.without_data())]
+        stripped._held = {"form": {}, "n_fitted": 1, "holder": None, "why": None}
+        return stripped
+
+    predict = _from_one_state("predict")
+    predict_proba = _from_one_state("predict_proba")
+    predict_log_proba = _from_one_state("predict_log_proba")
+    decision_function = _from_one_state("decision_function")
+    n_samples_ = _of_the_rows("n_samples_")
+    sample_ids_ = _of_the_rows("sample_ids_")
+    history_ = _of_the_rows("history_")
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None, **params: Any) -> float:
+        """Transform ``X``, and call the last step's ``score``."""
+        return self._snapshot().score(X, y, sample_weight=sample_weight, **params)
+
+    def set_params(self, **params: Any) -> Self:
+        """A change to any step but the last's parameters brings a refit at the next call."""
+        held, holder, steps = self._held, self._held and self._holder, list(self.steps)
+        self.steps = list(steps)
+        super().set_params(**params)
+        names = {"steps", *(name for name, _ in steps)}
+        changed = (key for key in params if key.split("__")[0] in names)
+        if held and any(not key.startswith(f"{steps[-1][0]}__") for key in changed):
+            holder = None if holder is self.steps[-1][1] else holder
+            self._held = {**held, "n_fitted": 0, "holder": holder}
+        return self
+
+    def get_metadata_routing(self) -> Any:
+        mapping = MethodMapping().add(caller="partial_fit", callee="partial_fit")
+        return (
+            super().get_metadata_routing().add(method_mapping=mapping, **{_LAST: self.steps[-1][1]})
+        )
+
+    def __getitem__(self, index: Any) -> Any:
+        # Part of a pipeline cannot take its raw rows, so a slice is an ordinary one.
+        return Pipeline(self.steps, memory=self.memory, verbose=self.verbose)[index]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_format": stored.FORMAT}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        attributes = dict(attributes)
+        stored.check_format(attributes.pop("_format"))
+        super().__setstate__(attributes)
+
+    @property
+    def _holder(self) -> CSVRGEstimator:
+        holder: Any = self._held and self._held["holder"]
+        return self.steps[-1][1] if holder is None else holder
+
+    @property
+    def _fraction(self) -> float | None:
+        if not isinstance(self.refit_fraction, str):
+            return self.refit_fraction
+        learns = any(get_tags(step).requires_fit for _, step in self.steps[:-1] if _is_step(step))
+        return 1 if self.steps[-1][1].module is None and learns else None
+
+    def _is_due(self, state: Any, n_added: int, n_removed: float) -> bool:
+        assert self._held is not None
+        rows, n_fitted = state.training.rows, self._held["n_fitted"]
+        before = max(rows.next_serial - n_fitted, rows.next_serial - rows.size)
+        after = max(rows.next_serial - n_fitted + n_added, rows.next_serial - rows.size + n_removed)
+        keeps_network = self.refit_fraction == "auto" and self.steps[-1][1].module is not None
+        if keeps_network and before < 10 * n_fitted <= after and len(self.steps) > 1:
+            warnings.warn(
+                f"The transformers were fitted on only {n_fitted} rows. refit() would fit them on "
+                "all that are held, and train the network afresh.",
+                stacklevel=3,
+            )
+        return self._fraction is not None and after >= self._fraction * n_fitted
+
+    def _checked_last(self) -> CSVRGEstimator:
+        check_params(self, _RULES)
+        self._validate_steps()
+        last = self.steps[-1][1]
+        if not isinstance(last, CSVRGEstimator):
+            raise ValueError(
+                f"The last step must be a CSVRGClassifier or CSVRGRegressor, got {last!r}."
+            )
+        last._check_params()
+        return last
+
+    def _settled(self) -> Any:
+        held = self._held
+        if held is None:
+            if self.steps[-1][1].__sklearn_is_fitted__():
+                raise ValueError(
+                    "The last step was fitted outside the pipeline. Call fit, or clone it."
+                )
+            return None
+        keeps = self.refit_fraction is None or (
+            self.refit_fraction == "auto" and self.steps[-1][1].module is not None
+        )
+        if keeps and not held["n_fitted"] and not held["why"]:
+            raise ValueError("A step was changed, which takes a refit. Call refit() to allow one.")
+        return self._holder._settled(same_kind=bool(held["n_fitted"]))
+
+    def _snapshot(self) -> Pipeline:
+        attributes = dict(self.__dict__)
+        held = attributes.get("_held")
+        if held and held["why"]:
+            raise NotFittedError(f"The transformers cannot be fitted yet: {held['why']}")
+        return Pipeline(attributes["steps"])
+
+    def _for_last(self, method: str, params: dict[str, Any]) -> dict[str, Any]:
+        name = self.steps[-1][0]
+        params = {key.removeprefix(f"{name}__"): value for key, value in params.items()}
+        unknown = set(params) - {"sample_weight", "classes", "sample_ids"}
+        if unknown and get_config()["enable_metadata_routing"]:  # aliases
+            return dict(
+                process_routing(self, method, **params)[name if method == "fit" else _LAST][method]
+            )
+        if unknown:
+            raise ValueError(
+                f"{method} takes sample_weight, classes and sample_ids, got {sorted(unknown)}. "
+                "Anything else could not be given again at a refit."
+            )
+        return params
+
+    def _clones(self) -> list[tuple[str, Any]]:
+        return [(name, clone(step) if _is_step(step) else step) for name, step in self.steps]
+
+    def _front(self, steps: list[tuple[str, Any]]) -> Pipeline:
+        return Pipeline(
+            steps[:-1] or [("none", "passthrough")], memory=self.memory, verbose=self.verbose
+        )
+
+    @staticmethod
+    def _contents(state: Any, without: Array | None = None) -> Contents:
+        rows = state.training.rows if without is None else state.training.rows.drop(without)[0]
+        return Contents.of(rows, state.targets, state.training.id_kind)
+
+    def _refit(
+        self,
+        rows: Contents,
+        form: Plain,
+        call: calls.Call,
+        before: Any = None,
+        may_wait: bool = False,
+    ) -> Self:
+        """Fit clones of the steps on ``rows``, and commit them all at once."""
+        if rows.raw is None or (form["kind"] != "items" and any(row is None for row in rows.raw)):
+            raise ValueError("Rows were added to the last step directly, and have no raw form.")
+        steps, rows = self._clones(), rows.relearnt()
+        front, last = self._front(steps), steps[-1][1]
+        assert rows.raw is not None
+        X, y = raw.decode(rows.raw, form), rows.targets.decode(rows.y)
+        held = {"form": form, "n_fitted": len(y), "holder": None, "why": None}
+        routed = get_config()["enable_metadata_routing"] and (rows.weight != 1).any()
+        wanted = routed and front.get_metadata_routing().consumes(
+            "fit_transform", ["sample_weight"]
+        )
+        try:
+            features = front.fit_transform(
+                X, y, **({"sample_weight": rows.weight} if wanted else {})
+            )
+            steps[:-1] = front.steps[: len(steps) - 1]
+        except ValueError as error:
+            if not may_wait or len(y) >= MAX_WAITING:
+                raise
+            message = (
+                f"The rows are held, but the transformers cannot be fitted on {len(y)}: {error}"
+            )
+            warnings.warn(message, stacklevel=4)
+            # An estimator with no features to learn from keeps the rows meanwhile.
+            steps, last, features = self._clones(), type(last)(), np.zeros((len(y), 1))
+            held |= {"n_fitted": 0, "holder": last, "why": "too few rows, or an error in a step."}
+        model, x = calls.checked(last, last._new_model(), features)
+        last._commit(calls.restart(last, model, before and before.training, call, x, rows))
+        self.__dict__.update(steps=steps, _held=held)
+        return self
+
+
+def _new_rows(
+    state: Any,
+    form: Plain | None,
+    X: Any,
+    y: Any,
+    classes: Any = None,
+    sample_weight: Any = None,
+    sample_ids: Any = None,
+) -> tuple[Contents, Plain]:
+    rows, form = raw.encode(X, form)
+    if not len(rows):
+        raise ValueError("X has 0 samples, and at least 1 is required.")
+    new = Contents.checked(state, len(rows), y, classes, sample_weight, sample_ids)
+    return new._replace(raw=rows), form
+
+
+def _first_that_works(first: Callable[[], Any], second: Callable[[], Any]) -> Any:
+    try:
+        return first()
+    except ValueError as error:
+        try:
+            return second()
+        except ValueError:
+            raise error from None
+
+
+def _is_step(step: Any) -> bool:
+    return step is not None and not isinstance(step, str)
+
+
+def make_incremental_pipeline(*steps: Any, **params: Any) -> IncrementalPipeline:
+    """An :class:`IncrementalPipeline` whose steps are named after their classes.
+
+    ``params`` are the pipeline's own, such as ``refit_fraction``.
+    """
+    return IncrementalPipeline(make_pipeline(*steps).steps, **params)

@@ -1,0 +1,41 @@
+"""Plots. They need matplotlib, the ``plot`` extra."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+__all__ = ["plot_history"]
+
+
+def plot_history(estimator: Any) -> Figure:
+    """Plot the rows held, the work done and the anchor's moves, call by call.
+
+    Parameters
+    ----------
+    estimator : CSVRGClassifier, CSVRGRegressor or IncrementalPipeline
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        Two panels over the calls in ``estimator.history_``.
+    """
+    try:
+        import matplotlib.pyplot as plt
+    except ImportError as error:
+        message = "Plots need matplotlib. Install the extra: pip install '.[plot]'"
+        raise ImportError(message) from error
+    history = estimator.history_
+    calls, moves = [one["call"] for one in history], [one for one in history if one["anchor_moved"]]
+    figure, (rows, work) = plt.subplots(2, sharex=True, figsize=(7, 4.5), layout="constrained")
+    rows.plot(calls, [one["n_samples"] for one in history], ".-", markersize=3)
+    rows.set(ylabel="rows held", ylim=(0, None))
+    work.plot(calls, [one["n_grad_evals"] for one in history], ".-", markersize=3)
+    moved = [[one[name] for one in moves] for name in ("call", "n_grad_evals")]
+    work.plot(*moved, "o", fillstyle="none", label="anchor moved")
+    work.set(xlabel="call", ylabel="one-row gradients", yscale="symlog")
+    work.xaxis.get_major_locator().set_params(integer=True)
+    work.legend()
+    return figure

@@ -1,0 +1,120 @@
+"""Stop a call at each of its lines, and look at what is left."""
+
+import itertools
+import pickle
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from sklearn.preprocessing import StandardScaler
+from torch import nn
+
+import cfsm_sklearn
+from cfsm_sklearn import CSVRGClassifier, make_incremental_pipeline
+from tests.helpers import make_data
+
+PACKAGE = str(Path(cfsm_sklearn.__file__).parent)
+X, Y = make_data("binary", 60, 2)
+
+
+def network():
+    return nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3), nn.Linear(3, 3))
+
+
+MODELS = {
+    "linear": lambda: CSVRGClassifier(max_samples=42, random_state=0),
+    "network": lambda: CSVRGClassifier(
+        network, solver="csvrg-pl", n_steps=1, max_epochs=1, optimizer__momentum=0.5, random_state=0
+    ),
+    "pipeline": lambda: make_incremental_pipeline(
+        StandardScaler(), CSVRGClassifier(random_state=0), refit_fraction=0.3
+    ),
+}
+CALLS = {
+    "add": lambda model: model.partial_fit(X[40:44], Y[40:44], sample_ids=range(40, 44)),
+    "add many, with a new class": lambda model: model.partial_fit(X[40:], np.arange(20) % 3),
+    "remove": lambda model: model.partial_unfit(X[3:5], Y[3:5]),
+}
+
+
+def run_with_hook(call, model, hook):
+    """Call ``hook`` with the place of each line of the package, before it runs."""
+
+    def trace(frame, event, _):
+        if not frame.f_code.co_filename.startswith(PACKAGE):
+            return None
+        if event == "line":
+            hook((frame.f_code.co_filename, frame.f_lineno))
+        return trace
+
+    sys.settrace(trace)
+    try:
+        call(model)
+    finally:
+        sys.settrace(None)
+
+
+def seen(model):
+    return model.sample_ids_.tolist(), model.history_, model.predict_proba(X).tolist()
+
+
+def then_goes_on(model):
+    return seen(model.partial_fit(X[:2], Y[:2]).partial_unfit(X[38:40], Y[38:40]))
+
+
+@pytest.fixture(params=MODELS)
+def make(request):
+    saved = pickle.dumps(MODELS[request.param]().fit(X[:37], Y[:37], sample_ids=range(37)))
+
+    def loaded():
+        # These two calls give it buffers with room to write in, and an index.
+        model = pickle.loads(saved).partial_fit(X[37:40], Y[37:40], sample_ids=range(37, 40))
+        return model.partial_unfit(X[30:31], Y[30:31])
+
+    return loaded
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_fault_at_any_line_leaves_the_state_before_or_after_and_the_next_call_works(make, name):
+    call, places = CALLS[name], []
+    run_with_hook(call, make(), places.append)
+    outcomes = [(seen(model), then_goes_on(model)) for model in (make(), call(make()))]
+    # Every line that can write to shared state is in the first two; the rest is sampled.
+    first = {place: number for number, place in reversed(list(enumerate(places)))}
+    shared = [
+        n
+        for (file, _), n in first.items()
+        if any(part in file for part in ("_rows", "_pipeline", "base.py"))
+    ]
+    stops = sorted({*shared, *sorted(first.values())[::12], *range(len(places) - 12, len(places))})
+    found = set()
+    for stop, fault in zip(stops, itertools.cycle([KeyboardInterrupt, MemoryError])):
+        model, counter = make(), itertools.count()
+
+        def hook(_, counter=counter, stop=stop, fault=fault):
+            if next(counter) == stop:
+                raise fault
+
+        with pytest.raises(fault):
+            run_with_hook(call, model, hook)
+        outcome = (seen(model), then_goes_on(model))
+        assert outcome in outcomes, places[stop]
+        found.add(outcomes.index(outcome))
+    assert found == {0, 1}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_another_thread_predicts_with_the_old_model_or_the_new(make, name):
+    model, predictions, visited = make(), [], set()
+    with ThreadPoolExecutor(1) as other:
+
+        def hook(place):
+            if place not in visited:
+                visited.add(place)
+                predictions.append(other.submit(model.predict_proba, X).result().tolist())
+
+        run_with_hook(CALLS[name], model, hook)
+    changes = [prediction for prediction, _ in itertools.groupby(predictions)]
+    assert changes == [one.predict_proba(X).tolist() for one in (make(), CALLS[name](make()))]

@@ -69,7 +69,7 @@ def routine(name: str, folder: Path | None, path: Path) -> tuple[list[str], bool
     joblib.dump(search.fit(X.iloc[held], y[held], sample_ids=held).best_estimator_, path)
     # Each child is forked from a server that has imported the code and never seen the model.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.daily"])
+    context.set_forkserver_preload(["benchmarks.harness"])
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
         for new in np.array_split(np.arange(len(held), len(y)), ROUNDS):
             held = np.append(held, new)

@@ -1,9 +1,11 @@
+import datetime
 import pickle
 
 import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+import skops.io
 from numpy.testing import assert_allclose
 from scipy import sparse
 from sklearn.base import clone
@@ -55,10 +57,6 @@ CASES = {
         FunctionTransformer(flatten),
     ),
 }
-
-
-def refits(model):
-    return model._held["n_fitted"]
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -144,7 +142,7 @@ def test_a_late_category_and_a_late_gap_do_not_stop_the_stream():
         (lambda t: t[["count", "size", "town"]], "columns"),
         (lambda t: t.to_numpy(), "kind is 'pandas'"),
         (lambda t: t.assign(size=np.inf), "infinity"),
-        (lambda t: t.assign(size="big"), "convert|numeric"),
+        (lambda t: t.assign(size="big"), "Column 'size' is"),
         (lambda t: t[:1], "inconsistent numbers"),
     ],
 )
@@ -201,3 +199,78 @@ def test_without_data_predicts_and_holds_no_rows():
 def test_the_last_step_must_be_ours():
     with pytest.raises(ValueError, match="last step must be"):
         make_incremental_pipeline(StandardScaler(), LogisticRegression()).fit(X, Y)
+
+
+DAYS = [datetime.datetime(2024, month, 1, 0, 0, 0, 5000) for month in (1, 7)]
+TYPED = {
+    "pandas": pd.DataFrame(
+        {
+            "ordered": pd.Categorical(["mid", None], ["low", "mid", "high"], ordered=True),
+            "when": pd.DatetimeIndex(DAYS, tz="Europe/London").as_unit("ms"),
+            "gap": [pd.NaT, pd.Timedelta(5)],
+            "nullable": pd.array([1, None], "Int64"),
+            "small": np.float32([0.1, np.nan]),
+            "day": [day.date() for day in DAYS],
+        }
+    ),
+    "polars": pl.DataFrame(
+        {
+            "enum": pl.Series(["mid", None], dtype=pl.Enum(["low", "mid"])),
+            "when": pl.Series(DAYS, dtype=pl.Datetime("ms")),
+            "span": pl.Series([datetime.timedelta(1), None], dtype=pl.Duration("ms")),
+            "pair": [{"b": 1, "a": "x"}, {"b": 2, "a": "y"}],
+        }
+    ),
+    "series": pd.Series(["some", "text"], name="body"),
+    "dates": np.array(DAYS, "datetime64[ns]")[:, None],
+}
+SEEN = []
+
+
+def record(rows):
+    SEEN.append(rows)
+    return np.arange(len(rows))[:, None]
+
+
+@pytest.mark.parametrize("name", TYPED)
+def test_a_refit_sees_the_very_types_that_were_given_also_after_skops(name):
+    rows = TYPED[name]
+    model = make_incremental_pipeline(FunctionTransformer(record), CSVRGClassifier())
+    saved = skops.io.dumps(model.fit(rows, [0, 1]))
+    model = skops.io.loads(saved, trusted=skops.io.get_untrusted_types(data=saved)).refit()
+    if name == "dates":
+        np.testing.assert_array_equal(SEEN[-1], rows, strict=True)
+    else:
+        assert SEEN[-1].equals(rows)
+        assert str(getattr(SEEN[-1], "dtypes", "")) == str(getattr(rows, "dtypes", ""))
+    assert model.partial_unfit(rows[1:], [1]).n_samples_ == 1
+
+
+def test_column_types_may_vary_from_batch_to_batch_but_numbers_stay_numbers():
+    table = pd.DataFrame(TABLE)
+    model = make_incremental_pipeline(for_table(), CSVRGClassifier()).fit(table, Y)
+    model.partial_fit(table[:1].assign(town=np.nan, count=pd.array([None], "Int64")), [0])
+    model.partial_fit(table[:2].assign(count=pd.array([1.5, None], "Float64")), [0, 1])
+    with pytest.raises(ValueError, match="Column 'count' is"):
+        model.partial_fit(table[:1].assign(count="unknown"), [0])
+    scaler = model.refit()[0].named_transformers_["n"][1]
+    assert scaler.mean_[1] == pytest.approx(np.mean([*TABLE["count"], 1.5]))
+
+
+def test_set_params_leaves_the_fitted_steps_alone_until_the_next_call():
+    model = make_incremental_pipeline(StandardScaler(), CSVRGClassifier()).fit(X + 5, Y)
+    expected = model.predict_proba(X)
+    with pytest.raises(ValueError, match="nope"):
+        model.set_params(csvrgclassifier=CSVRGClassifier(), standardscaler__nope=1)
+    assert (model.set_params(standardscaler__with_mean=False).predict_proba(X) == expected).all()
+    assert model.partial_fit(X[:1], Y[:1]).history_[-1]["method"] == "partial_fit and refit"
+    assert (model.n_samples_, model[0].with_mean) == (201, False)
+
+
+def test_a_first_batch_waits_for_features_but_not_with_a_bad_value():
+    with pytest.raises(ValueError, match="NaN"):
+        make_incremental_pipeline(PCA(1), CSVRGClassifier()).partial_fit([[np.nan], [1]], [0, 1])
+    model = make_incremental_pipeline(OneHotEncoder(drop="first"), CSVRGClassifier())
+    with pytest.warns(UserWarning, match="no features"):
+        model.partial_fit([["a"]], [0])
+    assert model.partial_fit([["b"]], [1]).predict([["a"], ["b"]]).tolist() == [0, 1]

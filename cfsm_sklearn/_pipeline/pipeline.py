@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 import warnings
 from collections.abc import Callable
 from typing import Any, Literal, Self
@@ -26,6 +27,7 @@ from cfsm_sklearn._typing import Array, Plain
 
 #: Transformers that cannot be fitted on this many rows are not waiting for more.
 MAX_WAITING = 1000
+_NOT_FOR_LACK_OF_ROWS = re.compile("NaN|infinity|column|convert|parameter")
 #: The router knows the last step by its name for ``fit``, and by this one for ``partial_fit``.
 _LAST = "last step"
 _RULES = {"refit_fraction": one_of("auto") | NONE | POSITIVE}
@@ -82,9 +84,12 @@ class IncrementalPipeline(Pipeline):
     (['bad', 'film', 'good'], [1])
     """
 
-    #: Plain data, replaced whole. ``form``: that of the raw rows. ``n_fitted``: how many there were
-    #: at the last fit, or 0 if the steps are not fitted to them. ``holder``: the estimator that has
-    #: the rows, if it is not the last step. ``why``: what keeps the transformers from being fitted.
+    #: Plain data, replaced whole:
+    #: ``form``: that of the raw rows.
+    #: ``n_fitted``: how many there were at the last fit, or 0 if the steps are not fitted to them.
+    #: ``holder``: the estimator that has the rows, if it may not be the last step.
+    #: ``serving``: the fitted steps, if ``set_params`` has since replaced them.
+    #: ``why``: what keeps the transformers from being fitted.
     _held: Plain | None = None
     steps: list[tuple[str, Any]]
 
@@ -136,7 +141,9 @@ class IncrementalPipeline(Pipeline):
             return self._refit(everything, form, call, state, may_wait=bool(held["why"]))
 
         def carry_on() -> Any:
-            model, x = calls.checked(last, state.model, self._front(self.steps).transform(X))
+            # In the column types of all the rows: a batch's own may be a guess from its gaps.
+            features = self._front(self.steps).transform(raw.decode(new.raw, form))
+            model, x = calls.checked(last, state.model, features)
             result = calls.add(last, model, state.training, call, x, new)
             # Widening the form is harmless even if the call then fails.
             self._held = {**held, "form": form}
@@ -210,7 +217,7 @@ class IncrementalPipeline(Pipeline):
         *front, (name, last) = self._snapshot().steps
         stripped = copy.copy(self)
         stripped.steps = [*copy.deepcopy(front), (name, last.without_data())]
-        stripped._held = {"form": {}, "n_fitted": 1, "holder": None, "why": None}
+        stripped._held = {"form": {}, "n_fitted": 1, "holder": None, "serving": None, "why": None}
         return stripped
 
     predict = _from_one_state("predict")
@@ -227,14 +234,18 @@ class IncrementalPipeline(Pipeline):
 
     def set_params(self, **params: Any) -> Self:
         """A change to any step but the last's parameters brings a refit at the next call."""
-        held, holder, steps = self._held, self._held and self._holder, list(self.steps)
-        self.steps = list(steps)
-        super().set_params(**params)
-        names = {"steps", *(name for name, _ in steps)}
+        held, (last_name, last) = self._held, self.steps[-1]
+        names = {"steps", *(name for name, _ in self.steps)}
         changed = (key for key in params if key.split("__")[0] in names)
-        if held and any(not key.startswith(f"{steps[-1][0]}__") for key in changed):
-            holder = None if holder is self.steps[-1][1] else holder
-            self._held = {**held, "n_fitted": 0, "holder": holder}
+        if not held or all(key.startswith(f"{last_name}__") for key in changed):
+            return super().set_params(**params)
+        # The fitted steps go on predicting until then, and stay whole if a parameter is refused.
+        trial = copy.copy(self)
+        trial.steps = [*self._clones()[:-1], (last_name, last)]
+        Pipeline.set_params(trial, **params)
+        serving = held["serving"] or self.steps
+        trial._held = {**held, "n_fitted": 0, "holder": self._holder, "serving": serving}
+        self.__dict__.update(trial.__dict__)
         return self
 
     def get_metadata_routing(self) -> Any:
@@ -312,7 +323,7 @@ class IncrementalPipeline(Pipeline):
         held = attributes.get("_held")
         if held and held["why"]:
             raise NotFittedError(f"The transformers cannot be fitted yet: {held['why']}")
-        return Pipeline(attributes["steps"])
+        return Pipeline((held and held["serving"]) or attributes["steps"])
 
     def _for_last(self, method: str, params: dict[str, Any]) -> dict[str, Any]:
         name = self.steps[-1][0]
@@ -353,11 +364,12 @@ class IncrementalPipeline(Pipeline):
         """Fit clones of the steps on ``rows``, and commit them all at once."""
         if rows.raw is None or (form["kind"] != "items" and any(row is None for row in rows.raw)):
             raise ValueError("Rows were added to the last step directly, and have no raw form.")
+        if before and call.method != "refit":
+            call = call._replace(method=f"{call.method} and refit")
         steps, rows = self._clones(), rows.relearnt()
         front, last = self._front(steps), steps[-1][1]
-        assert rows.raw is not None
         X, y = raw.decode(rows.raw, form), rows.targets.decode(rows.y)
-        held = {"form": form, "n_fitted": len(y), "holder": None, "why": None}
+        held = {"form": form, "n_fitted": len(y), "holder": None, "serving": None, "why": None}
         routed = get_config()["enable_metadata_routing"] and (rows.weight != 1).any()
         wanted = routed and front.get_metadata_routing().consumes(
             "fit_transform", ["sample_weight"]
@@ -366,9 +378,12 @@ class IncrementalPipeline(Pipeline):
             features = front.fit_transform(
                 X, y, **({"sample_weight": rows.weight} if wanted else {})
             )
+            if getattr(features, "shape", ())[1:] == (0,):
+                raise ValueError("The transformers give no features.")
             steps[:-1] = front.steps[: len(steps) - 1]
         except ValueError as error:
-            if not may_wait or len(y) >= MAX_WAITING:
+            faulty = isinstance(error, TypeError) or _NOT_FOR_LACK_OF_ROWS.search(str(error))
+            if faulty or not may_wait or len(y) >= MAX_WAITING:
                 raise
             message = (
                 f"The rows are held, but the transformers cannot be fitted on {len(y)}: {error}"
@@ -376,7 +391,7 @@ class IncrementalPipeline(Pipeline):
             warnings.warn(message, stacklevel=4)
             # An estimator with no features to learn from keeps the rows meanwhile.
             steps, last, features = self._clones(), type(last)(), np.zeros((len(y), 1))
-            held |= {"n_fitted": 0, "holder": last, "why": "too few rows, or an error in a step."}
+            held |= {"n_fitted": 0, "holder": last, "why": str(error)}
         model, x = calls.checked(last, last._new_model(), features)
         last._commit(calls.restart(last, model, before and before.training, call, x, rows))
         self.__dict__.update(steps=steps, _held=held)

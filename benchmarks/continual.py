@@ -42,7 +42,7 @@ class Experiment(NamedTuple):
 
 
 CNN = {"module": Conv4, "module__width": 16}
-RESNET, TEXT = {"module": PreActResNet18}, {"module": BertClassifier, "module__max_length": 48}
+RESNET, TEXT = {"module": PreActResNet18}, {"module": BertClassifier, "module__max_length": 24}
 SMALL_GRID = (*itertools.product((0.03, 0.1, 0.3), SCHEDULES), (1.0, "linear"))
 IMAGE_CHOICE, TEXT_CHOICE = ((0.1, "linear"),), ((0.01, "constant"),)
 SCALES = {
@@ -59,10 +59,10 @@ SCALES = {
             "cifar10", {**RESNET, "module__width": 8}, 1000, 500, 1, IMAGE_CHOICE
         ),
         "ag_news-minilm": Experiment(
-            "ag_news", {**TEXT, "module__name": MINILM}, 256, 200, 1, TEXT_CHOICE, 32, 16
+            "ag_news", {**TEXT, "module__name": MINILM}, 96, 100, 1, TEXT_CHOICE, 24, 8, 8
         ),
         "ag_news-bert": Experiment(
-            "ag_news", {**TEXT, "module__name": BERT}, 64, 80, 1, TEXT_CHOICE, 16, 8, 4
+            "ag_news", {**TEXT, "module__name": BERT}, 16, 24, 1, TEXT_CHOICE, 4, 4, 2
         ),
     },
     "gpu-check": {
@@ -96,7 +96,9 @@ class Runner:
         budget = runs["csvrg-pl"][0]["n_gradients"] / len(runs["csvrg-pl"][0]["accuracy"])
         steps["n_steps"] = int(np.ceil(budget / experiment.batch_size))
         runs["sgd, equal gradients"] = self._seeds(solver="sgd", **steps)
-        runs["auto, equal gradients"] = self._seeds(n_steps=int(budget // AUTO_BATCH))
+        size = min(AUTO_BATCH, experiment.batch_size)
+        smaller = {"batch_size": size} if size < AUTO_BATCH else {}
+        runs["auto, equal gradients"] = self._seeds(n_steps=int(budget // size), **smaller)
         return runs
 
     def _seeds(self, **params: Any) -> list[dict[str, Any]]:

@@ -35,7 +35,7 @@ def plot_history(estimator: Any) -> Figure:
     work.plot(calls, [one["n_grad_evals"] for one in history], ".-", markersize=3)
     moved = [[one[name] for one in moves] for name in ("call", "n_grad_evals")]
     work.plot(*moved, "o", fillstyle="none", label="anchor moved")
-    work.set(xlabel="call", ylabel="one-row gradients", yscale="symlog")
+    work.set(xlabel="call", ylabel="one-row gradients", ylim=(0, None))
     work.xaxis.get_major_locator().set_params(integer=True)
     work.legend()
     return figure

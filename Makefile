@@ -24,8 +24,8 @@ lint: .venv/installed
 	.venv/bin/lint-imports --no-cache
 
 bench: .venv/installed
-	.venv/bin/python -m benchmarks.speed a9a --repeats 3 $(BENCH)
-	.venv/bin/python -m benchmarks.speed mnist $(BENCH)
+	.venv/bin/python -m benchmarks.speed a9a --repeats 2 $(BENCH)
+	.venv/bin/python -m benchmarks.speed mnist --checks 20 --solvers newton-cg $(BENCH)
 	.venv/bin/python -m benchmarks.overhead
 
 gaps: .venv/installed

@@ -23,6 +23,8 @@ from benchmarks.oracle import Oracle
 from benchmarks.streams import Call, Stream
 from cfsm_sklearn import CSVRGClassifier, CSVRGRegressor
 
+SOLVERS = ("newton-cg", "lbfgs", "newton-cholesky")
+
 
 class Method:
     """``prepare`` does the untimed work of a call, such as slicing, and returns the timed part."""
@@ -161,10 +163,10 @@ class Bench:
         runs = [self.run(make(), threads) for threads in thread_counts() for _ in range(repeats)]
         return min(runs, key=lambda run: run.seconds)
 
-    def refits(self, tol: float, repeats: int = 1) -> list[Run]:
+    def refits(self, tol: float, repeats: int = 1, solvers: Iterable[str] = SOLVERS) -> list[Run]:
         """Each solver at the loosest setting that holds ``tol``. A hopeless one is cut short."""
         runs: list[Run] = []
-        for solver in ("newton-cg", "lbfgs", "newton-cholesky") if self.data.classify else ["auto"]:
+        for solver in solvers if self.data.classify else ["auto"]:
             limit = 1.5 * min((run.seconds for run in runs if not run.stopped), default=math.inf)
             for setting in (1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 1e-6, 1e-7, 1e-8, 1e-10):
                 run = self.run(Refit(self.data, solver, setting), 1, limit, tol)

@@ -6,7 +6,7 @@ from functools import partial
 
 from benchmarks import streams
 from benchmarks.datasets import TABLES
-from benchmarks.harness import Bench, OnlineSGD, Product, arguments, plot, speed_table
+from benchmarks.harness import SOLVERS, Bench, OnlineSGD, Product, arguments, plot, speed_table
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -16,13 +16,14 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--tol", type=float, default=1e-4)
     parser.add_argument("--checks", type=int, default=24, help="calls at which the gap is measured")
     parser.add_argument("--repeats", type=int, default=1, help="each method's best run counts")
+    parser.add_argument("--solvers", nargs="+", choices=SOLVERS, default=SOLVERS, help="to refit")
     options = parser.parse_args(argv)
 
     data = TABLES[options.dataset](options.data)
     stream = streams.adding(len(data.y), options.rows_a_call)
     bench = Bench(data, stream, stream.spread(options.checks), verbose=True)
     runs = [bench.best(partial(Product, data, stream, tol=options.tol), options.repeats)]
-    runs += bench.refits(options.tol, options.repeats)
+    runs += bench.refits(options.tol, options.repeats, options.solvers)
     runs += [bench.best(partial(Product, data, stream, solver=s)) for s in ("csvrg-pl", "sgd")]
     runs.append(bench.best(partial(OnlineSGD, data), options.repeats))
     title = f"{options.dataset}, {len(data.y):,} rows in calls of {options.rows_a_call}"

@@ -99,7 +99,7 @@ class Objective(ABC):
 
     @abstractmethod
     def gradient(self, w: Vector, batch: Batch) -> Vector:
-        """The gradient of the sum over ``batch``."""
+        """The gradient of the sum over ``batch``, in a new vector."""
 
     @abstractmethod
     def penalty_gradient(self, w: Vector) -> Vector: ...

@@ -67,9 +67,13 @@ def _frequent_update(objective: Objective, w: Vector, anchor: Anchor, stage: Sta
 
 def corrected_gradient(objective: Objective, w: Vector, anchor: Anchor, batch: Batch) -> Vector:
     """``grad f_u(w) - grad f_u(anchor) + grad g(anchor)``, averaged over ``batch``."""
-    difference = objective.gradient_difference(w, anchor.point, batch)
-    data = difference * (objective.rows.size / batch.size) + anchor.gradient
-    return data / objective.total_weight + objective.penalty_gradient(w)
+    # In place, since a network's vector can be hundreds of megabytes.
+    direction = objective.gradient_difference(w, anchor.point, batch)
+    direction *= objective.rows.size / batch.size
+    direction += anchor.gradient
+    direction /= objective.total_weight
+    direction += objective.penalty_gradient(w)
+    return direction
 
 
 def sgd(objective: Objective, w: Vector, state: None, stage: Stage) -> Outcome:
@@ -106,8 +110,10 @@ def _descend(objective: Objective, w: Vector, stage: Stage) -> Vector:
 
 
 def batch_gradient(objective: Objective, w: Vector, batch: Batch) -> Vector:
-    scale = objective.rows.size / (batch.size * objective.total_weight)
-    return objective.gradient(w, batch) * scale + objective.penalty_gradient(w)
+    direction = objective.gradient(w, batch)
+    direction *= objective.rows.size / (batch.size * objective.total_weight)
+    direction += objective.penalty_gradient(w)
+    return direction
 
 
 def _stage_lrs(objective: Objective, stage: Stage) -> Iterator[float]:

@@ -62,7 +62,7 @@ SCALES = {
             "ag_news", {**TEXT, "module__name": MINILM}, 96, 100, 1, TEXT_CHOICE, 24, 8, 8
         ),
         "ag_news-bert": Experiment(
-            "ag_news", {**TEXT, "module__name": BERT}, 16, 24, 1, TEXT_CHOICE, 4, 4, 2
+            "ag_news", {**TEXT, "module__name": BERT}, 16, 40, 1, TEXT_CHOICE, 4, 4, 2
         ),
     },
     "gpu-check": {

@@ -7,6 +7,7 @@ import sys
 import time
 
 import numpy as np
+from sklearn.linear_model import SGDClassifier
 
 from benchmarks.harness import arguments, table
 from benchmarks.oracle import Oracle
@@ -23,13 +24,17 @@ def main(argv: list[str] | None = None) -> int:
     y = 2 * (X[:, 0] * np.cos(angle) + X[:, 1] * np.sin(angle)) + rng.logistic(size=n_rows) > 0
     model = CSVRGClassifier(max_samples=WINDOW, random_state=0)
     model.fit(X[:WINDOW], y[:WINDOW], sample_ids=range(WINDOW))
-    lines, worst = [], 0.0
+    lines, worst, peer = [], 0.0, SGDClassifier(loss="log_loss")
     for part in np.array_split(np.arange(WINDOW, n_rows), N_PARTS):
-        seconds, gaps = 0.0, []
+        seconds, peer_seconds, gaps = 0.0, [], []
         for row in part.tolist():
             start = time.process_time()
             model.partial_fit(X[row : row + 1], y[row : row + 1], sample_ids=[row])
             seconds += time.process_time() - start
+            if row % 50 == 0:  # a yardstick for how fast the machine is just now
+                start = time.process_time()
+                peer.partial_fit(X[row : row + 1], y[row : row + 1], classes=[False, True])
+                peer_seconds.append(time.process_time() - start)
             if (part[-1] - row) % CHECK_EVERY == 0:
                 held = slice(row + 1 - WINDOW, row + 1)
                 gaps.append(Oracle(X[held], y[held], classify=True).gap(model))
@@ -38,8 +43,10 @@ def main(argv: list[str] | None = None) -> int:
         )
         worst = max(worst, *gaps)
         calls = f"{part[-1] + 1 - WINDOW:,}"
-        lines.append([calls, f"{1e3 * seconds / len(part):.2f}", f"{peak:.1f}", f"{max(gaps):.1e}"])
-    print(table(["Calls so far", "Processor ms a call", "Peak process MB", "Worst gap"], lines))
+        ratio = seconds / len(part) / np.mean(peer_seconds)
+        lines.append([calls, f"{ratio:.2f}", f"{peak:.1f}", f"{max(gaps):.1e}"])
+    header = ["Calls so far", "Time a call, over `SGDClassifier`'s", "Peak process MB", "Worst gap"]
+    print(table(header, lines))
     return int(worst > model.tol)
 
 

@@ -9,7 +9,7 @@ from scipy import sparse
 from sklearn.utils.validation import check_array
 
 from cfsm_sklearn import _tensors
-from cfsm_sklearn._estimators.inputs import Features, check_table
+from cfsm_sklearn._estimators.inputs import Features, check_table, has_no_rows
 from cfsm_sklearn._objectives.network.records import Field, Records
 from cfsm_sklearn._typing import Array, Plain, Table
 
@@ -39,6 +39,8 @@ class Layout(NamedTuple):
 def check_rows(
     X: Any, known: Layout | None, owner: str, takes_text: bool, predicting: bool
 ) -> tuple[Table, Layout]:
+    if takes_text and has_no_rows(X):
+        raise ValueError("X has 0 samples, and at least 1 is required.")
     is_frame = hasattr(X, "columns") and X.shape[1] > 1
     rows = X if is_frame or sparse.issparse(X) else _tensors.as_rows(X)
     if takes_text and isinstance(rows, np.ndarray) and rows.dtype.kind in "iu" and rows.ndim == 2:

@@ -7,7 +7,6 @@ finished run is saved under --out, so the same command resumes where it stopped.
 from __future__ import annotations
 
 import itertools
-import json
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +16,7 @@ import numpy as np
 import torch
 
 from benchmarks.continual_data import Split, load
-from benchmarks.harness import arguments, table
+from benchmarks.harness import arguments, remembered, table
 from cfsm_sklearn import CSVRGClassifier
 from cfsm_sklearn._solvers.replay import BATCH_SIZE as AUTO_BATCH
 from cfsm_sklearn.modules import BertClassifier, Conv4, PreActResNet18
@@ -115,9 +114,9 @@ class Runner:
 
     def _run(self, params: dict[str, Any], seed: int, tuning: bool) -> dict[str, Any]:
         words = [self.name, "tuning" if tuning else "test", *map(str, params.values()), str(seed)]
-        path = self.out / f"{'_'.join(words)}.json"
-        if path.exists():
-            return json.loads(path.read_text())
+        return remembered(self.out / f"{'_'.join(words)}.json", self._stream, params, seed, tuning)
+
+    def _stream(self, params: dict[str, Any], seed: int, tuning: bool) -> dict[str, Any]:
         train, test = (self.tuning, self.validation) if tuning else (self.train, self.test)
         model = CSVRGClassifier(**self.experiment.model, **params, random_state=seed)
         size, accuracy, seconds = self.experiment.rows_a_stage, [], 0.0
@@ -133,11 +132,7 @@ class Runner:
             seconds += time.perf_counter() - began
             accuracy.append(model.score(*test.select(test.y <= rows.y.max())))
         count = getattr(model, "n_grad_evals_", 0)
-        run = {"params": params, "accuracy": accuracy, "n_gradients": count, "seconds": seconds}
-        self.out.mkdir(parents=True, exist_ok=True)
-        path.with_suffix(".part").write_text(json.dumps(run))
-        path.with_suffix(".part").replace(path)
-        return run
+        return {"params": params, "accuracy": accuracy, "n_gradients": count, "seconds": seconds}
 
     def _in_class_order(self, split: Split, rows: np.ndarray) -> Split:
         each = self.experiment.n_train and self.experiment.n_train // len(self.classes)

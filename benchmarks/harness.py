@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import json
 import math
 import sys
 import time
@@ -202,6 +203,16 @@ def arguments(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--data", type=Path, help="a folder of data sets; see docs/benchmarks.md")
     parser.add_argument("--out", type=Path, default=Path("results"), help="where plots go")
     return parser
+
+
+def remembered(path: Path, work: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The result of ``work``, saved as JSON so that a long benchmark can resume."""
+    if not path.exists():
+        result = json.dumps(work(*args, **kwargs))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.with_suffix(".part").write_text(result)
+        path.with_suffix(".part").replace(path)
+    return json.loads(path.read_text())
 
 
 def table(header: list[str], lines: Iterable[list[str]]) -> str:

@@ -36,7 +36,7 @@ def bare_loop(
 
 def main(argv: list[str] | None = None) -> None:
     parser = arguments(__doc__)
-    parser.add_argument("--repeats", type=int, default=9, help="each side's median counts")
+    parser.add_argument("--repeats", type=int, default=5, help="each side's median counts")
     repeats, rng = parser.parse_args(argv).repeats, np.random.default_rng(0)
     images, y = rng.integers(256, size=(N_ROWS, 3, 32, 32), dtype=np.uint8), np.arange(N_ROWS) % 10
     lines = []

@@ -2,9 +2,18 @@
 
 from cfsm_sklearn._estimators.classifier import CSVRGClassifier
 from cfsm_sklearn._estimators.regressor import CSVRGRegressor
+from cfsm_sklearn._meta.classifier import OnlineMetaClassifier
+from cfsm_sklearn._meta.regressor import OnlineMetaRegressor
 from cfsm_sklearn._pipeline.pipeline import IncrementalPipeline, make_incremental_pipeline
 
-__all__ = ["CSVRGClassifier", "CSVRGRegressor", "IncrementalPipeline", "make_incremental_pipeline"]
+__all__ = [
+    "CSVRGClassifier",
+    "CSVRGRegressor",
+    "IncrementalPipeline",
+    "OnlineMetaClassifier",
+    "OnlineMetaRegressor",
+    "make_incremental_pipeline",
+]
 __version__ = "0.1.0"
 
 # A pickle names its class's module. This one is public, so the private layout is free to change.

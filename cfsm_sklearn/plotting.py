@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from cfsm_sklearn._extras import require
+
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
@@ -22,11 +24,7 @@ def plot_history(estimator: Any) -> Figure:
     matplotlib.figure.Figure
         Two panels over the calls in ``estimator.history_``.
     """
-    try:
-        import matplotlib.pyplot as plt
-    except ImportError as error:
-        message = "Plots need matplotlib. Install the extra: pip install '.[plot]'"
-        raise ImportError(message) from error
+    plt = require("matplotlib.pyplot")
     history = estimator.history_
     calls, moves = [one["call"] for one in history], [one for one in history if one["anchor_moved"]]
     figure, (rows, work) = plt.subplots(2, sharex=True, figsize=(7, 4.5), layout="constrained")

@@ -2,38 +2,28 @@
 
 from __future__ import annotations
 
-import sys
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, clone, is_classifier
-from sklearn.exceptions import ConvergenceWarning, NotFittedError
-from sklearn.utils import Tags
+from sklearn.base import clone, is_classifier
+from sklearn.exceptions import ConvergenceWarning
 
 from cfsm_sklearn._estimators import calls, stored
 from cfsm_sklearn._estimators.contents import Contents, asks_for_nothing, find
 from cfsm_sklearn._estimators.inputs import has_no_rows
 from cfsm_sklearn._estimators.linear import LinearModel
-from cfsm_sklearn._estimators.params import (
-    RULES,
-    TORCH_PREFIXES,
-    Rule,
-    check_params,
-    check_torch_params,
-)
+from cfsm_sklearn._estimators.params import RULES, Rule, check_linear_params, outside_this_package
+from cfsm_sklearn._estimators.shell import Estimator
 from cfsm_sklearn._estimators.state import Fitted, Model, Problem, Training
 from cfsm_sklearn._estimators.targets import Targets
-from cfsm_sklearn._typing import Array
+from cfsm_sklearn._typing import Array, Plain
 
 
-class CSVRGEstimator(BaseEstimator):
-    """Holds its whole fitted state in ``_state``. Assigning that commits a call."""
-
+class CSVRGEstimator(Estimator[Fitted]):
     _rules: ClassVar[Mapping[str, Rule]] = RULES
     _no_targets: ClassVar[Targets]
-    _state: Fitted | None = None
 
     def __init__(
         self,
@@ -52,7 +42,7 @@ class CSVRGEstimator(BaseEstimator):
         lr: float | None = None,
         lr_schedule: Literal["linear", "constant"] | Callable[[int], float] = "linear",
         refresh_fraction: float | None = None,
-        forget: Literal["auto", "descend", "retrain"] = "auto",
+        forget: Literal["auto", "descend", "scrub", "retrain"] = "auto",
         augment: Callable[[Any], Any] | None = None,
         device: Any = "auto",
         callbacks: list[Any] | None = None,
@@ -81,25 +71,6 @@ class CSVRGEstimator(BaseEstimator):
         self.random_state = random_state
         self.verbose = verbose
         self._torch_params = torch_params
-
-    def get_params(self, deep: bool = True) -> dict[str, Any]:
-        # No parameter is an estimator, though torchvision's transforms have a get_params too.
-        return {**super().get_params(deep=False), **self._torch_params}
-
-    def __sklearn_clone__(self) -> Self:
-        # These two are never changed, so clones share them. scikit-learn would copy a module
-        # instance, however large, and mistake a transform for an estimator.
-        shared = {"module": self.module, "augment": self.augment}
-        stand_in = object.__new__(type(self))
-        stand_in.__dict__ = {**vars(self), **dict.fromkeys(shared)}
-        twin: Self = BaseEstimator.__sklearn_clone__(stand_in)
-        return twin.set_params(**shared)
-
-    def set_params(self, **params: Any) -> Self:
-        special = {key: params.pop(key) for key in list(params) if key.startswith(TORCH_PREFIXES)}
-        super().set_params(**params)
-        self._torch_params = {**self._torch_params, **special}
-        return self
 
     def fit(
         self,
@@ -215,20 +186,6 @@ class CSVRGEstimator(BaseEstimator):
         return stripped
 
     @property
-    def n_features_in_(self) -> int:
-        features = self._fitted().model.features
-        if features is None:
-            raise AttributeError("n_features_in_ is defined only for rows of numbers.")
-        return features.width
-
-    @property
-    def feature_names_in_(self) -> Array:
-        features = self._fitted().model.features
-        if features is None or features.names is None:
-            raise AttributeError("feature_names_in_ is defined only if X had string column names.")
-        return features.names.copy()
-
-    @property
     def n_samples_(self) -> int:
         return self._training(AttributeError).rows.size
 
@@ -268,39 +225,19 @@ class CSVRGEstimator(BaseEstimator):
         hidden = () if self._state and self._state.model.net else ("net_", "module_")
         return [name for name in object.__dir__(self) if name not in hidden and hasattr(self, name)]
 
-    def __sklearn_is_fitted__(self) -> bool:
-        return self._state is not None
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
-        return tags
-
-    def __getstate__(self) -> dict[str, Any]:
-        attributes = dict(super().__getstate__())
-        state = attributes.pop("_state", None)
-        attributes |= {"_format": stored.FORMAT, "_state": state and stored.to_plain(state)}
-        if self._is_tuned_linear:
-            return attributes
-        from cfsm_sklearn._estimators.network.stored import on_cpu
-
-        return on_cpu(attributes)
-
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
-        attributes = dict(attributes)
-        stored.check_format(attributes.pop("_format"))
-        plain = attributes.pop("_state")
-        super().__setstate__(attributes)
-        if plain is not None:
-            self._state = stored.from_plain(plain, self.device)
-
     @property
     def _is_tuned_linear(self) -> bool:
         return self.module is None and self.criterion is None
 
     def _check_params(self) -> None:
-        check_params(self, self._rules)
-        check_torch_params(self)
+        super()._check_params()
+        check_linear_params(self)
+
+    def _to_plain(self, state: Fitted) -> Plain:
+        return stored.to_plain(state)
+
+    def _from_plain(self, plain: Plain) -> Fitted:
+        return stored.from_plain(plain, self.device)
 
     def _new_model(self) -> Model:
         if self._is_tuned_linear:
@@ -317,9 +254,22 @@ class CSVRGEstimator(BaseEstimator):
         new, call = Contents.checked(state, x.shape[0], *rest), calls.Call(method, x.shape[0])
         return self._commit(calls.add(self, model, state.training, call, x, new))
 
+    def _rows_held(self) -> tuple[Any, Array]:
+        """``X`` and ``y`` of the rows that have weight."""
+        state, rows = self._fitted(), self._training().rows
+        held = rows.take(np.flatnonzero(rows.values("weight")))
+        return state.model.as_given(held.x), state.targets.decode(held.y)
+
+    def _retrained(self, **params: Any) -> Self:
+        """A clone with these parameters, fitted on the rows held."""
+        self._check_params()
+        state, training = self._settled() or self._fitted(), self._training()
+        twin: Self = clone(self).set_params(**params)
+        return twin._commit(calls.retrain(twin, state, training.rows, None, calls.Call("fit")))
+
     def _commit(self, result: calls.Result) -> Self:
         if result.warning:  # first, so that a warning turned into an error undoes the call
-            warnings.warn(result.warning, ConvergenceWarning, stacklevel=_outside_this_package())
+            warnings.warn(result.warning, ConvergenceWarning, stacklevel=outside_this_package())
         self._state = result.state
         self._settled()
         return self
@@ -334,15 +284,6 @@ class CSVRGEstimator(BaseEstimator):
                     "weights cannot carry over. Set it back, or call fit to start afresh."
                 )
         return self._state
-
-    def _fitted(self) -> Fitted:
-        state = self._state
-        if state is None:
-            raise NotFittedError(
-                f"This {type(self).__name__} instance is not fitted yet, or holds no rows any "
-                "more. Call 'fit' or 'partial_fit' first."
-            )
-        return state
 
     def _training(self, error: type[Exception] = ValueError) -> Training:
         training = self._fitted().training
@@ -366,14 +307,6 @@ class CSVRGEstimator(BaseEstimator):
     def _coefficients(self) -> tuple[Array, Array, Any]:
         state = self._fitted()
         return *state.model.coefficients(state.targets), state.targets
-
-
-def _outside_this_package() -> int:
-    """The ``stacklevel`` of the user's own call."""
-    frame, level = sys._getframe(1), 1
-    while frame.f_back and frame.f_globals["__name__"].startswith("cfsm_sklearn."):
-        frame, level = frame.f_back, level + 1
-    return level
 
 
 def read_only(array: Array) -> Array:

@@ -83,7 +83,15 @@ def remove(estimator: Any, state: Fitted, removal: Removal) -> Result:
     rows, removed = before.rows.drop(removal.slots)
     if estimator.forget != "retrain":
         return _run_stage(estimator, state, rows, Change(removed=removed), before.id_kind, call)
-    held = Contents.of(rows, state.targets, before.id_kind).relearnt()
+    return retrain(estimator, state, rows, before, call)
+
+
+def retrain(
+    estimator: Any, state: Fitted, rows: Rows, before: Training | None, call: Call
+) -> Result:
+    """``restart`` on rows that are held in ``state``'s codes."""
+    assert state.training is not None
+    held = Contents.of(rows, state.targets, state.training.id_kind).relearnt()
     return restart(estimator, state.model.restarted(), before, call, rows.values("x"), held)
 
 
@@ -94,6 +102,15 @@ def restart(
     check_length(held.y, x.shape[0], "y")
     state = Fitted(model, held.targets, before)
     return _run_stage(estimator, state, Rows.of(x, *held[:4]), None, held.id_kind, call)
+
+
+def adopt(model: Model, x: Table, held: Contents, seed: int, n_evals: int) -> Fitted:
+    """The state of an estimator whose ``model`` was trained on these rows by other means."""
+    rows = Rows.of(x, *held[:4])
+    history = _logged(None, Call("adapt", rows.size), rows.size, Report(n_evals))
+    tally = Tally.of(rows, held.targets.n_codes)
+    training = Training(rows, tally, False, None, held.id_kind, seed, 1, n_evals, history)
+    return Fitted(model, held.targets, training)
 
 
 def _run_stage(
@@ -112,7 +129,7 @@ def _run_stage(
         tally, number = before.tally.after(change, rows, n_codes), before.stage + 1
         remembers = before.tally_remembers_removed or change.removed is not None
     if before is None or (change is None and isinstance(estimator.random_state, int | np.integer)):
-        seed = int(check_random_state(estimator.random_state).randint(2**31 - 1))
+        seed = new_seed(estimator)
     else:
         seed = before.seed
     targets = state.targets.pruned(tally)
@@ -123,7 +140,7 @@ def _run_stage(
 
     settings = Settings(*(getattr(estimator, name) for name in Settings._fields))
     stage = Stage(number, change, seed, settings)
-    with _progress(estimator.verbose, call.method) as progress:
+    with progress_bar(estimator.verbose, call.method) as progress:
         model, report = state.model.advance(estimator, problem, stage, progress)
     if remembers and report.anchor_moved and not stage.removes:
         # A copy saved now keeps this anchor, and must have the same totals to go on the same way.
@@ -143,6 +160,10 @@ def _run_stage(
     return Result(Fitted(model, targets, training), report.warning)
 
 
+def new_seed(estimator: Any) -> int:
+    return int(check_random_state(estimator.random_state).randint(2**31 - 1))
+
+
 def _logged(
     before: Training | None, call: Call, n_samples: int, report: Report
 ) -> tuple[Record, ...]:
@@ -159,12 +180,14 @@ def _logged(
 
 
 @contextmanager
-def _progress(verbose: int, method: str) -> Iterator[Callable[[int], Any] | None]:
+def progress_bar(
+    verbose: int, method: str, unit: str = "gradients"
+) -> Iterator[Callable[[int], Any] | None]:
     if not verbose:
         yield None
         return
     from tqdm.auto import tqdm
 
     delay = 1 if verbose == 1 else 0
-    with tqdm(desc=method, unit=" gradients", unit_scale=True, delay=delay) as bar:
+    with tqdm(desc=method, unit=f" {unit}", unit_scale=True, delay=delay) as bar:
         yield bar.update

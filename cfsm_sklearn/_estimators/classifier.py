@@ -131,7 +131,7 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
         lr: float | None = None,
         lr_schedule: Literal["linear", "constant"] | Callable[[int], float] = "linear",
         refresh_fraction: float | None = None,
-        forget: Literal["auto", "descend", "retrain"] = "auto",
+        forget: Literal["auto", "descend", "scrub", "retrain"] = "auto",
         augment: Callable[[Any], Any] | None = None,
         device: Any = "auto",
         callbacks: list[Any] | None = None,

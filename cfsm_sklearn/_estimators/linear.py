@@ -50,17 +50,20 @@ class LinearModel:
         x, features = check_table(X, self.features, owner)
         return self if features is self.features else replace(self, features=features), x
 
+    def as_given(self, x: Table) -> Any:
+        return x
+
     def advance(
         self, estimator: Any, problem: Problem, stage: Stage, progress: Callable[[int], Any] | None
     ) -> tuple[Self, Report]:
-        model = self._reshaped(estimator, problem)
+        model = self.reshaped(estimator, problem)
         if problem.rows.size * len(model.weights) > MAX_SCORES:
             raise ValueError(
                 f"{problem.rows.size:,} rows times {len(model.weights):,} outputs is more than the "
                 f"limit of {MAX_SCORES:,}. Set max_samples, or merge classes."
             )
         model = replace(model, usage=model._usage(problem.rows, stage))
-        objective = model._objective(problem)
+        objective = model.objective(problem)
         if objective is None:
             return replace(model, weights=np.zeros_like(model.weights), state=None), Report()
         objective.on_progress = progress
@@ -85,11 +88,11 @@ class LinearModel:
         return w[:, :-1], w[:, -1]
 
     def gradient_norm(self, problem: Problem) -> float:
-        objective = self._objective(problem)
+        objective = self.objective(problem)
         return objective.norm(objective.mean_gradient(self.weights)) if objective else 0.0
 
     def optimality_gap(self, problem: Problem, tol: float) -> float:
-        objective = self._objective(problem)
+        objective = self.objective(problem)
         with np.errstate(over="ignore", invalid="ignore"):
             return gap_bound(objective, self.weights, tol) if objective else 0.0
 
@@ -129,7 +132,7 @@ class LinearModel:
         w = self.weights[:, : self._width + intercept]
         return np.pad(w, [(0, 0), (0, 1)]) if w.shape[1] < self._width + intercept else w
 
-    def _reshaped(self, estimator: Any, problem: Problem) -> Self:
+    def reshaped(self, estimator: Any, problem: Problem) -> Self:
         """This model under today's parameters and classes. Solver state that they outdate goes."""
         targets, active = problem.targets, problem.active_codes()
         n_outputs = len(problem.tally.shift) or (len(active) if len(active) > 2 else 1)
@@ -158,7 +161,7 @@ class LinearModel:
         changes = stage.change.signed() if stage and stage.change else []
         return sum((sign * _usage(batch) for batch, sign in changes), self.usage)
 
-    def _objective(self, problem: Problem) -> LinearObjective | None:
+    def objective(self, problem: Problem) -> LinearObjective | None:
         """None where there is nothing to learn: no weight, or one class."""
         targets, count = problem.targets, len(self.active)
         loss: Loss

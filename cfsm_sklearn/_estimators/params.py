@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Mapping
 from numbers import Integral, Real
 from typing import Any, NamedTuple
@@ -66,21 +67,20 @@ RULES = {
     "lr": NONE | POSITIVE,
     "lr_schedule": one_of("linear", "constant") | FUNCTION,
     "refresh_fraction": NONE | NON_NEGATIVE,
-    "forget": one_of("auto", "descend", "retrain"),
+    "forget": one_of("auto", "descend", "scrub", "retrain"),
     "random_state": NONE | SEED | GENERATOR,
     "verbose": Rule(lambda v: isinstance(v, int | np.integer) and bool(v >= 0), "an integer >= 0"),
 }
 CLASS_WEIGHT = NONE | one_of("balanced") | WEIGHTS
 
 
-TORCH_PREFIXES = ("module__", "criterion__", "optimizer__")
-
-
-def check_torch_params(estimator: Any) -> None:
-    for name in estimator._torch_params:
-        if not name.startswith(TORCH_PREFIXES):
-            raise ValueError(f"{type(estimator).__name__} has no parameter {name!r}.")
+def check_linear_params(estimator: Any) -> None:
     if estimator.module is None and estimator.criterion is None:
+        if estimator.forget == "scrub":
+            raise ValueError(
+                "forget='scrub' is for networks. The linear model reaches the retrained optimum "
+                "under forget='auto'."
+            )
         given = [n for n in ("optimizer", "augment", "callbacks") if getattr(estimator, n)]
         for name in (*given, *estimator._torch_params):
             raise ValueError(
@@ -89,11 +89,19 @@ def check_torch_params(estimator: Any) -> None:
             )
 
 
-def check_params(estimator: object, rules: Mapping[str, Rule]) -> None:
+def check_params(estimator: object, rules: Mapping[str, Rule], owner: str = "") -> None:
     for name, rule in rules.items():
         value = getattr(estimator, name)
         if not rule.accepts(value):
             raise ValueError(
-                f"The {name!r} parameter of {type(estimator).__name__} must be "
+                f"The {name!r} parameter of {owner or type(estimator).__name__} must be "
                 f"{rule.description}. Got {value!r} instead."
             )
+
+
+def outside_this_package() -> int:
+    """The ``stacklevel`` of the user's own call."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals["__name__"].startswith("cfsm_sklearn."):
+        frame, level = frame.f_back, level + 1
+    return level

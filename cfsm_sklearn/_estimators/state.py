@@ -67,6 +67,9 @@ class Model(Protocol):
     def check_rows(self, X: Any, owner: str, predicting: bool = False) -> tuple[Self, Table]:
         """``X`` as the store holds it, and this model with what a first ``X`` fixes."""
 
+    def as_given(self, x: Table) -> Any:
+        """Rows from the store, in a form that ``check_rows`` takes."""
+
     def advance(
         self, estimator: Any, problem: Problem, stage: Stage, progress: Callable[[int], Any] | None
     ) -> tuple[Model, Report]:

@@ -27,13 +27,8 @@ def check_format(number: int) -> None:
 
 def to_plain(state: Fitted) -> Plain:
     targets, training = state.targets, state.training
-    plain: Plain = {"model": _model_to_plain(state.model), "training": None}
-    if isinstance(targets, Labels):
-        plain["labels"] = [list(targets.by_code), list(targets.declared), targets.dtype]
-    else:
-        plain["target_shape"] = targets.shape
+    plain = {"model": _model_to_plain(state.model), "training": None, **targets_to_plain(targets)}
     if training is not None:
-        columns = map(list, zip(*training.history, strict=True))
         plain["training"] = {
             "rows": training.rows.to_plain(),
             "tally": None if training.tally_remembers_removed else training.tally._asdict(),
@@ -42,18 +37,13 @@ def to_plain(state: Fitted) -> Plain:
             "seed": training.seed,
             "stage": training.stage,
             "n_grad_evals": training.n_grad_evals,
-            "history": dict(zip(Record._fields, columns, strict=True)),
+            "history": history_to_plain(training.history),
         }
     return plain
 
 
 def from_plain(plain: Plain, device: object) -> Fitted:
-    targets: Targets
-    if "labels" in plain:
-        by_code, declared, dtype = plain["labels"]
-        targets = Labels(tuple(by_code), tuple(declared), dtype)
-    else:
-        targets = Values(tuple(plain["target_shape"]))
+    targets = targets_from_plain(plain)
     training = plain["training"] and _training(plain["training"], targets.n_codes)
     if plain["model"]["kind"] == "network":
         from cfsm_sklearn._estimators.network import stored as network
@@ -63,6 +53,28 @@ def from_plain(plain: Plain, device: object) -> Fitted:
         )
     rows = training.rows if training else None
     return Fitted(LinearModel.from_plain(plain["model"], rows), targets, training)
+
+
+def targets_to_plain(targets: Targets) -> Plain:
+    if isinstance(targets, Labels):
+        return {"labels": [list(targets.by_code), list(targets.declared), targets.dtype]}
+    return {"target_shape": targets.shape}
+
+
+def targets_from_plain(plain: Plain) -> Targets:
+    if "labels" not in plain:
+        return Values(tuple(plain["target_shape"]))
+    by_code, declared, dtype = plain["labels"]
+    return Labels(tuple(by_code), tuple(declared), dtype)
+
+
+def history_to_plain(history: tuple[Any, ...]) -> Plain:
+    """One list for each field of some named tuples."""
+    return dict(zip(history[0]._fields, map(list, zip(*history, strict=True)), strict=True))
+
+
+def history_from_plain(plain: Plain, record: Any) -> tuple[Any, ...]:
+    return tuple(map(record, *(plain[name] for name in record._fields)))
 
 
 def _model_to_plain(model: Any) -> Plain:
@@ -75,11 +87,10 @@ def _model_to_plain(model: Any) -> Plain:
 
 def _training(plain: Plain, n_codes: int) -> Training:
     rows = Rows.from_plain(plain["rows"])
-    lines = zip(*(plain["history"][name] for name in Record._fields), strict=True)
     rebuilt = {
         "rows": rows,
         "tally": Tally(**plain["tally"]) if plain["tally"] else Tally.of(rows, n_codes),
         "tally_remembers_removed": False,
-        "history": tuple(Record(*line) for line in lines),
+        "history": history_from_plain(plain["history"], Record),
     }
     return Training(**{**plain, **rebuilt})

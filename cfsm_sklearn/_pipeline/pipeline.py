@@ -278,6 +278,22 @@ class IncrementalPipeline(Pipeline):
         learns = any(get_tags(step).requires_fit for _, step in self.steps[:-1] if _is_step(step))
         return 1 if self.steps[-1][1].module is None and learns else None
 
+    def _rows_held(self) -> tuple[Any, Array]:
+        """The raw ``X`` and ``y`` of the rows that have weight."""
+        rows = self._contents(self._holder._fitted())
+        assert self._held is not None
+        assert rows.raw is not None
+        weighs = rows.weight > 0
+        return raw.decode(rows.raw[weighs], self._held["form"]), rows.targets.decode(rows.y[weighs])
+
+    def _retrained(self, **params: Any) -> Self:
+        """A copy that is refitted on the rows held, with these parameters for its last step."""
+        twin = copy.copy(self)
+        assert self._held is not None
+        twin.steps, twin._held = self._clones(), {**self._held, "holder": self._holder}
+        twin.steps[-1][1].set_params(**params)
+        return twin.refit()
+
     def _is_due(self, state: Any, n_added: int, n_removed: float) -> bool:
         assert self._held is not None
         rows, n_fitted = state.training.rows, self._held["n_fitted"]

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import numpy as np
+from scipy import sparse
+
 from cfsm_sklearn._typing import Array, Table
 
 
@@ -23,6 +26,15 @@ class Batch(NamedTuple):
 
     def select(self, which: Array | slice) -> Batch:
         return Batch(self.x[which], self.y[which], self.weight[which], self.serial[which])
+
+    def joined(self, other: Batch) -> Batch:
+        return Batch(*map(_stacked, zip(self, other, strict=True)))
+
+
+def _stacked(pair: tuple[Table, Table]) -> Table:
+    if any(map(sparse.issparse, pair)):
+        return sparse.vstack([sparse.csr_array(part) for part in pair], "csr")
+    return np.concatenate(pair)
 
 
 class Change(NamedTuple):

@@ -184,12 +184,12 @@ class Rows:
         return index
 
     def to_plain(self) -> Plain:
-        fields = {name: _table_to_plain(part) for name, part in self._copies().items()}
+        fields = {name: table_to_plain(part) for name, part in self._copies().items()}
         return {"fields": fields, "next_serial": self.next_serial}
 
     @classmethod
     def from_plain(cls, plain: Plain) -> Rows:
-        values = {name: _table_from_plain(part) for name, part in plain["fields"].items()}
+        values = {name: table_from_plain(part) for name, part in plain["fields"].items()}
         return cls._owning(values, plain["next_serial"], writable=False)
 
     def _copies(self) -> dict[str, Table]:
@@ -209,14 +209,14 @@ class Rows:
         return 1 << max(int(rows).bit_length() - 1, 6)
 
 
-def _table_to_plain(values: Table) -> object:
+def table_to_plain(values: Table) -> object:
     if sparse.issparse(values):
         names = ("data", "indices", "indptr", "shape")
         return {name: getattr(values, name) for name in names}
     return values.tolist() if values.dtype == object else values
 
 
-def _table_from_plain(plain: object) -> Table:
+def table_from_plain(plain: object) -> Table:
     if isinstance(plain, dict):
         parts = (plain["data"], plain["indices"], plain["indptr"])
         return sparse.csr_array(parts, shape=tuple(plain["shape"]))

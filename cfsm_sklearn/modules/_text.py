@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cfsm_sklearn._extras import require
 from cfsm_sklearn.modules._base import SelfSizing
 
 _TAKE_READY_MASKS = ("bert", "distilbert", "roberta", "xlm-roberta")
@@ -47,7 +48,7 @@ class BertClassifier(SelfSizing):
         self.name, self.max_length = str(name), max_length
 
     def describe(self, x: Any) -> dict[str, Any]:
-        transformers = _transformers()
+        transformers = require("transformers")
         config = transformers.AutoConfig.from_pretrained(self.name)
         tokenizer = transformers.AutoTokenizer.from_pretrained(self.name)
         return {
@@ -59,11 +60,13 @@ class BertClassifier(SelfSizing):
         }
 
     def start(self, x: Any, n_outputs: int) -> None:
-        self.encoder = _transformers().AutoModel.from_pretrained(self.name, dtype=torch.float32)
+        self.encoder = require("transformers").AutoModel.from_pretrained(
+            self.name, dtype=torch.float32
+        )
         super().start(x, n_outputs)
 
     def make_body(self, blueprint: dict[str, Any]) -> int:
-        transformers = _transformers()
+        transformers = require("transformers")
         from tokenizers import Tokenizer
 
         if not hasattr(self, "encoder"):  # a saved model, whose weights come next
@@ -106,12 +109,3 @@ class BertClassifier(SelfSizing):
             tokens["attention_mask"] = mask[:, None, None, :] != 0
         states = self.encoder(**tokens).last_hidden_state
         return (states * mask[..., None]).sum(dim=1) / mask.sum(dim=1, keepdim=True).clamp(min=1)
-
-
-def _transformers() -> Any:
-    try:
-        import transformers
-    except ImportError as error:
-        message = "Text models need transformers. Install the extra: pip install '.[text]'"
-        raise ImportError(message) from error
-    return transformers

@@ -30,7 +30,7 @@ def test_gradient_and_hessian_match_autograd(kind, form):
     rng = np.random.default_rng(0)
     weight = rng.uniform(0, 2, 60)
     model = make_model(kind, alpha=0.3).fit(form(X), y, weight)
-    objective = model._state.model._objective(model._problem(model._state))
+    objective = model._state.model.objective(model._problem(model._state))
     w, v = rng.normal(size=(2, *model._state.model.weights.shape))
     total = data_term(kind, X, y, weight)
     assert_allclose(objective.full_gradient(w), torch.func.grad(total)(torch.tensor(w)), atol=1e-11)

@@ -46,6 +46,8 @@ class NetworkModel:
     #: The optimizer's class and options, and its state by parameter name.
     optimizer: str = ""
     moments: dict[str, dict[str, Any]] = field(default_factory=dict)
+    #: Whether gradients of rows that have since been removed went into ``moments``.
+    moments_remember_removed: bool = False
     solver: str = ""
     #: The names of the parameters that ``anchor`` was computed for.
     trainable: tuple[str, ...] = ()
@@ -80,6 +82,9 @@ class NetworkModel:
     def check_rows(self, X: Any, owner: str, predicting: bool = False) -> tuple[Self, Table]:
         x, layout = check_rows(X, self.layout, owner, parts.takes_text(self.recipe), predicting)
         return self if self.layout else replace(self, layout=layout), x
+
+    def as_given(self, x: Table) -> Any:
+        return self.layout.records.decode(x) if self.layout and self.layout.records else x
 
     def advance(
         self, estimator: Any, problem: Problem, stage: Stage, progress: Callable[[int], Any] | None
@@ -132,11 +137,15 @@ class NetworkModel:
         return output_of(self.outputs, targets) if isinstance(targets, Labels) else None
 
     def objective(
-        self, problem: Problem, rng: np.random.Generator, **extra: Any
+        self,
+        problem: Problem,
+        rng: np.random.Generator,
+        kind: type[NetworkObjective] = NetworkObjective,
+        **extra: Any,
     ) -> NetworkObjective:
         rows, tally, targets, class_weight = problem
         extra |= {"net": self.net, "output_of": self.output_numbers(targets), "rng": rng}
-        return NetworkObjective(rows, tally, class_weight, self.alpha, **extra)
+        return kind(rows, tally, class_weight, self.alpha, **extra)
 
 
 def linear_net(coef: Array, intercept: Array, classify: bool) -> Net:

@@ -48,6 +48,13 @@ class Recipe(NamedTuple):
         pairs = ((value, other.arguments[key]) for key, value in self.arguments.items())
         return all(ours is theirs or (ours == theirs) is True for ours, theirs in pairs)
 
+    def check_unchanged(self, module: Recipe) -> None:
+        if not self.matches(module):
+            raise ValueError(
+                "module or a module__* parameter has changed since training began, and the weights "
+                "cannot carry over. Set it back, or call fit to start afresh."
+            )
+
     def check_arguments(self, name: str, maker: Any) -> None:
         try:
             inspect.signature(maker).bind_partial(**self.arguments)
@@ -78,6 +85,10 @@ def make_module(recipe: Recipe) -> nn.Module:
         raise ValueError(f"module must give a torch.nn.Module, got {type(module).__name__}.")
     # A factory may hand out a module, or parts of one, that its owner still uses.
     return _tensors.copy_module(module)
+
+
+def trainable(module: nn.Module) -> tuple[str, ...]:
+    return tuple(name for name, p in module.named_parameters() if p.requires_grad)
 
 
 def hint(module: nn.Module, name: str) -> Any:

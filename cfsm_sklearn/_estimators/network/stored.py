@@ -34,7 +34,7 @@ def to_plain(model: NetworkModel) -> Plain:
     }
     tensors = {
         "weights": dict(module.state_dict()),
-        "moments": model.moments,
+        "moments": {} if model.moments_remember_removed else model.moments,
         "anchor": anchor._asdict() if anchor and not anchor.remembers_removed else None,
     }
     return {

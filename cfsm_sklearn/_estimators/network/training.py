@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -15,20 +14,24 @@ from skorch.history import History
 from torch import nn
 
 from cfsm_sklearn import _tensors
-from cfsm_sklearn._estimators.network import parts
+from cfsm_sklearn._estimators.network import parts, start
 from cfsm_sklearn._estimators.network.outputs import assigned, mixing
 from cfsm_sklearn._estimators.network.parts import Recipe
+from cfsm_sklearn._estimators.network.rewind import rewind
 from cfsm_sklearn._estimators.state import Problem, Report
 from cfsm_sklearn._estimators.targets import Labels
 from cfsm_sklearn._objectives.base import row_weights
 from cfsm_sklearn._objectives.linear.design import Design
 from cfsm_sklearn._objectives.linear.objective import safe_lr
 from cfsm_sklearn._objectives.network.hooks import Hooks, check_callbacks
-from cfsm_sklearn._objectives.network.net import Net, ending_of
+from cfsm_sklearn._objectives.network.net import Net
+from cfsm_sklearn._objectives.network.objective import NetworkObjective
 from cfsm_sklearn._objectives.network.resident import mirror
+from cfsm_sklearn._objectives.network.scrubbing import ScrubObjective
+from cfsm_sklearn._rows import Batch
 from cfsm_sklearn._solvers import paper, replay
 from cfsm_sklearn._solvers.base import Solver, Stage
-from cfsm_sklearn.modules import Linear
+from cfsm_sklearn._solvers.scrub import scrub
 from cfsm_sklearn.modules._base import SelfSizing
 
 if TYPE_CHECKING:
@@ -51,78 +54,44 @@ def advance(
     progress: Callable[[int], Any] | None,
 ) -> tuple[NetworkModel, Report]:
     _check(model, estimator, stage)
-    device = _device(estimator.device, continuing=estimator.__sklearn_is_fitted__())
+    device = start.device_of(estimator)
     # Apart from the solver's generator, so that it draws the rows that the linear path would.
     rng = np.random.default_rng([stage.seed, stage.number, 1])
     with _tensors.seeded(int(rng.integers(2**62)), device), torch.enable_grad():
         if model.net is None:
-            model = _started(model, estimator, problem, stage.seed, device)
+            criterion = Recipe.of(estimator, "criterion")
+            model = start.started(model, *start.first_rows(problem), criterion, stage.seed, device)
         module = _tensors.copy_module(model.net.module_).eval()
         model = _for_classes(model, module, problem)
         model = _for_parameters(model, module, estimator, problem, device)
+        if scrubbed := _to_scrub(model, estimator, stage):
+            model = replace(model, moments={}, moments_remember_removed=False, anchor=None)
+            rewind(model, problem, scrubbed)
+        elif stage.removes:
+            model = replace(model, moments_remember_removed=True)
         if model.has_nothing_to_learn:
             return replace(model, anchor=None), Report()
-        return _trained(model, estimator, problem, stage, rng, progress)
+        return _trained(model, estimator, problem, stage, rng, progress, scrubbed is not None)
+
+
+def _to_scrub(model: NetworkModel, estimator: Any, stage: Stage) -> Batch | None:
+    """The rows that ``partial_unfit`` removed, if they are to be scrubbed."""
+    by_default = estimator.forget == "auto" and model.solver == "auto"
+    if (
+        stage.change is None
+        or stage.change.added
+        or not (by_default or estimator.forget == "scrub")
+    ):
+        return None
+    return stage.change.removed
 
 
 def _check(model: NetworkModel, estimator: Any, stage: Stage) -> None:
-    if not model.recipe.matches(parts.module_recipe(estimator)):
-        raise ValueError(
-            "module or a module__* parameter has changed since training began, and the weights "
-            "cannot carry over. Set it back, or call fit to start afresh."
-        )
+    model.recipe.check_unchanged(parts.module_recipe(estimator))
     check_callbacks(estimator.callbacks or [])
     added = stage.change and stage.change.added
     if added and model.layout and model.layout.pixels == "bytes" and added.x.dtype != np.uint8:
         raise ValueError(f"The images held are uint8, and these are {added.x.dtype}.")
-
-
-def _device(device: Any, continuing: bool) -> torch.device:
-    if continuing and str(device).startswith("cuda") and not torch.cuda.is_available():
-        message = f"device is {device!r}, but there is no CUDA here: using the CPU."
-        warnings.warn(message, stacklevel=7)
-        return torch.device("cpu")
-    return _tensors.resolve_device(device)
-
-
-def _started(
-    model: NetworkModel, estimator: Any, problem: Problem, seed: int, device: torch.device
-) -> NetworkModel:
-    """With a new module, tried on the first rows."""
-    classify, records = isinstance(problem.targets, Labels), model.layout and model.layout.records
-    first, cpu = problem.rows.take(np.arange(min(problem.rows.size, 4))), torch.device("cpu")
-    n_targets = 0 if classify else first.y.shape[1]
-    with _tensors.seeded(seed, cpu):
-        module = parts.make_module(model.recipe)
-        resizes = isinstance(module, SelfSizing) and module.blueprint is None
-        if isinstance(module, SelfSizing) and resizes:
-            x = records.decode(first.x) if records else first.x
-            module.start(_tensors.to_input(x, cpu, None), n_targets or 1)
-            if n_targets and not isinstance(module, Linear) and problem.tally.weight[0]:
-                module.head.bias.data[:] = torch.from_numpy(problem.tally.target_mean)
-        if not _trainable(module):
-            raise ValueError("The module has no parameter to train.")
-        _tensors.check_batch_independent(module)
-        net = parts.make_net(module.eval(), classify, device, Recipe.of(estimator, "criterion"))
-        net.records_ = records
-        output = _tried(net, net.to_input(first.x))
-    width = output.shape[1]
-    if not classify and width != n_targets:
-        raise ValueError(f"The module has {width} outputs, but y has {n_targets} targets a row.")
-    if classify:
-        net.ending_ = ending_of(output)
-    outputs = () if resizes or not classify else (None,) * max(width, 2)
-    return replace(model, net=net, seed=seed, resizes=resizes, outputs=outputs)
-
-
-def _tried(net: Net, x: Any) -> torch.Tensor:
-    try:
-        return net.output(x)
-    except RuntimeError as error:
-        if isinstance(x, torch.Tensor):
-            hint = "" if x.is_floating_point() else " Integers are passed on unchanged."
-            error.add_note(f"The module was given {x.dtype} of shape {tuple(x.shape)}.{hint}")
-        raise
 
 
 def _for_classes(model: NetworkModel, module: nn.Module, problem: Problem) -> NetworkModel:
@@ -209,6 +178,7 @@ def _trained(
     stage: Stage,
     rng: np.random.Generator,
     progress: Callable[[int], Any] | None,
+    scrubs: bool,
 ) -> tuple[NetworkModel, Report]:
     net, module, dataset = model.net, model.net.module_.train(), None
     if estimator.callbacks:
@@ -221,6 +191,7 @@ def _trained(
     objective = model.objective(
         problem,
         rng,
+        ScrubObjective if scrubs else NetworkObjective,
         hooks=hooks,
         augment=estimator.augment,
         resident=model.resident,
@@ -232,22 +203,19 @@ def _trained(
     # A partial call is one epoch. It begins here, so that a callback can freeze parameters before
     # the anchor is trusted. ``fit`` runs its own epochs.
     for _ in objective.epochs(1) if stage.change else [None]:
-        anchor = model.anchor if model.trainable == _trainable(module) else None
+        anchor = model.anchor if model.trainable == parts.trainable(module) else None
         if anchor and len(anchor.point) != len(objective.current):
             anchor = None
-        outcome = SOLVERS[model.solver](objective, objective.current, anchor, stage)
+        solver = scrub if scrubs else SOLVERS[model.solver]
+        outcome = solver(objective, objective.current, anchor, stage)
         moved, anchor = outcome.anchor_moved, outcome.state
     objective.check_finite()
     hooks.train_hook("on_train_end")
     module.eval().zero_grad()
     state = net.optimizer_.state
     moments = {name: state[p] for name, p in module.named_parameters() if p in state}
-    model = replace(model, moments=moments, anchor=anchor, trainable=_trainable(module))
+    model = replace(model, moments=moments, anchor=anchor, trainable=parts.trainable(module))
     return model, Report(objective.n_evals, moved)
-
-
-def _trainable(module: nn.Module) -> tuple[str, ...]:
-    return tuple(name for name, p in module.named_parameters() if p.requires_grad)
 
 
 def _load_moments(net: Net, moments: dict[str, dict[str, Any]]) -> None:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from scipy import sparse
 from torch import Tensor
 
 from cfsm_sklearn import _tensors
@@ -194,7 +193,10 @@ class NetworkObjective(Objective):
             scores = self.net.infer(prepared.x)
         losses = row_losses(self.net.criterion_, scores, prepared.target)
         self.count(len(losses))
-        return losses @ prepared.weight.to(losses.dtype), scores
+        return self._weighted_sum(losses, scores, prepared), scores
+
+    def _weighted_sum(self, losses: Tensor, scores: Tensor, prepared: Prepared) -> Tensor:
+        return losses @ prepared.weight.to(losses.dtype)
 
     def _gradient(
         self, w: Tensor, prepared: Prepared, stepping: bool = False, mixed: bool = False
@@ -233,8 +235,7 @@ class NetworkObjective(Objective):
 
     def _with_company(self, batch: Batch) -> Batch:
         held = self.rows.take(self.rng.integers(self.rows.size, size=3 * batch.size))
-        pairs = zip(batch, held._replace(weight=0 * held.weight), strict=True)
-        return Batch(*map(_stacked, pairs))
+        return batch.joined(held._replace(weight=0 * held.weight))
 
     @staticmethod
     def _split(ranks: Array, size: int) -> list[Array]:
@@ -272,9 +273,3 @@ class NetworkObjective(Objective):
         yield
         for layer in layers:
             setattr(layer, switch, True)
-
-
-def _stacked(pair: tuple[Any, Any]) -> Any:
-    if any(map(sparse.issparse, pair)):
-        return sparse.vstack([sparse.csr_array(part) for part in pair], "csr")
-    return np.concatenate(pair)

@@ -1,0 +1,117 @@
+"""scikit-learn's protocol, for an estimator with ``module__*`` parameters and one state."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
+
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import NotFittedError
+from sklearn.utils import Tags
+
+from cfsm_sklearn._estimators import stored
+from cfsm_sklearn._estimators.params import Rule, check_params
+from cfsm_sklearn._estimators.state import Model
+from cfsm_sklearn._typing import Array, Plain
+
+
+class HasModel(Protocol):
+    @property
+    def model(self) -> Model: ...
+
+
+State = TypeVar("State", bound=HasModel)
+
+
+class Estimator(BaseEstimator, Generic[State]):
+    """Holds its whole fitted state in ``_state``. Assigning that commits a call."""
+
+    _rules: ClassVar[Mapping[str, Rule]]
+    _prefixes: ClassVar[tuple[str, ...]] = ("module__", "criterion__", "optimizer__")
+    _state: State | None = None
+    _torch_params: dict[str, Any]
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        # No parameter is an estimator, though torchvision's transforms have a get_params too.
+        return {**super().get_params(deep=False), **self._torch_params}
+
+    def set_params(self, **params: Any) -> Self:
+        special = {key: params.pop(key) for key in list(params) if key.startswith(self._prefixes)}
+        super().set_params(**params)
+        self._torch_params = {**self._torch_params, **special}
+        return self
+
+    @property
+    def n_features_in_(self) -> int:
+        features = self._fitted().model.features
+        if features is None:
+            raise AttributeError("n_features_in_ is defined only for rows of numbers.")
+        return features.width
+
+    @property
+    def feature_names_in_(self) -> Array:
+        features = self._fitted().model.features
+        if features is None or features.names is None:
+            raise AttributeError("feature_names_in_ is defined only if X had string column names.")
+        return features.names.copy()
+
+    def __sklearn_clone__(self) -> Self:
+        # These two are never changed, so clones share them. scikit-learn would copy a module
+        # instance, however large, and mistake a transform for an estimator.
+        shared = {name: vars(self)[name] for name in ("module", "augment") if name in vars(self)}
+        stand_in = object.__new__(type(self))
+        stand_in.__dict__ = {**vars(self), **dict.fromkeys(shared)}
+        twin: Self = BaseEstimator.__sklearn_clone__(stand_in)
+        return twin.set_params(**shared)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return self._state is not None
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def __getstate__(self) -> dict[str, Any]:
+        attributes = dict(super().__getstate__())
+        state = attributes.pop("_state", None)
+        plain = None if state is None else self._to_plain(state)
+        attributes |= {"_format": stored.FORMAT, "_state": plain}
+        if self._is_tuned_linear:
+            return attributes
+        from cfsm_sklearn._estimators.network.stored import on_cpu
+
+        return on_cpu(attributes)
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        attributes = dict(attributes)
+        stored.check_format(attributes.pop("_format"))
+        plain = attributes.pop("_state")
+        super().__setstate__(attributes)
+        if plain is not None:
+            self._state = self._from_plain(plain)
+
+    @property
+    def _is_tuned_linear(self) -> bool:
+        return False
+
+    def _to_plain(self, state: State) -> Plain:
+        raise NotImplementedError
+
+    def _from_plain(self, plain: Plain) -> State:
+        raise NotImplementedError
+
+    def _check_params(self) -> None:
+        check_params(self, self._rules)
+        for name in self._torch_params:
+            if not name.startswith(self._prefixes):
+                raise ValueError(f"{type(self).__name__} has no parameter {name!r}.")
+
+    def _fitted(self) -> State:
+        state = self._state
+        if state is None:
+            raise NotFittedError(
+                f"This {type(self).__name__} instance is not fitted yet, or holds no rows any "
+                "more. Call 'fit' or 'partial_fit' first."
+            )
+        return state

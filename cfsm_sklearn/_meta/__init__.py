@@ -1,0 +1,1 @@
+"""Online meta-learning. Only ``learner`` and ``rounds`` import torch."""

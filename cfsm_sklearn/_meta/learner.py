@@ -1,0 +1,134 @@
+"""The adaptation to one task, and the gradient of its query loss through that adaptation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, func, nn
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from cfsm_sklearn import _tensors
+from cfsm_sklearn._meta.state import Adaptation
+from cfsm_sklearn._meta.tasks import Examples
+from cfsm_sklearn._objectives.network.losses import row_losses
+from cfsm_sklearn._objectives.network.net import Net
+
+Weights = dict[str, Tensor]
+#: Batch norm uses the batch's own statistics, does that and notes them, or uses those noted.
+Mode = Literal["own", "note", "noted"]
+
+
+class Tensors(NamedTuple):
+    x: Any
+    y: Tensor
+
+
+class Learner(nn.Module):
+    """A net as a function of its weights. Batch norm's statistics are those of the support rows."""
+
+    def __init__(self, net: Net, adaptation: Adaptation) -> None:
+        super().__init__()
+        self.net, self.module, self.adaptation = net, net.module_, adaptation
+        self.weights = {name: p for name, p in self.named_parameters() if p.requires_grad}
+        #: The mean and variance of each batch norm layer's input, on the latest support rows.
+        self.noted: dict[Any, tuple[Tensor, Tensor]] = {}
+
+    def tensors(self, rows: Examples) -> Tensors:
+        y = rows.y if rows.y.ndim == 2 else rows.y.astype("int64")
+        dtype = _tensors.float_dtype(self.module)
+        return Tensors(self.net.to_input(rows.x), _tensors.to_device(y, self.net.device, dtype))
+
+    def forward(self, x: Any, outputs: list[int] | None, mode: Mode) -> Tensor:
+        with self._normalising(mode):
+            scores = self.net.infer(x)
+        return scores if outputs is None else scores[:, outputs]
+
+    def adapted(self, support: Tensors, outputs: list[int] | None, detach: bool) -> Weights:
+        """The paper's ``U``. With ``detach``, no gradient flows through the steps' directions."""
+
+        def loss(weights: Weights) -> Tensor:
+            scores = func.functional_call(self, weights, (support.x, outputs, "own"))
+            return row_losses(self.net.criterion_, scores, support.y).mean()
+
+        weights: Weights = dict(self.weights)
+        for _ in range(self.adaptation.n_steps):
+            with torch.set_grad_enabled(not detach), self._twice_differentiable():
+                gradient = func.grad(loss)(weights)
+            weights = {k: w - self.adaptation.lr * gradient[k] for k, w in weights.items()}
+        return weights
+
+    def note_statistics(self, weights: Weights, support: Tensors) -> None:
+        self.noted = {}
+        if _tensors.batch_norms(self.module):
+            func.functional_call(self, weights, (support.x, None, "note"))
+
+    def meta_gradient(
+        self,
+        support: Examples,
+        query: Examples,
+        outputs: list[int] | None,
+        first_order: bool,
+        query_statistics: bool,
+    ) -> tuple[tuple[Tensor, ...], Tensor, Tensor]:
+        """The gradient of the paper's ``l_t``, its value, and the query rows' scores."""
+        inner, outer = self.tensors(support), self.tensors(query)
+        weights = self.adapted(inner, outputs, first_order)
+        if not query_statistics:
+            self.note_statistics(weights, inner)
+        mode = "note" if query_statistics else "noted"
+        scores = func.functional_call(self, weights, (outer.x, outputs, mode))
+        loss = row_losses(self.net.criterion_, scores, outer.y).mean()
+        gradient = torch.autograd.grad(loss, list(self.weights.values()), materialize_grads=True)
+        return gradient, loss.detach(), scores.detach()
+
+    @torch.no_grad()
+    def keep_statistics(self, share: float) -> None:
+        """Move the running statistics this share of the way to those noted."""
+        for layer, (mean, variance) in self.noted.items():
+            layer.running_mean.lerp_(mean, share)
+            layer.running_var.lerp_(variance, share)
+
+    @contextmanager
+    def _normalising(self, mode: Mode) -> Iterator[None]:
+        layers = _tensors.batch_norms(self.module)
+        for layer in layers:
+            layer.forward = partial(self._normalise, layer, mode)  # type: ignore[method-assign]
+        yield
+        for layer in layers:
+            del layer.forward
+
+    def _normalise(self, layer: Any, mode: Mode, x: Tensor) -> Tensor:
+        # One value a channel has no statistics of its own.
+        if mode != "noted" and x.numel() > x.shape[1]:
+            if mode == "own":
+                return functional.batch_norm(
+                    x, None, None, layer.weight, layer.bias, training=True, eps=layer.eps
+                )
+            axes = [0, *range(2, x.ndim)]
+            centre = x.mean(axes, keepdim=True)
+            self.noted[layer] = centre.flatten(), (x - centre).square().mean(axes)
+        running = layer.running_mean, layer.running_var
+        mean, variance = running if mode == "own" else self.noted.get(layer, running)
+        scale = torch.rsqrt(variance + layer.eps) * (1 if layer.weight is None else layer.weight)
+        shift = (0 if layer.bias is None else layer.bias) - mean * scale
+        shape = (-1, *[1] * (x.ndim - 2))
+        return torch.addcmul(shift.view(shape), x, scale.view(shape))
+
+    @contextmanager
+    def _twice_differentiable(self) -> Iterator[None]:
+        """The fused kernels for attention and for cuDNN's recurrent layers are not."""
+        cudnn, recurrent = (
+            torch.backends.cudnn,
+            any(isinstance(m, nn.RNNBase) for m in self.modules()),
+        )
+        enabled, cudnn.enabled = cudnn.enabled, cudnn.enabled and not recurrent
+        try:
+            with sdpa_kernel(SDPBackend.MATH):
+                yield
+        finally:
+            cudnn.enabled = enabled

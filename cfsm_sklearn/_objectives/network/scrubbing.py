@@ -1,0 +1,73 @@
+"""The objective of a scrub, in which removed rows take part with negative weights."""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cfsm_sklearn import _tensors
+from cfsm_sklearn._objectives.network.losses import row_losses
+from cfsm_sklearn._objectives.network.objective import NetworkObjective, Prepared
+from cfsm_sklearn._rows import Batch
+from cfsm_sklearn._typing import Array
+
+STATISTICS_BATCH = 128
+
+
+class ScrubObjective(NetworkObjective):
+    """A removed row is climbed only up to the loss of a model that knows nothing."""
+
+    def can_climb(self, removed: Batch) -> Array:
+        """Rows of a class that has left have no output to be wrong about."""
+        weighs = self.weights(removed) > 0
+        return (
+            weighs if removed.y.ndim == 2 else weighs & (self.tally.weighted_count[removed.y] > 0)
+        )
+
+    def misfits(self, batch_size: int) -> Array:
+        """From 0 to 1, for the first rows of each batch since this was last asked."""
+        losses = _tensors.to_numpy(torch.cat([part[:batch_size] for part in self._relative]))
+        self._relative.clear()
+        return 1 - np.exp(-math.log(10) * np.nan_to_num(losses, nan=1).clip(0, 10))
+
+    @property
+    def has_statistics(self) -> bool:
+        return bool(self._norms)
+
+    @torch.no_grad()
+    def recount_statistics(self, ranks: Array) -> None:
+        """Replace batch norm's running statistics by those of these rows."""
+        if len(ranks) < 2:
+            return
+        module, momenta = self.net.module_.eval(), [layer.momentum for layer in self._norms]
+        for layer in self._norms:
+            layer.train().momentum = None
+            layer.reset_running_stats()
+        for part in self._split(ranks, STATISTICS_BATCH):
+            self.net.infer(self._prepare(self.rows.take(part)).x)
+        self.count(len(ranks))
+        for layer, momentum in zip(self._norms, momenta, strict=True):
+            layer.momentum = momentum
+        module.train()
+
+    def _weighted_sum(self, losses: Tensor, scores: Tensor, prepared: Prepared) -> Tensor:
+        blank = torch.zeros_like(scores)
+        if self.output_of is None:
+            blank += self._target_mean
+        ceiling = row_losses(self.net.criterion_, blank, prepared.target).mean()
+        self._relative.append(losses.detach() / ceiling)
+        capped = torch.where(prepared.weight < 0, losses.clamp(max=ceiling), losses)
+        return super()._weighted_sum(capped, scores, prepared)
+
+    @cached_property
+    def _relative(self) -> list[Tensor]:
+        """Each batch's losses, as shares of the ceiling."""
+        return []
+
+    @cached_property
+    def _target_mean(self) -> Tensor:
+        return _tensors.to_device(self.tally.target_mean, self.net.device, self._dtype)

@@ -1,0 +1,87 @@
+"""``forget="scrub"``: climb the removed rows' loss while descending the others', then repair.
+
+``docs/deletion.md`` gives the reasons for its choices.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from cfsm_sklearn._rows import Batch
+from cfsm_sklearn._solvers.base import Outcome, Stage
+from cfsm_sklearn._solvers.replay import BATCH_SIZE
+from cfsm_sklearn._solvers.schedules import step_sizes
+from cfsm_sklearn._typing import Array, Vector
+
+MIN_STEPS = 20
+#: The share of the steps that climb, and the most that the climb weighs against the descent.
+CLIMBING, MAX_ASCENT = 0.35, 0.5
+#: A scrub of this many steps would use the whole step size. A short one has no time to recover.
+LONG = 1200
+#: The shares of the steps over which the step size rises from 0, and falls back to it.
+WARM_UP, COOL_DOWN = 0.05, 0.2
+#: Rows that batch norm's statistics are counted afresh from.
+STATISTICS_ROWS = 512
+#: A row that is fitted is drawn about this often, as a share of one that is not.
+EASY = 0.1
+
+
+def scrub(objective: Any, w: Vector, state: object, stage: Stage) -> Outcome:
+    """Removing a tenth of the rows costs a tenth of retraining, and so on down to ``MIN_STEPS``."""
+    assert stage.change is not None
+    assert stage.change.removed is not None
+    settings, size, removed = stage.settings, objective.rows.size, stage.change.removed
+    weight = float(objective.weights(removed).sum())
+    share = weight / (weight + objective.total_weight)
+    batch_size = settings.batch_size or BATCH_SIZE
+    climbed = removed.select(np.flatnonzero(objective.can_climb(removed)))
+    n_climbed = max(batch_size // 4, 1) if climbed.size else 0
+    n_statistics = min(STATISTICS_ROWS, size) if objective.has_statistics else 0
+    work = share * size * (settings.max_epochs or objective.default_epochs) - n_statistics
+    count = max(int(work / (batch_size + CLIMBING * n_climbed)), MIN_STEPS)
+    scale = min(math.sqrt(count / LONG), (1 + share) / 2) if climbed.size else 1
+    ascent = min(2 * math.sqrt(share), MAX_ASCENT) * (1 - share)
+    ascent /= objective.weights(climbed).mean() * n_climbed if climbed.size else 1
+
+    lrs = step_sizes(settings, count, lambda: objective.default_lr(batch_size))
+    batches = _neediest(objective, min(batch_size, size), stage.rng)
+    for step, (lr, batch) in enumerate(zip(lrs, batches, strict=False)):
+        if objective.stopped:
+            break
+        if climbed.size and step < int(CLIMBING * count):
+            some = climbed.select(stage.rng.integers(climbed.size, size=n_climbed))
+            batch = batch.joined(some._replace(weight=-ascent * some.weight))
+        gradient = objective.gradient(w, batch)
+        gradient += objective.penalty_gradient(w)
+        ramp = min((step + 1) / (WARM_UP * count), (count - step) / (COOL_DOWN * count), 1)
+        w = objective.step(w, gradient, lr * scale * ramp)
+    objective.recount_statistics(stage.rng.choice(size, n_statistics, replace=False))
+    return Outcome(w, None)
+
+
+def _neediest(objective: Any, batch_size: int, rng: np.random.Generator) -> Iterator[Batch]:
+    """Every row once, and then mostly those that need repair. A batch's weights sum to about 1."""
+    size = objective.rows.size
+    need, ranks, chance = np.ones(size), rng.permutation(size), np.full(size, 1 / size)
+    while True:
+        ranks = ranks[: len(ranks) // batch_size * batch_size]
+        for some in ranks.reshape(-1, batch_size):
+            batch = objective.rows.take(some)
+            # Undoing only part of the sampling's bias repairs the hard rows sooner.
+            factor = np.sqrt(size / chance[some]) / (batch_size * objective.total_weight)
+            yield batch._replace(weight=factor * batch.weight)
+        need[ranks] = objective.misfits(batch_size)
+        chance = (need + EASY) / (need + EASY).sum()
+        ranks = _spread(chance, max(size // 2, batch_size), rng)
+
+
+def _spread(chance: Array, count: int, rng: np.random.Generator) -> Array:
+    """Systematic sampling: each row comes as nearly as it can ``count * chance`` times."""
+    order = rng.permutation(len(chance))
+    marks = (np.arange(count) + rng.random()) / count
+    places = np.searchsorted(np.cumsum(chance[order]), marks)
+    return rng.permutation(order[np.minimum(places, len(order) - 1)])

@@ -1,0 +1,173 @@
+"""``audit_removal``."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn.base import is_classifier
+from sklearn.metrics import roc_auc_score
+
+from cfsm_sklearn._estimators.base import CSVRGEstimator
+from cfsm_sklearn._estimators.inputs import check_length, has_no_rows
+from cfsm_sklearn._estimators.targets import Labels, Targets
+from cfsm_sklearn._pipeline.pipeline import IncrementalPipeline
+from cfsm_sklearn._typing import Array
+from cfsm_sklearn.forgetting._report import REFERENCE, SECOND_SEED, Line, RemovalAudit
+
+#: A gap of this many points passes, however well the two retrained models agree.
+MIN_TOLERANCE = 1.0
+
+
+class Outcome(NamedTuple):
+    """One model on some rows. Each field has one entry a row."""
+
+    predicted: Array
+    #: Their mean is the accuracy, or R².
+    score: Array
+    loss: Array
+
+
+def audit_removal(
+    estimator: Any, X_removed: Any, y_removed: Any, X_test: Any, y_test: Any, *, before: Any = None
+) -> RemovalAudit:
+    """Compare a model, after a removal, with one that is retrained on the rows it holds.
+
+    It retrains twice: with the estimator's own ``random_state``, and with another seed to show what
+    chance alone does. Nothing is changed. A pass is evidence and not proof, and with only a few
+    removed rows it is weak evidence.
+
+    Parameters
+    ----------
+    estimator : CSVRGClassifier, CSVRGRegressor or IncrementalPipeline
+        After ``partial_unfit``, and with its rows.
+    X_removed, y_removed
+        The rows that were removed.
+    X_test, y_test
+        Rows from the same source that it never trained on.
+    before : estimator, optional
+        The model before the removal, such as a ``without_data()`` copy.
+
+    Returns
+    -------
+    audit
+        It prints as a table, and has ``to_frame()``, ``plot()`` and these attributes, in points:
+
+        - ``mean_gap``: the mean absolute difference from the retrained model, over the scores on
+          the removed, kept and test rows, and the membership AUC.
+        - ``noise``: the same for the second seed.
+        - ``tolerance``: the most that chance is taken to explain.
+        - ``passed``: whether ``mean_gap`` is within it.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_digits
+    >>> from cfsm_sklearn import CSVRGClassifier
+    >>> from cfsm_sklearn.forgetting import audit_removal
+    >>> X, y = load_digits(return_X_y=True)
+    >>> model = CSVRGClassifier().fit(X[:300], y[:300]).partial_unfit(X[:100], y[:100])
+    >>> audit_removal(model, X[:100], y[:100], X[300:], y[300:]).passed
+    True
+    """
+    if not isinstance(estimator, CSVRGEstimator | IncrementalPipeline):
+        raise ValueError(
+            "estimator must be a CSVRGClassifier, a CSVRGRegressor or an IncrementalPipeline, got "
+            f"{type(estimator).__name__}."
+        )
+    holder = estimator._holder if isinstance(estimator, IncrementalPipeline) else estimator
+    seed, targets = holder._training().seed, holder._fitted().targets
+    if before is not None and not (
+        hasattr(before, "predict") and is_classifier(before) == is_classifier(estimator)
+    ):
+        raise ValueError(f"before must be a fitted estimator of the same kind, got {before!r}.")
+    sets = {
+        "removed": (X_removed, _checked(targets, y_removed, "y_removed")),
+        "kept": estimator._rows_held(),
+        "test": (X_test, _checked(targets, y_test, "y_test")),
+    }
+    # These come first, so that bad input is refused before the retraining.
+    given = {"estimator": estimator} | ({} if before is None else {"before": before})
+    outcomes = {name: _outcomes(model, sets) for name, model in given.items()}
+    outcomes[REFERENCE] = _outcomes(estimator._retrained(), sets)
+    outcomes[SECOND_SEED] = _outcomes(estimator._retrained(random_state=seed + 1), sets)
+
+    classify, reference = isinstance(targets, Labels), outcomes[REFERENCE]
+    y_removed, y_kept, y_test = (y for _, y in sets.values())
+    weight = _matching(y_removed, y_test) if classify else np.ones(len(y_test))
+    lines = {}
+    for name, (removed, kept, test) in outcomes.items():
+        values = [one.score.mean() for one in (removed, kept, test)]
+        values.append(_membership(removed.loss, test.loss, weight))
+        for ours, theirs in ((removed, reference[0]), (test, reference[2])):
+            values.append(_row_scores(theirs.predicted, ours.predicted, y_kept, classify).mean())
+        lines[name] = Line(*(100 * float(value) for value in values))
+    chance = _standard_error(reference, outcomes[SECOND_SEED])
+    noise = lines[SECOND_SEED].gap(lines[REFERENCE])
+    tolerance = max(MIN_TOLERANCE, 2 * noise, 2 * chance)
+    return RemovalAudit(lines, "accuracy" if classify else "R²", tolerance)
+
+
+def _checked(targets: Targets, y: Any, name: str) -> Array:
+    if y is None or has_no_rows(y):
+        raise ValueError(f"{name} has no rows, and an audit needs some.")
+    known, encoded = targets.learn(y)
+    return known.decode(encoded)
+
+
+def _outcomes(model: Any, sets: dict[str, tuple[Any, Array]]) -> list[Outcome]:
+    outcomes, classify = [], is_classifier(model)
+    for name, (X, y) in sets.items():
+        with warnings.catch_warnings():
+            if name == "kept":  # the store holds a frame's values without their names
+                warnings.filterwarnings("ignore", "X does not have valid feature names")
+            output = model.predict_log_proba(X) if classify else model.predict(X)
+        check_length(y, len(output), f"y_{name}")
+        if classify:
+            predicted = model.classes_[output.argmax(axis=1)]
+            own = np.where(y[:, None] == model.classes_, output, -np.inf).max(axis=1)
+            loss = np.minimum(-own, 1e300)  # a label that the model lacks has the highest loss
+        else:
+            predicted = output.reshape(y.shape)
+            loss = ((predicted - y) ** 2).reshape(len(y), -1).sum(axis=1)
+        score = _row_scores(y, predicted, sets["kept"][1], classify)
+        outcomes.append(Outcome(predicted, score, loss))
+    return outcomes
+
+
+def _row_scores(y: Array, predicted: Array, y_kept: Array, classify: bool) -> Array:
+    if classify:
+        return np.asarray(predicted == y, float)
+    # R² is not defined for one row or one value, so those borrow the kept rows' variance.
+    variance: Any = 1.0
+    for values in (y_kept, y):
+        variance = np.where(np.ptp(values, axis=0) > 0, values.var(axis=0), variance)
+    return 1 - ((predicted - y) ** 2 / variance).reshape(len(y), -1).mean(axis=1)
+
+
+def _matching(y_removed: Array, y_test: Array) -> Array:
+    """Weights that give the test rows the removed rows' classes, lest the class give it away."""
+    _, codes = np.unique(np.concatenate([y_removed, y_test]), return_inverse=True)
+    removed, test = codes[: len(y_removed)], codes[len(y_removed) :]
+    weight = np.bincount(removed, minlength=codes.max() + 1)[test] / np.bincount(test)[test]
+    return weight if weight.any() else np.ones(len(test))
+
+
+def _membership(removed: Array, test: Array, test_weight: Array) -> float:
+    """The chance that a removed row has a lower loss than a test row."""
+    member = np.arange(len(removed) + len(test)) < len(removed)
+    weight = np.concatenate([np.ones(len(removed)), test_weight])
+    return float(roc_auc_score(member, -np.concatenate([removed, test]), sample_weight=weight))
+
+
+def _standard_error(first: list[Outcome], second: list[Outcome]) -> float:
+    """Of the difference between two seeds' scores, as a mean over the four figures, in points.
+
+    Two seeds can have equal scores by luck, and still differ row by row.
+    """
+    errors = [
+        np.linalg.norm(one.score - other.score) / len(one.score)
+        for one, other in zip(first, second, strict=True)
+    ]
+    # The AUC rests on the same removed rows as the first score, and is about as uncertain.
+    return 100 * float(np.mean([*errors, errors[0]]))

@@ -1,0 +1,163 @@
+"""``certified_release``."""
+
+from __future__ import annotations
+
+import copy
+import math
+from dataclasses import replace
+from numbers import Real
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from scipy.optimize import brentq
+from scipy.special import log_ndtr
+from sklearn.base import clone
+from sklearn.utils import check_random_state
+
+from cfsm_sklearn._estimators.base import CSVRGEstimator
+from cfsm_sklearn._estimators.linear import LinearModel
+from cfsm_sklearn._estimators.params import POSITIVE, RULES, Rule, check_params
+from cfsm_sklearn._estimators.state import Fitted, Problem
+from cfsm_sklearn._estimators.targets import Labels
+from cfsm_sklearn._objectives.tally import Tally
+from cfsm_sklearn._pipeline.pipeline import IncrementalPipeline
+from cfsm_sklearn._solvers.curved.radius import within
+
+#: How near the exact optimum the coefficients, and the intercepts, are brought before the noise.
+RADII = (1e-7, 1e-4)
+_RULES = {
+    "epsilon": POSITIVE,
+    "delta": Rule(lambda v: isinstance(v, Real) and 0 < float(v) < 1, "a number in (0, 1)"),
+    "random_state": RULES["random_state"],
+}
+
+
+def certified_release(
+    estimator: Any,
+    epsilon: float,
+    delta: float,
+    random_state: int | np.random.RandomState | None = None,
+) -> Any:
+    """A copy of a linear model to publish, whose weights provably say nothing of removed rows.
+
+    It is (``epsilon``, ``delta``)-indistinguishable from the release of a model that holds the same
+    rows and never saw any others. That protects the removed rows, and not those still held.
+
+    Parameters
+    ----------
+    estimator : CSVRGClassifier, CSVRGRegressor or IncrementalPipeline
+        The linear model, with ``alpha > 0`` and its rows. It is not changed. Of a pipeline, a
+        refitted copy is released.
+    epsilon : float
+        Above 0. Smaller is stronger, and adds more noise.
+    delta : float
+        In (0, 1).
+    random_state : int or RandomState, optional
+        For tests only: whoever can guess the seed can subtract the noise. None draws fresh entropy
+        from the operating system.
+
+    Returns
+    -------
+    estimator
+        Like ``estimator.without_data()``, with only parameters, classes, feature names and noisy
+        weights. Its ``random_state`` is None.
+
+    Raises
+    ------
+    ValueError
+        For a network, or where rounding keeps the weights from being proven near the optimum.
+
+    Examples
+    --------
+    >>> from cfsm_sklearn import CSVRGRegressor
+    >>> from cfsm_sklearn.forgetting import certified_release
+    >>> model = CSVRGRegressor().fit([[0], [1], [2], [3]], [0, 2, 4, 600])
+    >>> model = model.partial_unfit([[3]], [600])
+    >>> certified_release(model, epsilon=1, delta=1e-6).coef_.round(2)
+    array([2.])
+    """
+    given = SimpleNamespace(epsilon=epsilon, delta=delta, random_state=random_state)
+    check_params(given, _RULES, "certified_release")
+    if isinstance(estimator, IncrementalPipeline):
+        _check(estimator.steps[-1][1])
+        refitted = copy.copy(estimator).refit()
+        (name, last), release = refitted.steps[-1], refitted.without_data()
+        release.steps[-1] = name, certified_release(last, epsilon, delta, random_state)
+        return release
+
+    _check(estimator)
+    problem = _recounted(estimator)
+    model = estimator._fitted().model.reshaped(estimator, problem).without_data()
+    weights = np.zeros_like(model.weights)
+    if objective := model.objective(problem):
+        unit = _unit(problem)
+        with np.errstate(over="ignore", invalid="ignore"):
+            near = within(objective, model.weights, (unit * RADII[0], unit * RADII[1]))
+        if near is None:
+            raise ValueError(
+                "Rounding error keeps the weights from being proven near the exact optimum. Scale "
+                "the features to values near 1, or raise alpha."
+            )
+        rng = np.random.default_rng() if random_state is None else check_random_state(random_state)
+        radius = unit * np.where(objective.ridge > 0, *RADII)
+        # Two releases' weights are each within one radius of the same point.
+        weights = near + 2 * radius * noise_scale(epsilon, delta) * rng.standard_normal(near.shape)
+    release = clone(estimator).set_params(random_state=None)
+    release._state = _without_history(replace(model, weights=weights), problem)
+    return release
+
+
+def noise_scale(epsilon: float, delta: float) -> float:
+    """The least noise for a sensitivity of 1: Balle and Wang's analytic Gaussian mechanism."""
+
+    def excess(log_scale: float) -> float:
+        half, shift = 0.5 / math.exp(log_scale), epsilon * math.exp(log_scale)
+        ours, theirs = log_ndtr(half - shift), epsilon + log_ndtr(-half - shift)
+        return float(-math.exp(ours) * math.expm1(min(theirs - ours, 0)) / delta - 1)
+
+    # Upwards, so that the root finder's own error is on the safe side.
+    return math.exp(brentq(excess, -60, 60, xtol=1e-12) + 1e-9)
+
+
+def _check(estimator: Any) -> None:
+    if not isinstance(estimator, CSVRGEstimator):
+        raise ValueError(
+            "estimator must be a CSVRGClassifier, a CSVRGRegressor or an IncrementalPipeline that "
+            f"ends in one, got {type(estimator).__name__}."
+        )
+    estimator._check_params()
+    state = estimator._state
+    if not estimator._is_tuned_linear or (state and not isinstance(state.model, LinearModel)):
+        raise ValueError(
+            "A network has no unique optimum, so its release cannot be certified. Use "
+            "forget='retrain' and without_data(), or a linear model on a FrozenEncoder."
+        )
+    if not estimator.alpha:
+        raise ValueError("certified_release needs alpha > 0, which makes the optimum unique.")
+
+
+def _recounted(estimator: Any) -> Problem:
+    """The rows held under today's parameters, with no running total that a removed row was in."""
+    rows, targets = estimator._training().rows, estimator._fitted().targets
+    tally = Tally.of(rows, targets.n_codes)
+    class_weight = targets.class_weights(getattr(estimator, "class_weight", None), tally)
+    return Problem(rows, tally, targets, class_weight)
+
+
+def _unit(problem: Problem) -> float:
+    """What the radii are multiples of. Being exact, it is the same for the same rows held."""
+    if isinstance(problem.targets, Labels):
+        return 1.0
+    y = problem.rows.values("y")[problem.rows.values("weight") > 0]
+    return float(np.ptp(y, axis=0).max() or np.abs(y).max() or 1)
+
+
+def _without_history(model: LinearModel, problem: Problem) -> Fitted:
+    """Class codes follow the order in which labels came and went, so they are given out anew."""
+    labels = problem.targets
+    if not isinstance(labels, Labels):
+        return Fitted(model, labels, None)
+    fresh, _ = Labels().learn([], np.array(labels.classes.tolist()))
+    active = tuple(fresh.code_of[labels.by_code[code]] for code in model.active)
+    return Fitted(replace(model, active=active), fresh, None)

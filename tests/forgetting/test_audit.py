@@ -1,0 +1,103 @@
+import copy
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import sparse
+from scipy.stats import mannwhitneyu
+from sklearn.base import clone
+from sklearn.exceptions import NotFittedError
+from sklearn.linear_model import Ridge
+from sklearn.preprocessing import OneHotEncoder
+
+from cfsm_sklearn import CSVRGClassifier, make_incremental_pipeline
+from cfsm_sklearn.forgetting import audit_removal
+from cfsm_sklearn.modules import MLP
+from tests.helpers import KINDS, make_data, make_model
+
+
+@pytest.mark.parametrize("kind", ["multiclass", "regression"])
+def test_it_flags_a_model_that_forgot_nothing_and_passes_a_retrained_one(kind):
+    X, y = make_data(kind, 900, 100)
+    model, rows = make_model(kind, module=MLP).fit(X[:400], y[:400]), (X[:100], y[:100])
+    idle = copy.deepcopy(model).set_params(forget="descend", lr=1e-12).partial_unfit(*rows)
+    audit = audit_removal(idle.set_params(lr=None), *rows, X[400:], y[400:])
+    assert not audit.passed
+    assert "Flagged" in str(audit)
+
+    model.set_params(forget="retrain").partial_unfit(*rows)
+    assert audit_removal(model, *rows, X[400:], y[400:]).mean_gap == 0
+    for seed in (1, 2, 3):  # retrained, but not with the audit's seeds
+        audit = audit_removal(model.set_params(random_state=seed), *rows, X[400:], y[400:])
+        assert audit.passed
+        assert audit.mean_gap > 0 < audit.noise
+
+
+@pytest.mark.parametrize(
+    "form", [np.asarray, sparse.csr_array, lambda X: pd.DataFrame(X).add_prefix("c")]
+)
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_figures_are_scikit_learns_and_nothing_is_changed(kind, form, recwarn):
+    X, y = make_data(kind, 200, 30)
+    sets = [(form(X[rows]), y[rows]) for rows in (slice(30), slice(30, 100), slice(100, None))]
+    before = make_model(kind).fit(form(X[:100]), y[:100])
+    model = copy.deepcopy(before).partial_unfit(*sets[0])
+    saved = pickle.dumps(model)
+    audit = audit_removal(model, *sets[0], *sets[2], before=before.without_data())
+    assert pickle.dumps(model) == saved
+    assert not recwarn
+
+    frame, fresh = audit.to_frame(), clone(model).fit(*sets[1])
+    for name, one in (("estimator", model), ("before", before), ("retrained", fresh)):
+        assert frame.loc[name][:3].tolist() == pytest.approx([100 * one.score(*s) for s in sets])
+    differences = (frame.loc["before"] - frame.loc["retrained"])[:4].abs()
+    assert frame.mean_gap["before"] == pytest.approx(differences.mean())
+    assert frame.agreement_test["before"] < frame.agreement_test["retrained"] == 100
+    if kind == "regression":
+        removed, test = ((before.predict(X) - y) ** 2 for X, y in sets[::2])
+        auc = mannwhitneyu(test, removed).statistic / (30 * 100)
+        assert frame.membership_auc["before"] == pytest.approx(100 * auc)
+
+
+def test_a_class_is_no_sign_of_membership():
+    X, y = make_data("multiclass", 4000)
+    X[y == 0] += 3  # an easy class, whose losses are all low
+    rows = np.flatnonzero(y[:2000] == 0)
+    before = make_model("multiclass").fit(X[:2000], y[:2000])
+    model = copy.deepcopy(before).partial_unfit(X[rows], y[rows])
+    frame = audit_removal(model, X[rows], y[rows], X[2000:], y[2000:], before=before).to_frame()
+    assert frame.membership_auc.tolist() == pytest.approx([50] * 4, abs=4)
+    assert frame.removed["estimator"] == 0
+
+
+def test_it_retrains_a_pipelines_transformers_too():
+    X = pd.DataFrame({"name": [f"<{i}>" for i in range(90)], "side": list("ab") * 45})
+    y = np.random.default_rng(0).choice(["$no$", "yes"], 90)
+    model = make_incremental_pipeline(OneHotEncoder(handle_unknown="ignore"), CSVRGClassifier())
+    before = model.fit(X[:60], y[:60]).without_data()
+    audit = audit_removal(
+        model.partial_unfit(X[:20], y[:20]), X[:20], y[:20], X[60:], y[60:], before=before
+    )
+    assert audit.passed
+    assert audit.to_frame().removed["before"] == 100 > audit.to_frame().removed["retrained"]
+    assert len(model[0].categories_[0]) == 60
+    assert [label.get_text() for label in audit.plot().axes[0].get_yticklabels()] == list(
+        audit.to_frame().index
+    )
+
+
+def test_bad_input_is_refused():
+    X, y = make_data("binary", 50)
+    model = make_model("binary").fit(X, y)
+    for arguments, before, error, message in [
+        ((Ridge(), X, y, X, y), None, ValueError, "estimator must be"),
+        ((clone(model), X, y, X, y), None, NotFittedError, "not fitted"),
+        ((model.without_data(), X, y, X, y), None, ValueError, "without_data"),
+        ((model, X[:0], y[:0], X, y), None, ValueError, "y_removed has no rows"),
+        ((model, X, y, X, y[1:]), None, ValueError, "y_test has 49"),
+        ((model, X, y.astype(str), X, y), None, ValueError, "Mixed label types"),
+        ((model, X, y, X, y), Ridge().fit(X, y), ValueError, "same kind"),
+    ]:
+        with pytest.raises(error, match=message):
+            audit_removal(*arguments, before=before)

@@ -1,0 +1,143 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from sklearn.datasets import load_digits
+from torch import nn
+
+from cfsm_sklearn import CSVRGClassifier, CSVRGRegressor
+from cfsm_sklearn.forgetting import audit_removal
+from cfsm_sklearn.modules import MLP, Conv4, Linear
+from tests.helpers import make_data, make_model, reloaded
+
+X, Y = load_digits(return_X_y=True)
+X = (X / 16).astype(np.float32)
+
+
+def weights(model):
+    return nn.utils.parameters_to_vector(model.module_.parameters()).detach()
+
+
+@pytest.fixture(scope="module")
+def memorised():
+    """A network that has learnt 800 rows by heart: their features are mostly noise."""
+    rng = np.random.default_rng(0)
+    noisy = np.hstack([X, 0.6 * rng.normal(size=(len(X), 200))]).astype(np.float32)
+    noisy, y = noisy[order := rng.permutation(len(X))], Y[order]
+    model = CSVRGClassifier(MLP, random_state=0).fit(noisy[:800], y[:800], sample_ids=range(800))
+    return model, noisy, y
+
+
+def test_scrub_comes_much_nearer_to_retraining_than_doing_nothing_for_a_tenth_of_its_work(
+    memorised,
+):
+    before, X, y = memorised
+    model = copy.deepcopy(before).partial_unfit(X[:80], y[:80])
+    audit = audit_removal(model, X[:80], y[:80], X[800:], y[800:], before=before)
+    assert audit.mean_gap <= audit.to_frame().mean_gap["before"] / 2
+    assert model.history_[-1]["n_grad_evals"] <= 0.1 * 30 * 720
+
+
+def test_a_hundred_small_requests_neither_wreck_the_model_nor_cost_much(memorised):
+    before, X, y = memorised
+    model = copy.deepcopy(before)
+    for row in range(100):
+        model.partial_unfit(sample_ids=[row])
+    assert model.score(X[800:], y[800:]) > before.score(X[800:], y[800:]) - 0.03
+    assert model.score(X[:100], y[:100]) < before.score(X[:100], y[:100]) - 0.03
+    assert model.n_grad_evals_ - before.n_grad_evals_ < 4 * before.n_grad_evals_
+
+
+def test_scrub_removes_a_backdoor():
+    poisoned, y = X[:1000].copy(), Y[:1000].copy()
+    poisoned[:50, [0, 7]], y[:50] = 1, 0
+    triggered = X[1000:][Y[1000:] != 0]
+    triggered[:, [0, 7]] = 1
+    model = CSVRGClassifier(MLP, random_state=0).fit(poisoned, y)
+    assert np.mean(model.predict(triggered) == 0) > 0.9
+    assert np.mean(model.partial_unfit(poisoned[:50], y[:50]).predict(triggered) == 0) < 0.05
+    assert model.score(X[1000:], Y[1000:]) > 0.9
+
+
+def test_scrub_undoes_wrong_targets_in_a_regressor():
+    X, y = make_data("regression", 400)
+    X[:40] += 4
+    model = CSVRGRegressor(MLP, random_state=0).fit(X, np.where(np.arange(400) < 40, -15, y))
+    assert model.predict(X[:40]).mean() < -10
+    assert model.partial_unfit(X[:40], np.full(40, -15.0)).predict(X[:40]).mean() > -7
+
+
+@pytest.mark.parametrize("solver", ["auto", "csvrg-pl", "sgd"])
+def test_statistics_optimizer_state_and_anchor_forget(solver):
+    def network():
+        return nn.Sequential(nn.BatchNorm1d(5, momentum=0.01), nn.Linear(5, 2))
+
+    X, y = make_data("binary", 101)
+    X[0] = 1e4
+    model = CSVRGClassifier(network, solver=solver, optimizer=torch.optim.Adam, forget="scrub")
+    model.set_params(random_state=0).fit(X, y)
+    assert model.module_[0].running_mean.min() > 5
+    model.partial_unfit(X[:1], y[:1])
+    np.testing.assert_allclose(model.module_[0].running_mean, X[1:].mean(axis=0), atol=1e-5)
+    assert model.module_[0].momentum == 0.01
+    state = model._state.model
+    assert state.anchor is None
+    assert {int(one["step"]) for one in state.moments.values()} == {20}
+    assert model.partial_fit(X[1:5], y[1:5]).n_samples_ == 104
+
+
+@pytest.mark.parametrize(
+    ("params", "mode"),
+    [({}, "scrub"), ({"solver": "sgd"}, "descend"), ({"module": Linear}, "descend")],
+)
+def test_what_auto_means(params, mode):
+    X, y = make_data("multiclass", 60)
+    model = make_model("multiclass", **{"module": MLP, "max_epochs": 2, **params}).fit(X, y)
+    found = {
+        forget: weights(copy.deepcopy(model).set_params(forget=forget).partial_unfit(X[:5], y[:5]))
+        for forget in ("auto", "scrub", "descend")
+    }
+    assert [name for name, w in found.items() if torch.equal(w, found["auto"])] == ["auto", mode]
+
+
+def test_rows_that_leave_through_the_window_are_not_scrubbed():
+    X, y = make_data("binary", 60)
+    models = [
+        make_model("binary", module=MLP, max_epochs=2, max_samples=50, forget=forget)
+        .fit(X[:50], y[:50])
+        .partial_fit(X[50:], y[50:])
+        for forget in ("scrub", "descend", "retrain")
+    ]
+    assert all(torch.equal(weights(models[0]), weights(model)) for model in models)
+
+
+def test_with_one_class_left_the_weights_are_those_of_retraining():
+    images, y = X[:40].reshape(-1, 8, 8), np.arange(40) % 2
+    model = CSVRGClassifier(Conv4, module__width=2, max_epochs=3, random_state=0)
+    fresh = copy.deepcopy(model).fit(images[::2], y[::2])
+    model.fit(images, y).partial_unfit(images[1::2], y[1::2])
+    torch.testing.assert_close(model.module_.state_dict(), fresh.module_.state_dict())
+
+
+def test_a_pretrained_module_is_not_shrunk_and_its_frozen_part_stays():
+    module = nn.Sequential(nn.Linear(5, 4), nn.Linear(4, 3))
+    module[0].requires_grad_(False)
+    X, y = make_data("multiclass", 50)
+    model = CSVRGClassifier(module, lr=1e-9, max_epochs=1).fit(X, y).partial_unfit(X[:25], y[:25])
+    assert torch.equal(model.module_[0].weight, module[0].weight)
+    torch.testing.assert_close(model.module_[1].weight, module[1].weight)
+
+
+@pytest.mark.parametrize("rows", [[0], [0, 1, 2], list(range(1, 12))])
+@pytest.mark.parametrize("kind", ["multiclass", "multioutput"])
+def test_scrub_takes_few_rows_and_rows_of_no_weight_and_a_copy_agrees(kind, rows):
+    X, y = make_data(kind, 12)
+    model = make_model(kind, module=MLP, max_epochs=2).fit(X, y, np.arange(12) % 11 > 0)
+    twin = reloaded(model).partial_unfit(X[rows], y[rows])
+    assert torch.equal(weights(model.partial_unfit(X[rows], y[rows])), weights(twin))
+
+
+def test_the_linear_model_refuses_scrub():
+    with pytest.raises(ValueError, match="for networks"):
+        CSVRGClassifier(forget="scrub").fit(X, Y)

@@ -9,7 +9,7 @@ else
 TORCH = torch==2.14.1 torchvision==0.29.1
 endif
 
-.PHONY: demo test lint bench gaps continual routine gpu-check
+.PHONY: demo test lint bench gaps continual routine forgetting meta gpu-check
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py
@@ -37,6 +37,16 @@ continual: .venv/installed
 routine: .venv/installed
 	.venv/bin/python -m benchmarks.daily $(BENCH)
 	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.endurance
+
+forgetting: .venv/installed
+	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.removal $(BENCH)
+	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.unlearning $(BENCH)
+	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.release $(BENCH)
+
+meta: .venv/installed
+	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.omniglot paper $(BENCH)
+	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.omniglot transfer $(BENCH)
+	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.sines
 
 gpu-check: .venv/installed
 	.venv/bin/python -c "import torch; assert torch.cuda.is_available(), 'gpu-check needs CUDA'"

@@ -2,9 +2,10 @@ import re
 import runpy
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from benchmarks import continual, gaps, speed
+from benchmarks import continual, gaps, omniglot, removal, sines, speed, unlearning
 
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"```python\n(.*?)```", re.S)
@@ -48,6 +49,37 @@ def test_the_continual_benchmark_keeps_to_its_budget_and_resumes(tmp_path, capsy
     counts = [runs[name][0]["n_gradients"] for name in order]
     assert counts == sorted(counts)
     assert runs["csvrg-pl"][0]["params"]["lr"] == 0.1
+
+
+def test_the_forgetting_benchmarks_give_their_tables_and_plot(tmp_path, capsys, monkeypatch):
+    removal.main(["noise", "--rows", "40", "--width", "2", "--epochs", "1"])
+    assert capsys.readouterr().out.count("| retrained |") == 3
+    tiny = unlearning.SCALES["reduced"]._replace(
+        datasets=("noise",), n_train=20, n_stages=2, batch_size=4
+    )
+    monkeypatch.setitem(unlearning.SCALES, "reduced", tiny)
+    monkeypatch.setattr(unlearning, "STEPS", (2,))
+    monkeypatch.setitem(unlearning.PAPER, "max_epochs", 1)
+    unlearning.main(["--out", str(tmp_path)])
+    assert "| sgd, T=2 | 16 |" in capsys.readouterr().out
+    assert (tmp_path / "unlearning-reduced.png").exists()
+
+
+def test_the_meta_learning_benchmarks_give_their_tables_and_plots(tmp_path, capsys):
+    images = np.random.default_rng(0).integers(256, size=(6, 20, 4, 4), dtype=np.uint8)
+    np.savez(tmp_path / "omniglot.npz", images=images, background=np.arange(6) < 3)
+    folders = ["--data", str(tmp_path), "--out", str(tmp_path)]
+    for experiment in ("paper", "transfer"):
+        omniglot.main([experiment, "--rounds", "2", "--width", "2", *folders])
+    assert "| train on everything |" in capsys.readouterr().out
+    assert "| 16 |" in sines.regret(4, tmp_path)
+    assert {path.name for path in tmp_path.glob("*.png")} == {"omniglot.png", "regret.png"}
+
+
+def test_the_meta_learning_example_beats_both_ridges():
+    errors = runpy.run_path(str(ROOT / "examples" / "one_task_a_group.py"))["errors"]
+    adapted, *others = map(np.mean, errors.values())
+    assert adapted < 0.8 * min(others)
 
 
 def test_the_daily_routine_example_learns():

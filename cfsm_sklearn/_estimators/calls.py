@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from sklearn.utils import check_random_state
@@ -29,6 +29,8 @@ from cfsm_sklearn._rows import Change, Rows
 from cfsm_sklearn._solvers.base import Settings, Stage
 from cfsm_sklearn._typing import Table
 
+AnyModel = TypeVar("AnyModel", bound=Model)
+
 
 class Result(NamedTuple):
     #: None once no row is left.
@@ -44,7 +46,7 @@ class Call(NamedTuple):
     n_missing: int = 0
 
 
-def checked(estimator: Any, model: Model, X: Any) -> tuple[Model, Table]:
+def checked(estimator: Any, model: AnyModel, X: Any) -> tuple[AnyModel, Table]:
     """``X`` fit to train on, and the model with what a first ``X`` fixes."""
     model, x = model.check_rows(X, type(estimator).__name__)
     check_magnitude(x, "X")

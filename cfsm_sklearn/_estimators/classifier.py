@@ -60,9 +60,10 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
     refresh_fraction : float, optional
         Move the anchor once the rows added or removed since it was set reach this share of the
         rows held: 0.01 for "csvrg-pl", and 0.5 for "auto", which also moves it when ``tol`` asks.
-    forget : {"auto", "descend", "retrain"}, default="auto"
-        After a removal, "descend" (and "auto") runs one stage on the remaining rows. "retrain"
-        gives the very weights of a fresh ``fit`` on them.
+    forget : {"auto", "descend", "scrub", "retrain"}, default="auto"
+        After a removal, "descend" runs one stage on the remaining rows. "scrub", for networks,
+        first undoes what the removed rows left in the weights. "retrain" gives the very weights of
+        a fresh ``fit``. "auto" scrubs a network under ``solver="auto"``, and otherwise descends.
     augment : callable, optional
         For modules: a random transform of each training batch, such as torchvision's.
     device : str or torch.device, default="auto"

@@ -113,7 +113,7 @@ class OnlineMetaEstimator(Estimator[Learnt]):
         if query is None:
             pair = _split(rows, state, state.n_rounds)
         elif isinstance(query, tuple | list) and len(query) == 2:
-            state, others, targets = self._checked(state, *query, classes, targets)
+            state, others, targets = self._checked(state, query[0], query[1], classes, targets)
             pair = rows, Examples(others.x.copy(), others.y.copy())
         else:
             raise ValueError("query must be a pair, (X_query, y_query), or None.")

@@ -98,7 +98,7 @@ class Learnt:
             plain["seed"],
             tuple(plain["output_labels"]),
             plain["declared"],
-            tuple(Seen(*map(Examples.from_plain, parts), outputs) for *parts, outputs in window),
+            tuple(Seen(Examples.from_plain(s), Examples.from_plain(q), o) for s, q, o in window),
             stored.history_from_plain(plain["history"], Round),
             Latest(task, Adaptation(*plain["adaptation"])),
         )

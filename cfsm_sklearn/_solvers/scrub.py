@@ -1,4 +1,4 @@
-"""``forget="scrub"``: climb the removed rows' loss while descending the others', then repair.
+"""``forget="scrub"``: rewind the weights, climb the removed rows' loss, and repair the rest.
 
 ``docs/deletion.md`` gives the reasons for its choices.
 """
@@ -18,10 +18,18 @@ from cfsm_sklearn._solvers.schedules import step_sizes
 from cfsm_sklearn._typing import Array, Vector
 
 MIN_STEPS = 20
+#: The batches, and the rows in each, that say which weights the kept or the removed rows use.
+PROBES = (16, 8)
+#: A weight keeps the kept rows' share in it, to this power, of its way from where it began.
+POWER = 3
+#: Rows of a class that has left cannot be climbed, so in the rewind they count this many times.
+DEPARTED = 2
 #: The share of the steps that climb, and the most that the climb weighs against the descent.
 CLIMBING, MAX_ASCENT = 0.35, 0.5
 #: A scrub of this many steps would use the whole step size. A short one has no time to recover.
 LONG = 1200
+#: Without batch norm, a step changes far less. So steps are this much longer, up to a limit.
+UNNORMALISED, MAX_SCALE = 4, 1.5
 #: The shares of the steps over which the step size rises from 0, and falls back to it.
 WARM_UP, COOL_DOWN = 0.05, 0.2
 #: Rows that batch norm's statistics are counted afresh from.
@@ -38,12 +46,16 @@ def scrub(objective: Any, w: Vector, state: object, stage: Stage) -> Outcome:
     weight = float(objective.weights(removed).sum())
     share = weight / (weight + objective.total_weight)
     batch_size = settings.batch_size or BATCH_SIZE
-    climbed = removed.select(np.flatnonzero(objective.can_climb(removed)))
+    can_climb = objective.can_climb(removed)
+    counted = removed._replace(weight=removed.weight * np.where(can_climb, 1, DEPARTED))
+    w, climbed = _rewound(objective, counted, stage.rng), removed.select(np.flatnonzero(can_climb))
     n_climbed = max(batch_size // 4, 1) if climbed.size else 0
     n_statistics = min(STATISTICS_ROWS, size) if objective.has_statistics else 0
-    work = share * size * (settings.max_epochs or objective.default_epochs) - n_statistics
+    work = share * size * (settings.max_epochs or objective.default_epochs)
+    work -= objective.n_evals + n_statistics
     count = max(int(work / (batch_size + CLIMBING * n_climbed)), MIN_STEPS)
     scale = min(math.sqrt(count / LONG), (1 + share) / 2) if climbed.size else 1
+    scale = scale if objective.has_statistics else min(UNNORMALISED * scale, MAX_SCALE)
     ascent = min(2 * math.sqrt(share), MAX_ASCENT) * (1 - share)
     ascent /= objective.weights(climbed).mean() * n_climbed if climbed.size else 1
 
@@ -61,6 +73,16 @@ def scrub(objective: Any, w: Vector, state: object, stage: Stage) -> Outcome:
         w = objective.step(w, gradient, lr * scale * ramp)
     objective.recount_statistics(stage.rng.choice(size, n_statistics, replace=False))
     return Outcome(w, None)
+
+
+def _rewound(objective: Any, removed: Batch, rng: np.random.Generator) -> Vector:
+    """Each weight goes back by about the removed rows' share in it: all the way, for a backdoor."""
+    rows = objective.rows
+    gone = objective.sensitivity(map(removed.select, rng.integers(removed.size, size=PROBES)))
+    held = objective.sensitivity(map(rows.take, rng.integers(rows.size, size=PROBES)))
+    # A weight that no probed row uses, such as a rare word's, may still serve others.
+    held += gone / math.prod(PROBES)
+    return objective.rewind((held / (held + gone * (removed.size / rows.size))) ** POWER)
 
 
 def _neediest(objective: Any, batch_size: int, rng: np.random.Generator) -> Iterator[Batch]:

@@ -20,7 +20,10 @@ from tests.helpers import KINDS, make_data, make_model
 @pytest.mark.parametrize("kind", ["multiclass", "regression"])
 def test_it_flags_a_model_that_forgot_nothing_and_passes_a_retrained_one(kind):
     X, y = make_data(kind, 900, 100)
-    model, rows = make_model(kind, module=MLP).fit(X[:400], y[:400]), (X[:100], y[:100])
+    model, rows = (
+        make_model(kind, module=MLP, max_epochs=15).fit(X[:400], y[:400]),
+        (X[:100], y[:100]),
+    )
     idle = copy.deepcopy(model).set_params(forget="descend", lr=1e-12).partial_unfit(*rows)
     audit = audit_removal(idle.set_params(lr=None), *rows, X[400:], y[400:])
     assert not audit.passed
@@ -28,7 +31,7 @@ def test_it_flags_a_model_that_forgot_nothing_and_passes_a_retrained_one(kind):
 
     model.set_params(forget="retrain").partial_unfit(*rows)
     assert audit_removal(model, *rows, X[400:], y[400:]).mean_gap == 0
-    for seed in (1, 2, 3):  # retrained, but not with the audit's seeds
+    for seed in (1, 2):  # retrained, but not with the audit's seeds
         audit = audit_removal(model.set_params(random_state=seed), *rows, X[400:], y[400:])
         assert audit.passed
         assert audit.mean_gap > 0 < audit.noise

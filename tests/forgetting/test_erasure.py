@@ -108,10 +108,11 @@ def arrays_in(value):
 @pytest.mark.parametrize("solver", ["auto", "csvrg-pl"])
 def test_no_saved_vector_of_a_ridge_model_points_along_the_removed_row(solver):
     X, y = make_data("regression", 500, 20)
-    model = CSVRGRegressor(alpha=0, solver=solver).fit(X, y)
-    # Move the anchor to the optimum, where the gradient is 0 until a row leaves.
-    model.set_params(n_steps=3000, refresh_fraction=0).partial_fit(X[1:2], y[1:2])
-    model.set_params(n_steps=None, refresh_fraction=0.5).partial_unfit(X[:1], y[:1])
+    X = np.linalg.qr(X)[0] * 22
+    model = CSVRGRegressor(alpha=0, solver=solver, n_steps=2000, refresh_fraction=0).fit(X, y)
+    for _ in range(2):  # this brings the anchor to the optimum, where the gradient is 0
+        model.partial_fit(X[1:2], y[1:2], sample_weight=[0])
+    model.set_params(n_steps=1, refresh_fraction=0.5).partial_unfit(X[:1], y[:1])
 
     def alignment(vector):
         return abs(vector[:20] @ X[0]) / np.linalg.norm(vector[:20]) / np.linalg.norm(X[0])

@@ -34,16 +34,17 @@ def test_it_learns_what_the_tasks_share():
     rng = np.random.default_rng(0)
 
     def task():  # only the first of ten features matters, and which side is which varies
-        X = rng.normal(size=(40, 10))
-        y = (X[:, 0] > 0) ^ rng.integers(2).astype(bool)
+        X, side = rng.normal(size=(40, 10)), np.arange(40) % 2
+        X[:, 0], y = X[:, 0] / 4 + side - 0.5, side ^ rng.integers(2)
         return (X[:6], y[:6]), (X[6:], y[6:])
 
-    meta, tests, scores = OnlineMetaClassifier(random_state=0), [task() for _ in range(30)], []
+    meta = OnlineMetaClassifier(inner_lr=0.5, random_state=0)
+    tests, scores = [task() for _ in range(30)], []
     for count in (1, 200):
         for support, query in (task() for _ in range(count)):
             meta.partial_fit(*support, query=query)
         scores.append(np.mean([meta.adapt(*support).score(*query) for support, query in tests]))
-    assert scores[0] < 0.7 < 0.85 < scores[1]
+    assert scores[0] < 0.8 < 0.9 < scores[1]
 
 
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array, pd.DataFrame])
@@ -186,10 +187,8 @@ def test_an_interrupted_fit_loses_nothing():
 
 def test_its_module_starts_a_classifier():
     meta = OnlineMetaClassifier(n_tasks=60, random_state=0).fit(X, Y)
-    model = CSVRGClassifier(meta.module_, lr=1e-9, max_epochs=1).fit(
-        X[:9], Y[:9], classes=[0, 1, 2]
-    )
-    assert model.score(X, Y) > 0.6
+    model = CSVRGClassifier(meta.module_, lr=1e-12, max_epochs=1).fit(X, Y)
+    assert_allclose(model.decision_function(X), meta.module_(torch.tensor(X)).detach(), atol=1e-6)
     assert model.partial_fit(X[:2], [3, 4]).classes_.tolist() == [0, 1, 2, 3, 4]
 
 

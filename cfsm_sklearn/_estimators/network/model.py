@@ -140,7 +140,7 @@ class NetworkModel:
         self,
         problem: Problem,
         rng: np.random.Generator,
-        kind: type[NetworkObjective] = NetworkObjective,
+        kind: Callable[..., NetworkObjective] = NetworkObjective,
         **extra: Any,
     ) -> NetworkObjective:
         rows, tally, targets, class_weight = problem

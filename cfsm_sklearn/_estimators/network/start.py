@@ -74,6 +74,23 @@ def started(
     return replace(model, net=net, seed=seed, resizes=resizes, outputs=outputs)
 
 
+def first_state(model: NetworkModel, problem: Problem) -> dict[str, torch.Tensor]:
+    """The state that retraining would start from, in the shapes that the module has now."""
+    now, cpu = model.net.module_.state_dict(), torch.device("cpu")
+    try:
+        fresh = started(model.restarted(), *first_rows(problem), model.criterion, model.seed, cpu)
+    except OSError as error:  # a saved text model works without its files, and so must a deletion
+        message = f"The first weights cannot be loaded, so this scrub forgets less: {error}"
+        warnings.warn(message, stacklevel=outside_this_package())
+        return {}
+    # A head that has changed its outputs since counts as having begun with zeros.
+    return {
+        name: value if value.shape == now[name].shape else torch.zeros_like(now[name])
+        for name, value in fresh.net.module_.state_dict().items()
+        if isinstance(value, torch.Tensor)
+    }
+
+
 def _tried(net: Net, x: Any) -> torch.Tensor:
     try:
         return net.output(x)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,7 +18,6 @@ from cfsm_sklearn import _tensors
 from cfsm_sklearn._estimators.network import parts, start
 from cfsm_sklearn._estimators.network.outputs import assigned, mixing
 from cfsm_sklearn._estimators.network.parts import Recipe
-from cfsm_sklearn._estimators.network.rewind import rewind
 from cfsm_sklearn._estimators.state import Problem, Report
 from cfsm_sklearn._estimators.targets import Labels
 from cfsm_sklearn._objectives.base import row_weights
@@ -28,7 +28,6 @@ from cfsm_sklearn._objectives.network.net import Net
 from cfsm_sklearn._objectives.network.objective import NetworkObjective
 from cfsm_sklearn._objectives.network.resident import mirror
 from cfsm_sklearn._objectives.network.scrubbing import ScrubObjective
-from cfsm_sklearn._rows import Batch
 from cfsm_sklearn._solvers import paper, replay
 from cfsm_sklearn._solvers.base import Solver, Stage
 from cfsm_sklearn._solvers.scrub import scrub
@@ -64,26 +63,22 @@ def advance(
         module = _tensors.copy_module(model.net.module_).eval()
         model = _for_classes(model, module, problem)
         model = _for_parameters(model, module, estimator, problem, device)
-        if scrubbed := _to_scrub(model, estimator, stage):
+        first = None
+        if _scrubs(model, estimator, stage):
             model = replace(model, moments={}, moments_remember_removed=False, anchor=None)
-            rewind(model, problem, scrubbed)
+            first = start.first_state(model, problem)
         elif stage.removes:
             model = replace(model, moments_remember_removed=True)
         if model.has_nothing_to_learn:
+            module.load_state_dict(first or {}, strict=False)
             return replace(model, anchor=None), Report()
-        return _trained(model, estimator, problem, stage, rng, progress, scrubbed is not None)
+        return _trained(model, estimator, problem, stage, rng, progress, first)
 
 
-def _to_scrub(model: NetworkModel, estimator: Any, stage: Stage) -> Batch | None:
-    """The rows that ``partial_unfit`` removed, if they are to be scrubbed."""
+def _scrubs(model: NetworkModel, estimator: Any, stage: Stage) -> bool:
     by_default = estimator.forget == "auto" and model.solver == "auto"
-    if (
-        stage.change is None
-        or stage.change.added
-        or not (by_default or estimator.forget == "scrub")
-    ):
-        return None
-    return stage.change.removed
+    unfits = stage.change is not None and stage.change.added is None
+    return unfits and (by_default or estimator.forget == "scrub")
 
 
 def _check(model: NetworkModel, estimator: Any, stage: Stage) -> None:
@@ -178,8 +173,9 @@ def _trained(
     stage: Stage,
     rng: np.random.Generator,
     progress: Callable[[int], Any] | None,
-    scrubs: bool,
+    first: dict[str, torch.Tensor] | None,
 ) -> tuple[NetworkModel, Report]:
+    """Given the module's ``first`` state, the stage is a scrub."""
     net, module, dataset = model.net, model.net.module_.train(), None
     if estimator.callbacks:
         y, numbers = problem.rows.values("y"), model.output_numbers(problem.targets)
@@ -191,7 +187,7 @@ def _trained(
     objective = model.objective(
         problem,
         rng,
-        ScrubObjective if scrubs else NetworkObjective,
+        NetworkObjective if first is None else partial(ScrubObjective, first=first),
         hooks=hooks,
         augment=estimator.augment,
         resident=model.resident,
@@ -206,7 +202,7 @@ def _trained(
         anchor = model.anchor if model.trainable == parts.trainable(module) else None
         if anchor and len(anchor.point) != len(objective.current):
             anchor = None
-        solver = scrub if scrubs else SOLVERS[model.solver]
+        solver = SOLVERS[model.solver] if first is None else scrub
         outcome = solver(objective, objective.current, anchor, stage)
         moved, anchor = outcome.anchor_moved, outcome.state
     objective.check_finite()

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +22,37 @@ STATISTICS_BATCH = 128
 
 class ScrubObjective(NetworkObjective):
     """A removed row is climbed only up to the loss of a model that knows nothing."""
+
+    def __init__(self, *args: Any, first: dict[str, Tensor], **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._first = first
+        #: Each batch's losses, as shares of that ceiling.
+        self._relative: list[Tensor] = []
+
+    def sensitivity(self, batches: Iterable[Batch]) -> Tensor:
+        """For each weight, the rows' weighted mean squared derivative of the scores.
+
+        Each row's scores get random factors, so that on average the rows' cross terms cancel.
+        """
+        total, n_rows = torch.zeros_like(self.current), 0
+        for batch in batches:
+            prepared, n_rows = self._prepare(batch), n_rows + batch.size
+            with self._statistics(update=False, n_rows=1):  # so that rows don't interact
+                scores = self.net.infer(prepared.x)
+            factors = torch.randn_like(scores) * prepared.weight.sqrt()[:, None]
+            total += self._backward((scores * factors).sum()).square_()
+        self.count(n_rows)
+        return total / n_rows
+
+    def rewind(self, kept: Tensor) -> Tensor:
+        """Move each weight back, until this share is left of its way from where it began."""
+        names = {parameter: name for name, parameter in self.net.module_.named_parameters()}
+        with torch.no_grad():
+            for parameter, share in self._shaped(kept.nan_to_num(1)):
+                first = self._first.get(names[parameter], parameter)
+                parameter.lerp_(first.to(parameter), 1 - share)
+        self.current = self._flat(self.parameters)
+        return self.current
 
     def can_climb(self, removed: Batch) -> Array:
         """Rows of a class that has left have no output to be wrong about."""
@@ -62,11 +95,6 @@ class ScrubObjective(NetworkObjective):
         self._relative.append(losses.detach() / ceiling)
         capped = torch.where(prepared.weight < 0, losses.clamp(max=ceiling), losses)
         return super()._weighted_sum(capped, scores, prepared)
-
-    @cached_property
-    def _relative(self) -> list[Tensor]:
-        """Each batch's losses, as shares of the ceiling."""
-        return []
 
     @cached_property
     def _target_mean(self) -> Tensor:

@@ -68,7 +68,7 @@ def paper(characters: np.ndarray, n_rounds: int, width: int, out: Path) -> str:
 
     scores["train from scratch"] = {
         t: baseline([tasks[t - 1].support], tasks[t - 1].query, width, 50)
-        for t in rounds(*np.linspace(1 / 30, 1, 30))
+        for t in rounds(*np.linspace(1 / 60, 1, 60))
     }
     scores["train on everything"] = {
         t: baseline([*sum(tasks[: t - 1], ()), tasks[t - 1].support], tasks[t - 1].query, width, 1)

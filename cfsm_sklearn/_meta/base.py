@@ -106,6 +106,8 @@ class OnlineMetaEstimator(Estimator[Learnt]):
 
     def _partial_fit(self, X: Any, y: Any, query: Any, classes: Any) -> Self:
         self._check_params()
+        if isinstance(classes, tuple) and classes and np.ndim(classes[0]) > 0:
+            raise ValueError("The third argument is classes. Pass the query rows as query=(X, y).")
         if has_no_rows(X) and has_no_rows(y) and query is None:
             return self
         state, rows, targets = self._checked(self._state or self._blank(), X, y, classes)

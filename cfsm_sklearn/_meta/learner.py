@@ -9,7 +9,6 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, func, nn
-from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cfsm_sklearn import _tensors
@@ -96,24 +95,32 @@ class Learner(nn.Module):
     @contextmanager
     def _normalising(self, mode: Mode) -> Iterator[None]:
         layers = _tensors.batch_norms(self.module)
+        seen: set[Any] = set()
         for layer in layers:
-            layer.forward = partial(self._normalise, layer, mode)  # type: ignore[method-assign]
+            layer.forward = partial(self._normalise, layer, mode, seen)  # type: ignore[method-assign]
         yield
         for layer in layers:
             del layer.forward
 
-    def _normalise(self, layer: Any, mode: Mode, x: Tensor) -> Tensor:
-        # One value a channel has no statistics of its own.
-        if mode != "noted" and x.numel() > x.shape[1]:
-            if mode == "own":
-                return functional.batch_norm(
-                    x, None, None, layer.weight, layer.bias, training=True, eps=layer.eps
-                )
+    def _normalise(self, layer: Any, mode: Mode, seen: set[Any], x: Tensor) -> Tensor:
+        if layer in seen:
+            raise ValueError(
+                "The module calls one batch norm layer twice, so a task has no one set of "
+                "statistics for it. Give each use its own layer, or use GroupNorm."
+            )
+        seen.add(layer)
+        mean, variance = layer.running_mean, layer.running_var
+        count = x.numel() // x.shape[1]
+        if mode == "noted":
+            mean, variance = self.noted.get(layer, (mean, variance))
+        elif count > 1:  # one value has no statistics of its own
             axes = [0, *range(2, x.ndim)]
             centre = x.mean(axes, keepdim=True)
-            self.noted[layer] = centre.flatten(), (x - centre).square().mean(axes)
-        running = layer.running_mean, layer.running_var
-        mean, variance = running if mode == "own" else self.noted.get(layer, running)
+            # A few rows can be nearly equal by chance, which would blow up every other row.
+            variance = (x - centre).square().mean(axes).maximum(variance / count)
+            mean = centre.flatten()
+            if mode == "note":
+                self.noted[layer] = mean, variance
         scale = torch.rsqrt(variance + layer.eps) * (1 if layer.weight is None else layer.weight)
         shift = (0 if layer.bias is None else layer.bias) - mean * scale
         shape = (-1, *[1] * (x.ndim - 2))

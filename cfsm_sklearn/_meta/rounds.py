@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import r2_score
 from torch import Tensor
 
@@ -16,6 +19,7 @@ from cfsm_sklearn import _tensors
 from cfsm_sklearn._estimators.network import NetworkModel, start
 from cfsm_sklearn._estimators.network.outputs import mixing
 from cfsm_sklearn._estimators.network.parts import Recipe
+from cfsm_sklearn._estimators.params import outside_this_package
 from cfsm_sklearn._estimators.targets import Labels
 from cfsm_sklearn._meta.learner import Learner
 from cfsm_sklearn._meta.state import HISTORY_LENGTH, Adaptation, Learnt, Round, Seen
@@ -30,6 +34,8 @@ DIVERGED = (
 )
 #: Running statistics serve only those who use ``module_`` itself. This is torch's default.
 MOMENTUM = 0.1
+#: A round that multiplies the paper's ``b^2`` by this much gets a warning.
+SPIKE = 1000
 
 
 def recipe_of(estimator: Any) -> Recipe:
@@ -45,7 +51,7 @@ def play(
     device, copied = start.device_of(estimator), False
     for task in tasks:
         seed = np.random.default_rng([state.seed, state.n_rounds, 1]).integers(2**62)
-        with _tensors.seeded(int(seed), device), torch.enable_grad():
+        with _differentiating(int(seed), device):
             if state.model.net is None:
                 state = replace(state, model=_started(state, task, device))
             if not copied:
@@ -73,6 +79,14 @@ def _round(estimator: Any, state: Learnt, task: Task) -> Learnt:
     regret = state.regret + float(sum(part.square().sum() for part in mean))  # 4
     if not math.isfinite(regret + float(loss)):
         raise ValueError(DIVERGED)
+    if state.n_rounds >= 3 and regret > SPIKE * (estimator.b1**2 + state.regret):
+        warnings.warn(
+            f"Task {state.n_rounds + 1} has a far larger gradient than all before it, which "
+            "shortens every later update. Check its scale. To recover, start a new learner from "
+            "module_.",
+            ConvergenceWarning,
+            stacklevel=outside_this_package(),
+        )
     step = estimator.eta / math.hypot(estimator.b1, math.sqrt(regret))
     with torch.no_grad():
         for weights, part in zip(learner.weights.values(), mean, strict=True):
@@ -87,8 +101,8 @@ def _round(estimator: Any, state: Learnt, task: Task) -> Learnt:
 
 def adapted(state: Learnt, task: Task, adaptation: Adaptation) -> NetworkModel:
     """A plain network for this task, with its support rows' statistics as the running ones."""
-    model = state.model.around(_tensors.copy_module(state.model.net.module_).eval())
-    with _tensors.seeded(state.seed, model.net.device), torch.enable_grad():
+    with _differentiating(state.seed, state.model.net.device):
+        model = state.model.around(_tensors.copy_module(state.model.net.module_).eval())
         model, _, outputs = _with_outputs(model, state.labels, task)
         learner = Learner(model.net, adaptation)
         support = learner.tensors(task.support)
@@ -116,6 +130,21 @@ def adapted(state: Learnt, task: Task, adaptation: Adaptation) -> NetworkModel:
         module.mix_outputs(torch.from_numpy(lines))
         model = replace(model, outputs=labels)
     return model.around(module)
+
+
+@contextmanager
+def _differentiating(seed: int, device: torch.device) -> Iterator[None]:
+    try:
+        with _tensors.seeded(seed, device), torch.inference_mode(False), torch.enable_grad():
+            yield
+    except RuntimeError as error:
+        if "derivative for" in str(error):
+            advice = "has a layer with no second derivative. Set first_order=True"
+        elif "torch.func" in str(error) or "captured Tensor" in str(error):
+            advice = "must work under torch.func: no checkpointing, and no change to a buffer"
+        else:
+            raise
+        raise ValueError(f"The module {advice}.") from error
 
 
 def _started(state: Learnt, task: Task, device: torch.device) -> NetworkModel:

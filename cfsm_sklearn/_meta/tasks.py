@@ -90,14 +90,14 @@ def sample_of(rows: Examples, rng: np.random.Generator) -> Examples:
 
 def groups(tasks: Any, n_rows: int) -> list[Array]:
     """The rows of each task id, in order of first appearance."""
-    ids = np.asarray(tasks.tolist() if hasattr(tasks, "tolist") else tasks, object)
-    if ids.ndim != 1:
-        raise ValueError(f"tasks must have one id a row, got shape {ids.shape}.")
+    if isinstance(tasks, str) or not np.iterable(tasks) or len(getattr(tasks, "shape", ())) > 1:
+        raise ValueError("tasks must have one id a row. For an id of several columns, use tuples.")
+    ids = np.fromiter(tasks.tolist() if hasattr(tasks, "tolist") else tasks, object)
     check_length(ids, n_rows, "tasks")
     rows: dict[Any, list[int]] = {}
     for row, task in enumerate(ids):
         same = task == task  # False for NaN, and neither True nor False for pandas' NA
-        if task is None or not (same is True or same is np.True_):
+        if task is None or isinstance(task, list) or not (same is True or same is np.True_):
             raise ValueError(f"tasks has no id for row {row}: {task!r}.")
         rows.setdefault(task, []).append(row)
     return [np.array(members) for members in rows.values()]

@@ -7,7 +7,7 @@ import torch
 from numpy.testing import assert_allclose
 from scipy import sparse
 from sklearn.base import clone
-from sklearn.exceptions import NotFittedError
+from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.utils.estimator_checks import parametrize_with_checks
 from torch import nn
 
@@ -94,7 +94,7 @@ def test_tasks_may_differ_in_labels_classes_and_size(module, rows):
     assert meta.adapt(rows[:9], list("abcdefghi")).predict_proba(rows).shape == (240, 9)
 
 
-@pytest.mark.parametrize("module", [MLP, Linear, nn.Linear(5, 4)])
+@pytest.mark.parametrize("module", [MLP, Linear, lambda: nn.Linear(5, 4)])
 def test_shared_labels_keep_their_outputs_in_a_task_that_lacks_one(module):
     meta = OnlineMetaClassifier(module, random_state=0, n_tasks=60).fit(X, Y)
     rows = Y > 0
@@ -146,6 +146,7 @@ def test_parameters_can_change_mid_stream_and_arrays_after_a_call():
         (lambda m: m.partial_fit(X[:, :4], Y), "4 features"),
         (lambda m: m.partial_fit(X, Y, query=(X[:, :4], Y)), "4 features"),
         (lambda m: m.partial_fit(X, Y, query=X), "pair"),
+        (lambda m: m.partial_fit(X, Y, (X, Y)), "query="),
         (lambda m: m.partial_fit(X, Y, query=(X, Y.astype(str))), "Mixed label"),
         (lambda m: m.partial_fit(X, Y[1:]), "inconsistent"),
         (lambda m: m.partial_fit(X, Y, classes=[0, 1]), "not in classes"),
@@ -165,6 +166,42 @@ def test_a_bad_call_says_why_and_loses_nothing(call, message):
     with pytest.raises(ValueError, match=message):
         call(meta)
     assert seen(meta) == before
+
+
+def test_equal_support_rows_do_not_blow_up_batch_norm():
+    def module():
+        return nn.Sequential(nn.Linear(5, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 1))
+
+    meta = OnlineMetaRegressor(module, n_tasks=30, random_state=0).fit(X, X[:, 0])
+    assert meta.adapt(X[[0, 0]], X[[0, 0], 0]).score(X, X[:, 0]) > -3
+    regret = meta.local_regret_
+    assert (
+        meta.partial_fit(X[[0, 0]], X[[0, 0], 0], query=(X, X[:, 0])).local_regret_ < regret + 100
+    )
+
+
+def test_a_task_on_a_far_larger_scale_gets_a_warning():
+    meta = OnlineMetaRegressor(n_tasks=5, random_state=0).fit(X, X[:, 0])
+    with pytest.warns(ConvergenceWarning, match="Task 6 .* scale"):
+        meta.partial_fit(X, 1e4 * X[:, 0])
+
+
+@pytest.mark.parametrize(
+    ("module", "rows", "message"),
+    [
+        (nn.Sequential(*[nn.BatchNorm1d(5)] * 2), X, "twice"),
+        (nn.EmbeddingBag(256, 3), IMAGES[:, 0].astype(int), "first_order=True"),
+    ],
+)
+def test_a_module_that_cannot_work_is_told_why(module, rows, message):
+    with pytest.raises(ValueError, match=message):
+        OnlineMetaClassifier(module).partial_fit(rows, Y)
+
+
+def test_task_ids_may_be_tuples_and_inference_mode_is_no_obstacle():
+    with torch.inference_mode():
+        meta = OnlineMetaClassifier().fit(X, Y, tasks=[("a", 1), ("a", 2), ("b", 1)] * 80)
+    assert len(meta.partial_fit(X, Y).history_) == 4
 
 
 def test_an_interrupted_fit_loses_nothing():

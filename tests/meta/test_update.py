@@ -21,6 +21,7 @@ def network(n_outputs, norm):
     with torch.random.fork_rng():
         torch.manual_seed(0)
         middle = nn.BatchNorm1d(4) if norm else nn.Identity()
+        middle.running_var = torch.full([4], 1e-6)  # or it would set a floor for few rows
         return nn.Sequential(nn.Linear(2, 4), middle, nn.Tanh(), nn.Linear(4, n_outputs)).double()
 
 

@@ -182,7 +182,7 @@ class CSVRGEstimator(Estimator[Fitted]):
         """
         state = self._fitted()
         stripped: Self = clone(self)
-        stripped._state = Fitted(state.model.without_data(), state.targets, None)
+        stripped._state = Fitted(state.model.without_data(state.targets), state.targets, None)
         return stripped
 
     @property

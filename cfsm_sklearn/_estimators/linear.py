@@ -96,7 +96,7 @@ class LinearModel:
         with np.errstate(over="ignore", invalid="ignore"):
             return gap_bound(objective, self.weights, tol) if objective else 0.0
 
-    def without_data(self) -> Self:
+    def without_data(self, targets: Targets) -> Self:
         return replace(self, state=None, usage=None)
 
     def to_plain(self) -> Plain:

@@ -22,7 +22,7 @@ MIN_STEPS = 20
 PROBES = (16, 8)
 #: A weight keeps the kept rows' share in it, to this power, of its way from where it began.
 POWER = 3
-#: Rows of a class that has left cannot be climbed, so in the rewind they count this many times.
+#: Rows of a class that has left cannot be climbed, so the rewind and the steps make up for it.
 DEPARTED = 2
 #: The share of the steps that climb, and the most that the climb weighs against the descent.
 CLIMBING, MAX_ASCENT = 0.35, 0.5
@@ -54,7 +54,8 @@ def scrub(objective: Any, w: Vector, state: object, stage: Stage) -> Outcome:
     work = share * size * (settings.max_epochs or objective.default_epochs)
     work -= objective.n_evals + n_statistics
     count = max(int(work / (batch_size + CLIMBING * n_climbed)), MIN_STEPS)
-    scale = min(math.sqrt(count / LONG), (1 + share) / 2) if climbed.size else 1
+    scale = min(math.sqrt(count / LONG), (1 + share) / 2)
+    scale = min(DEPARTED * scale, 1) if share and not climbed.size else scale
     scale = scale if objective.has_statistics else min(UNNORMALISED * scale, MAX_SCALE)
     ascent = min(2 * math.sqrt(share), MAX_ASCENT) * (1 - share)
     ascent /= objective.weights(climbed).mean() * n_climbed if climbed.size else 1

@@ -138,10 +138,9 @@ def _outcomes(model: Any, sets: dict[str, tuple[Any, Array]]) -> list[Outcome]:
 def _row_scores(y: Array, predicted: Array, y_kept: Array, classify: bool) -> Array:
     if classify:
         return np.asarray(predicted == y, float)
-    # R² is not defined for one row or one value, so those borrow the kept rows' variance.
-    variance: Any = 1.0
-    for values in (y_kept, y):
-        variance = np.where(np.ptp(values, axis=0) > 0, values.var(axis=0), variance)
+    # R² means little for one row or nearly one value, so those borrow the kept rows' variance.
+    kept, own = np.where(np.ptp(y_kept, axis=0) > 0, y_kept.var(axis=0), 1), y.var(axis=0)
+    variance = np.where(own > kept / 10, own, kept)
     return 1 - ((predicted - y) ** 2 / variance).reshape(len(y), -1).mean(axis=1)
 
 

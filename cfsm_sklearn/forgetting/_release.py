@@ -48,7 +48,7 @@ def certified_release(
     ----------
     estimator : CSVRGClassifier, CSVRGRegressor or IncrementalPipeline
         The linear model, with ``alpha > 0`` and its rows. It is not changed. Of a pipeline, a
-        refitted copy is released.
+        refitted copy is released, whose transformers keep whatever they keep of the rows held.
     epsilon : float
         Above 0. Smaller is stronger, and adds more noise.
     delta : float
@@ -88,7 +88,7 @@ def certified_release(
 
     _check(estimator)
     problem = _recounted(estimator)
-    model = estimator._fitted().model.reshaped(estimator, problem).without_data()
+    model = estimator._fitted().model.reshaped(estimator, problem).without_data(problem.targets)
     weights = np.zeros_like(model.weights)
     if objective := model.objective(problem):
         unit = _unit(problem)
@@ -97,12 +97,14 @@ def certified_release(
         if near is None:
             raise ValueError(
                 "Rounding error keeps the weights from being proven near the exact optimum. Scale "
-                "the features to values near 1, or raise alpha."
+                "the features to values near 1, centre a regressor's targets, or raise alpha."
             )
         rng = np.random.default_rng() if random_state is None else check_random_state(random_state)
         radius = unit * np.where(objective.ridge > 0, *RADII)
         # Two releases' weights are each within one radius of the same point.
-        weights = near + 2 * radius * noise_scale(epsilon, delta) * rng.standard_normal(near.shape)
+        weights = near + 2 * radius * noise_scale(
+            float(epsilon), float(delta)
+        ) * rng.standard_normal(near.shape)
     release = clone(estimator).set_params(random_state=None)
     release._state = _without_history(replace(model, weights=weights), problem)
     return release
@@ -158,6 +160,8 @@ def _without_history(model: LinearModel, problem: Problem) -> Fitted:
     labels = problem.targets
     if not isinstance(labels, Labels):
         return Fitted(model, labels, None)
-    fresh, _ = Labels().learn([], np.array(labels.classes.tolist()))
+    # So does their type: one removed row labelled 2.0 has made them all floats.
+    names = [name if isinstance(name, str) else int(name) for name in labels.classes.tolist()]
+    fresh, _ = Labels().learn([], np.array(names, bool if labels.dtype == "|b1" else None))
     active = tuple(fresh.code_of[labels.by_code[code]] for code in model.active)
     return Fitted(replace(model, active=active), fresh, None)

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 REFERENCE, SECOND_SEED = "retrained", "retrained, second seed"
+#: Under a tolerance of more points than this, a pass says next to nothing.
+TOO_WIDE = 10
 
 
 class Line(NamedTuple):
@@ -69,6 +71,8 @@ class RemovalAudit:
             for name, *rest in [header, *cells]
         ]
         verdict = "Passed: within" if self.passed else "Flagged: above"
+        if self.passed and self.tolerance > TOO_WIDE:
+            verdict = "Inconclusive, since the retrained models differ so much: within"
         return "\n".join(
             [
                 f"In points. Scores are {self._score}, and agreement is with the retrained model.",

@@ -90,6 +90,15 @@ def test_it_retrains_a_pipelines_transformers_too():
     )
 
 
+def test_removed_targets_that_are_nearly_equal_do_not_swamp_the_other_figures():
+    X, y = make_data("regression")
+    y[:10] = 3 + 1e-6 * y[:10]
+    model = make_model("regression").fit(X[10:200], y[10:200])
+    removed = audit_removal(model, X[:10], y[:10], X[200:], y[200:]).to_frame().removed.iloc[0]
+    error = np.mean((model.predict(X[:10]) - 3) ** 2)
+    assert removed == pytest.approx(100 * (1 - error / y[10:200].var()), abs=0.01)
+
+
 def test_bad_input_is_refused():
     X, y = make_data("binary", 50)
     model = make_model("binary").fit(X, y)

@@ -97,6 +97,15 @@ def test_a_removed_row_is_nowhere_in_a_pickle(name, way):
     assert not any(trace in pickle.dumps(model) for trace in traces)
 
 
+def test_without_data_drops_the_name_of_a_class_that_has_left():
+    X, y = RNG.normal(size=(9, 2)), [WORD, *"ab" * 4]
+    model = CSVRGClassifier(nn.Linear(2, 3), max_epochs=1).fit(X, y)
+    assert WORD.encode() in pickle.dumps(model.without_data())
+    shipped = model.partial_unfit(X[:1], y[:1]).without_data()
+    assert WORD.encode() not in pickle.dumps(shipped)
+    assert (shipped.predict_proba(X) == model.predict_proba(X)).all()
+
+
 def arrays_in(value):
     if isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:

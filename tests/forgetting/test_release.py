@@ -117,6 +117,12 @@ def test_a_release_holds_nothing_of_the_models_history():
     assert (reloaded(releases[0]).predict(X) == veteran.predict(X)).mean() > 0.99
 
 
+def test_a_removed_label_leaves_no_trace_in_the_type_of_the_classes():
+    X, y = make_data("binary")
+    model = make_model("binary").fit(X, y).partial_fit(X[:1], [2.0]).partial_unfit(X[:1], [2.0])
+    assert certified_release(model, np.float32(1), 1e-6).classes_.dtype == y.dtype
+
+
 def test_a_release_follows_todays_parameters_and_changes_nothing():
     X, y = make_data("binary")
     model = make_model("binary").fit(X, y, classes=[0, 1, 2])

@@ -85,7 +85,8 @@ def test_statistics_optimizer_state_and_anchor_forget(solver):
     assert model.module_[0].momentum == 0.01
     state = model._state.model
     assert state.anchor is None
-    assert {int(one["step"]) for one in state.moments.values()} == {20}
+    assert not state.moments
+    assert not model.net_.optimizer_.state
     assert model.partial_fit(X[1:5], y[1:5]).n_samples_ == 104
 
 
@@ -138,6 +139,17 @@ def test_scrub_takes_few_rows_and_rows_of_no_weight_and_a_copy_agrees(kind, rows
     model = make_model(kind, module=MLP, max_epochs=2).fit(X, y, np.arange(12) % 11 > 0)
     twin = reloaded(model).partial_unfit(X[rows], y[rows])
     assert torch.equal(weights(model.partial_unfit(X[rows], y[rows])), weights(twin))
+
+
+def test_a_batch_norm_layer_that_its_module_keeps_frozen_is_not_counted_again():
+    class Frozen(nn.Sequential):
+        def train(self, mode=True):
+            super().train(mode)[0].eval()
+            return self
+
+    module = Frozen(nn.BatchNorm1d(64), nn.BatchNorm1d(64), nn.Linear(64, 10))
+    model = CSVRGClassifier(module, max_epochs=1).fit(X[:50], Y[:50]).partial_unfit(X[:1], Y[:1])
+    assert [bool(layer.running_mean.any()) for layer in model.module_[:2]] == [False, True]
 
 
 def test_the_linear_model_refuses_scrub():

@@ -121,9 +121,12 @@ class NetworkModel:
             objective = model.objective(problem, np.random.default_rng(0))
             return objective.norm(objective.mean_gradient(objective.current))
 
-    def without_data(self) -> Self:
+    def without_data(self, targets: Targets) -> Self:
         model = self.around(_tensors.copy_module(self.net.module_))
-        return replace(model, moments={}, anchor=None, resident=None)
+        outputs = self.outputs
+        if isinstance(targets, Labels):  # a label that has left keeps its output only for training
+            outputs = tuple(label if label in targets.code_of else None for label in outputs)
+        return replace(model, outputs=outputs, moments={}, anchor=None, resident=None)
 
     def around(self, module: nn.Module, device: Any = None, **arguments: Any) -> Self:
         """This model with a new net around ``module``. ``arguments`` are skorch's."""

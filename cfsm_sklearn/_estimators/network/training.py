@@ -209,6 +209,8 @@ def _trained(
     hooks.train_hook("on_train_end")
     module.eval().zero_grad()
     state = net.optimizer_.state
+    if first is not None:
+        state.clear()  # the climb has put the removed rows' gradients in it
     moments = {name: state[p] for name, p in module.named_parameters() if p in state}
     model = replace(model, moments=moments, anchor=anchor, trainable=parts.trainable(module))
     return model, Report(objective.n_evals, moved)

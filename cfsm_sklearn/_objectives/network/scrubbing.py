@@ -69,21 +69,23 @@ class ScrubObjective(NetworkObjective):
 
     @property
     def has_statistics(self) -> bool:
-        return bool(self._norms)
+        return any(layer.training for layer in self._norms)
 
     @torch.no_grad()
     def recount_statistics(self, ranks: Array) -> None:
         """Replace batch norm's running statistics by those of these rows."""
         if len(ranks) < 2:
             return
-        module, momenta = self.net.module_.eval(), [layer.momentum for layer in self._norms]
-        for layer in self._norms:
+        # A layer that its module keeps in evaluation mode has never counted these rows.
+        own = [(layer, layer.momentum) for layer in self._norms if layer.training]
+        module = self.net.module_.eval()
+        for layer, _ in own:
             layer.train().momentum = None
             layer.reset_running_stats()
         for part in self._split(ranks, STATISTICS_BATCH):
             self.net.infer(self._prepare(self.rows.take(part)).x)
         self.count(len(ranks))
-        for layer, momentum in zip(self._norms, momenta, strict=True):
+        for layer, momentum in own:
             layer.momentum = momentum
         module.train()
 

@@ -33,13 +33,21 @@ def check_table(
         X, known = _validate(X, known, owner, dtype)
     if isinstance(X, np.ndarray):
         return np.ascontiguousarray(X), known
-    # A new wrapper, because SciPy caches the canonical flag, which goes stale if indices change.
-    X = sparse.csr_array((X.data, X.indices, X.indptr), shape=X.shape)
-    if not X.has_canonical_format or not X.data.all():
-        X = X.copy()
+    if not _is_canonical(X):
+        X = sparse.csr_array((X.data, X.indices, X.indptr), shape=X.shape, copy=True)
         X.sum_duplicates()
         X.eliminate_zeros()
-    return X, known
+    return X if type(X) is sparse.csr_array else sparse.csr_array(X), known
+
+
+def _is_canonical(X: Any) -> bool:
+    """SciPy caches its own answer, which goes stale if the indices are changed."""
+    if len(X.indices) != X.indptr[-1]:
+        return False
+    rising = np.ones(len(X.indices) + 1, bool)
+    np.greater(X.indices[1:], X.indices[:-1], out=rising[1:-1])
+    rising[X.indptr] = True
+    return bool(rising.all() and X.data.all())
 
 
 def _is_ready(X: Any, known: Features) -> bool:
@@ -87,7 +95,7 @@ def untensored(values: Any) -> Any:
 
 
 def check_magnitude(values: Table, name: str) -> None:
-    data = values.data if sparse.issparse(values) else values
+    data = values if isinstance(values, np.ndarray) else values.data
     if data.dtype == np.float64 and data.size and max(data.max(), -data.min()) > MAX_MAGNITUDE:
         raise ValueError(f"{name} has values beyond {MAX_MAGNITUDE:g}, too large to train on.")
 

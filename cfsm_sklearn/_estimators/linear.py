@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any, Self
 
 import numpy as np
-from scipy import sparse
 
 from cfsm_sklearn._estimators.inputs import Features, check_table
 from cfsm_sklearn._estimators.state import Problem, Report
 from cfsm_sklearn._estimators.targets import Labels, Targets
 from cfsm_sklearn._objectives.linear.losses import Logistic, Loss, Multinomial, Squared
 from cfsm_sklearn._objectives.linear.objective import LinearObjective
-from cfsm_sklearn._rows import Batch, Rows
+from cfsm_sklearn._rows import Batch, Change, Rows
 from cfsm_sklearn._solvers import paper
 from cfsm_sklearn._solvers.base import Solver, Stage
 from cfsm_sklearn._solvers.curved import curved_csvrg, gap_bound
@@ -62,16 +62,18 @@ class LinearModel:
                 f"{problem.rows.size:,} rows times {len(model.weights):,} outputs is more than the "
                 f"limit of {MAX_SCORES:,}. Set max_samples, or merge classes."
             )
-        model = replace(model, usage=model._usage(problem.rows, stage))
-        objective = model.objective(problem)
+        usage = model._usage(problem.rows, stage.change)
+        objective = model.objective(problem, usage)
         if objective is None:
-            return replace(model, weights=np.zeros_like(model.weights), state=None), Report()
+            return replace(
+                model, weights=np.zeros_like(model.weights), state=None, usage=usage
+            ), Report()
         objective.on_progress = progress
         with np.errstate(over="ignore", invalid="ignore"):
             outcome = SOLVERS[model.solver](objective, model.weights, model.state, stage)
-        if not np.abs(outcome.weights).max() < 1e150:
+        if not np.vdot(outcome.weights, outcome.weights) < 1e300:
             raise ValueError("Training diverged, so the call was undone. Lower lr, or scale X.")
-        model = replace(model, weights=outcome.weights, state=outcome.state)
+        model = replace(model, weights=outcome.weights, state=outcome.state, usage=usage)
         return model, Report(objective.n_evals, outcome.anchor_moved, outcome.warning)
 
     def scores(self, x: Table, targets: Targets) -> Array:
@@ -155,23 +157,22 @@ class LinearModel:
             w = regrouped(w, self.active, active)
         return replace(self, weights=w, active=active, alpha=alpha, solver=solver, state=None)
 
-    def _usage(self, rows: Rows, stage: Stage | None = None) -> Array:
-        if self.usage is None:
+    def _usage(self, rows: Rows, change: Change | None = None) -> Array:
+        usage = self.usage
+        if usage is None:
             return sum((_usage(block) for block in rows.blocks()), np.zeros(self._width, np.int64))
-        changes = stage.change.signed() if stage and stage.change else []
-        return sum((sign * _usage(batch) for batch, sign in changes), self.usage)
+        for batch, sign in change.signed() if change else ():
+            usage = usage + _usage(batch) if sign > 0 else usage - _usage(batch)
+        return usage
 
-    def objective(self, problem: Problem) -> LinearObjective | None:
+    def objective(self, problem: Problem, usage: Array | None = None) -> LinearObjective | None:
         """None where there is nothing to learn: no weight, or one class."""
         targets, count = problem.targets, len(self.active)
         loss: Loss
         if count < (2 if isinstance(targets, Labels) else 1):
             return None
         if isinstance(targets, Labels):
-            # Rows of an inactive class weigh nothing, so any column will do for them.
-            column = np.zeros(targets.n_codes, np.intp)
-            column[list(self.active)] = np.arange(count)
-            loss = Logistic(column) if count == 2 else Multinomial(column, count)
+            loss = _class_loss(self.active, targets.n_codes)
         else:
             loss = Squared(len(self.weights))
         return LinearObjective(
@@ -180,9 +181,17 @@ class LinearModel:
             problem.class_weight,
             self.alpha,
             loss=loss,
-            used=self._usage(problem.rows) > 0,
+            used=(self._usage(problem.rows) if usage is None else usage) > 0,
             intercept=self.weights.shape[1] > self._width,
         )
+
+
+@lru_cache(16)
+def _class_loss(active: tuple[int, ...], n_codes: int) -> Loss:
+    # Rows of an inactive class weigh nothing, so any column will do for them.
+    column = np.zeros(n_codes, np.intp)
+    column[list(active)] = np.arange(len(active))
+    return Logistic(column) if len(active) == 2 else Multinomial(column, len(active))
 
 
 def regrouped(w: Array, old: Sequence[Any], new: Sequence[Any]) -> Array:
@@ -205,6 +214,6 @@ def _spread(w: Array, active: Sequence[Any], classes: Sequence[Any]) -> Array:
 
 def _usage(batch: Batch) -> Array:
     x = batch.x if batch.weight.all() else batch.x[batch.weight > 0]
-    if sparse.issparse(x):
-        return np.bincount(x.indices, minlength=x.shape[1])
-    return np.asarray((x != 0).sum(axis=0))
+    if isinstance(x, np.ndarray):
+        return x[0] != 0 if len(x) == 1 else (x != 0).sum(axis=0)
+    return np.bincount(x.indices, minlength=x.shape[1])

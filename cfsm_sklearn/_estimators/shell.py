@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
+import inspect
+import operator
+from collections.abc import Callable, Hashable, Mapping
+from functools import cache
+from itertools import compress
+from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar, cast
 
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
@@ -102,7 +106,9 @@ class Estimator(BaseEstimator, Generic[State]):
         raise NotImplementedError
 
     def _check_params(self) -> None:
-        check_params(self, self._rules)
+        values, defaults = _defaults(cast(Hashable, type(self)))
+        given = compress(self._rules.items(), map(operator.is_not, values(self), defaults))
+        check_params(self, dict(given))
         for name in self._torch_params:
             if not name.startswith(self._prefixes):
                 raise ValueError(f"{type(self).__name__} has no parameter {name!r}.")
@@ -115,3 +121,11 @@ class Estimator(BaseEstimator, Generic[State]):
                 "more. Call 'fit' or 'partial_fit' first."
             )
         return state
+
+
+@cache
+def _defaults(kind: Any) -> tuple[Callable[[Any], Any], list[Any]]:
+    """What reads the parameters, and their defaults. Checking those would slow a small call."""
+    parameters = inspect.signature(kind.__init__).parameters
+    defaults = [getattr(parameters.get(name), "default", kind) for name in kind._rules]
+    return operator.attrgetter(*kind._rules), defaults

@@ -70,10 +70,11 @@ class Tally(NamedTuple):
             squares = weight @ offset**2
             first = first + sign * (weight @ offset)
             second, gross_second = second + sign * squares, gross_second + squares
+        plus = np.add if sign > 0 else np.subtract
         return Tally(
-            self.held + sign * np.bincount(codes, minlength=n_codes),
-            self.weighted_count + sign * np.bincount(codes[weight > 0], minlength=n_codes),
-            self.weight + sign * by_class,
+            plus(self.held, np.bincount(codes, minlength=n_codes)),
+            plus(self.weighted_count, np.bincount(codes[weight > 0], minlength=n_codes)),
+            plus(self.weight, by_class),
             self.shift,
             first,
             second,

@@ -24,7 +24,8 @@ def _capacity(count: int) -> int:
 def _written(buffer: Array, start: int, values: Array) -> Array:
     """``buffer`` with ``values`` from ``start`` on, moved if it is too short or too narrow."""
     stop = start + len(values)
-    dtype = np.promote_types(buffer.dtype, values.dtype)
+    same = values.dtype == buffer.dtype
+    dtype = buffer.dtype if same else np.promote_types(buffer.dtype, values.dtype)
     if stop > len(buffer) or dtype != buffer.dtype:
         larger = np.zeros((_capacity(stop), *buffer.shape[1:]), dtype)
         larger[:start] = buffer[:start]
@@ -40,9 +41,9 @@ class DenseColumn:
         self.buffer = buffer
 
     def extended(self, size: int, values: Table) -> Column:
-        if sparse.issparse(values):
-            return column_of(sparse.csr_array(self.buffer[:size])).extended(size, values)
-        return DenseColumn(_written(self.buffer, size, values))
+        if isinstance(values, np.ndarray):
+            return DenseColumn(_written(self.buffer, size, values))
+        return column_of(sparse.csr_array(self.buffer[:size])).extended(size, values)
 
     def take(self, slots: Array | slice) -> Array:
         return self.buffer[slots]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 import numpy as np
 from scipy import sparse
 
@@ -19,29 +21,36 @@ def _multipliers(positions: Array) -> Array:
     return mixed | np.uint64(1)
 
 
+@lru_cache(8)
+def _first_multipliers(count: int) -> Array:
+    return _multipliers(np.arange(count))
+
+
 def _bits(values: Array) -> Array:
     bits = np.add(values, 0.0, dtype=np.float64).view(np.uint64)  # adding 0.0 turns -0.0 into 0.0
-    return bits ^ (bits >> np.uint64(32))
+    bits ^= bits >> np.uint64(32)
+    return bits
 
 
 def hash_rows(values: Table) -> Array:
     """A 64-bit key for each row. Zeros add nothing, so dense and sparse forms agree."""
-    if sparse.issparse(values):
+    if not isinstance(values, np.ndarray):
         running = np.zeros(values.nnz + 1, np.uint64)
         np.cumsum(_bits(values.data) * _multipliers(values.indices), out=running[1:])
         return np.diff(running[values.indptr])
     if values.dtype == object:
         return np.fromiter(map(hash, values), np.int64, len(values)).view(np.uint64) * _GOLDEN
     flat = values.reshape(len(values), -1)
-    return _bits(flat) @ _multipliers(np.arange(flat.shape[1]))
+    return _bits(flat) @ _first_multipliers(flat.shape[1])
 
 
 def hash_pairs(x: Table, y: Array) -> Array:
-    return hash_rows(x) * _GOLDEN + hash_rows(y)
+    label = y.astype(np.uint64) if y.ndim == 1 else hash_rows(y)
+    return (hash_rows(x) + label) * _GOLDEN
 
 
 def equal_rows(left: Table, right: Table) -> Array:
     """Whether each row of ``left`` equals the row of ``right`` at the same place."""
-    if sparse.issparse(left) or sparse.issparse(right):
+    if not (isinstance(left, np.ndarray) and isinstance(right, np.ndarray)):
         return np.diff((sparse.csr_array(left) != sparse.csr_array(right)).indptr) == 0
     return np.asarray((left == right).reshape(len(left), -1).all(axis=1))

@@ -8,6 +8,9 @@ import numpy as np
 
 from cfsm_sklearn._typing import Array
 
+#: Up to this many slots, a loop is quicker than NumPy.
+FEW = 16
+
 
 class KeyIndex:
     """Each bucket is a doubly linked list of slots, the newest first. -1 ends a list."""
@@ -26,6 +29,9 @@ class KeyIndex:
 
     def insert(self, slots: Array, keys: Array) -> None:
         """Add ``slots``, which ascend and are newer than all that is here."""
+        if len(slots) <= FEW:
+            self._insert_each(slots.tolist(), keys.tolist())
+            return
         self._keys[slots] = keys
         buckets = keys >> np.uint64(self._shift)
         order = np.argsort(buckets, kind="stable")
@@ -36,6 +42,14 @@ class KeyIndex:
         self._older[slots] = older
         self._newer[older[older >= 0]] = slots[older >= 0]
         self._newest[buckets[last]] = slots[last]
+
+    def _insert_each(self, slots: list[int], keys: list[int]) -> None:
+        newest, older, newer = self._newest.data, self._older.data, self._newer.data
+        for slot, key in zip(slots, keys, strict=True):
+            before = older[slot] = newest[key >> self._shift]
+            if before >= 0:
+                newer[before] = slot
+            self._keys.data[slot], newest[key >> self._shift] = key, slot
 
     def remove(self, slots: Array) -> None:
         newest, older, newer = self._newest.data, self._older.data, self._newer.data

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from scipy import sparse
@@ -14,6 +14,7 @@ from cfsm_sklearn._rows.batch import Batch
 from cfsm_sklearn._rows.columns import Column, DenseColumn, column_of
 from cfsm_sklearn._rows.equality import hash_pairs, hash_rows
 from cfsm_sklearn._rows.index import KeyIndex
+from cfsm_sklearn._rows.threads import in_order
 from cfsm_sklearn._typing import Array, Plain, Table
 
 BLOCK_BYTES = 4 << 20
@@ -62,7 +63,12 @@ class Rows:
         """A new store with a copy of these rows."""
         values = {"x": x, "y": y, "weight": weight, "serial": np.arange(len(y))}
         values |= {name: part for name, part in (("id", ids), ("raw", raw)) if part is not None}
-        return cls._owning({name: part.copy() for name, part in values.items()}, len(y))
+        # Extending nothing leaves room to grow, so that the next call need not move the rows.
+        columns = {
+            name: column_of(part[:0].copy()).extended(0, part) for name, part in values.items()
+        }
+        columns["held"] = DenseColumn(np.ones(0, bool)).extended(0, np.ones(len(y), bool))
+        return cls(columns, len(y), len(y), len(y), _Housekeeping(len(y)))
 
     @classmethod
     def _owning(cls, values: dict[str, Table], next_serial: int, writable: bool = True) -> Rows:
@@ -85,17 +91,16 @@ class Rows:
             if name in columns:
                 values[name] = np.full(count, None, object) if part is None else part
         rows._shared.written = max(rows._shared.written, rows.n_slots + count)
-        grown = replace(
-            rows,
-            columns={k: column.extended(rows.n_slots, values[k]) for k, column in columns.items()},
-            n_slots=rows.n_slots + count,
-            size=rows.size + count,
-            next_serial=rows.next_serial + count,
-        )
-        return grown, added
+        columns = {k: column.extended(rows.n_slots, values[k]) for k, column in columns.items()}
+        counts = rows.n_slots + count, rows.size + count, rows.next_serial + count
+        return Rows(columns, *counts, rows._shared, rows._dropped, rows._first), added
 
     def drop(self, slots: Array) -> tuple[Rows, Batch]:
-        rows = replace(self, size=self.size - len(slots), _dropped=np.append(self._dropped, slots))
+        counts, dropped = (
+            (self.n_slots, self.size - len(slots), self.next_serial),
+            (self._dropped, slots),
+        )
+        rows = Rows(self.columns, *counts, self._shared, np.concatenate(dropped), self._first)
         if rows.size < (1 - MAX_EMPTY) * rows.n_slots or not self._shared.writable:
             rows = rows.packed()
         return rows, self.at(slots)
@@ -136,19 +141,43 @@ class Rows:
     def take(self, ranks: Array) -> Batch:
         return self.at(ranks if self.size == self.n_slots else self._slots[ranks])
 
+    def since(self, serial: int) -> Batch:
+        """The rows held from this serial number on."""
+        start = max(self.n_slots - (self.next_serial - serial), 0)
+        held = self.field("held")[start:] & (self.field("serial")[start:] >= serial)
+        held[self._dropped[self._dropped >= start] - start] = False
+        return self.at(slice(start, self.n_slots) if held.all() else start + np.flatnonzero(held))
+
     def take_serials(self, serials: Array) -> Batch:
         return self.take(np.searchsorted(self.values("serial"), serials))
 
     def blocks(self) -> Iterator[Batch]:
         """Every row once, in order, in batches of bounded size."""
-        for start in range(0, self.size, self._block_rows):
-            stop = min(start + self._block_rows, self.size)
+        return map(self.at, self._spans(0))
+
+    def sweep(
+        self, work: Callable[[Batch], Any], keep: Callable[[Any], object], scratch: int
+    ) -> None:
+        """Hand ``keep`` the result of ``work`` on each block, in order. Threads share the work.
+
+        ``scratch`` is how many bytes it needs for each row.
+        """
+        in_order(lambda span: work(self.at(span)), list(self._spans(scratch)), keep)
+
+    def _spans(self, scratch: int) -> Iterator[Array | slice]:
+        step = self.block_rows(scratch)
+        for start in range(0, self.size, step):
+            stop = min(start + step, self.size)
             if self.size == self.n_slots:
-                yield self.at(slice(start, stop))
+                yield slice(start, stop)
                 continue
             slots = self._slots[start:stop]
             unbroken = slots[-1] - slots[0] == len(slots) - 1
-            yield self.at(slice(slots[0], slots[-1] + 1) if unbroken else slots)
+            yield slice(slots[0], slots[-1] + 1) if unbroken else slots
+
+    @property
+    def is_sparse(self) -> bool:
+        return not isinstance(self.columns["x"], DenseColumn)
 
     def field(self, name: str) -> Array:
         """A dense field by slot, gaps included."""
@@ -171,14 +200,20 @@ class Rows:
         if index is None or index.capacity < self.n_slots:
             index = KeyIndex(self.n_slots)
         held = self.field("held")
-        for start in range(index.covered, self.n_slots, self._block_rows):
-            slots = start + np.flatnonzero(held[start : start + self._block_rows])
-            if len(slots) and kind == "id":
-                index.insert(slots, hash_rows(self.columns["id"].take(slots)))
-            elif len(slots):
-                index.insert(
-                    slots, hash_pairs(self.columns[kind].take(slots), self.field("y")[slots])
-                )
+
+        def keyed(start: int) -> tuple[Array, Array]:
+            slots = start + np.flatnonzero(held[start : start + step])
+            if not len(slots):
+                return slots, slots
+            which = slice(start, start + len(slots)) if slots[-1] - start < len(slots) else slots
+            values = self.columns[kind].take(which)
+            return slots, hash_rows(values) if kind == "id" else hash_pairs(values, y[which])
+
+        if index.covered < self.n_slots:
+            step, y = max(self.block_rows() // 4, 64), self.field("y")
+            in_order(
+                keyed, range(index.covered, self.n_slots, step), lambda pair: index.insert(*pair)
+            )
         index.covered = self.n_slots
         self._shared.indexes[kind] = index
         return index
@@ -202,10 +237,9 @@ class Rows:
         held[self._dropped] = False
         return np.flatnonzero(held)
 
-    @property
-    def _block_rows(self) -> int:
+    def block_rows(self, scratch: int = 0) -> int:
         # A power of two, so that gaps, which shift a sparse column's mean, seldom change it.
-        rows = BLOCK_BYTES / max(self.columns["x"].row_bytes(self.n_slots), 64)
+        rows = BLOCK_BYTES / max(self.columns["x"].row_bytes(self.n_slots), scratch, 64)
         return 1 << max(int(rows).bit_length() - 1, 6)
 
 

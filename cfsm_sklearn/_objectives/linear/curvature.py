@@ -7,6 +7,7 @@ for float64 to tell them apart. Their methods take and return uncentred weights 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
@@ -76,27 +77,37 @@ class Hessian:
     def __init__(self, sums: Array, centre: Array, ridge: Array, total_weight: float) -> None:
         self.sums, self.centre = sums, centre
         self.ridge, self.total_weight = ridge, total_weight
+
+    @property
+    def accurate(self) -> bool:
+        return self._factored[2]
+
+    @cached_property
+    def _factored(self) -> tuple[Array, Array, bool]:
+        """Each weight's scale, the factor of the scaled matrix, and whether it can be trusted."""
+        sums, centre, ridge, total_weight = self.sums, self.centre, self.ridge, self.total_weight
         width = len(ridge)
         count = len(sums) // width
         diagonal = sums.diagonal().reshape(count, width) / total_weight + ridge
         mass = diagonal[:, -1].max() if width > len(centre) else 0.0
         # One scale a feature for all classes, so that the gauge direction stays what it is.
         scale = np.sqrt(_inverse_or_zero(diagonal.mean(axis=0), centre, mass))
-        self._scale = np.tile(scale, count) if count > 1 else scale
-        matrix = sums * self._scale
-        matrix *= (self._scale / total_weight)[:, None]
+        scales = np.tile(scale, count) if count > 1 else scale
+        matrix = sums * scales
+        matrix *= (scales / total_weight)[:, None]
         matrix.flat[:: len(matrix) + 1] = (diagonal * scale**2 + (scale == 0)).ravel()
         if count > 1:
             # Adding the same to every class's weights changes no loss. Make that direction stiff.
             columns = np.arange(width)
             matrix.reshape(count, width, count, width)[:, columns, :, columns] += 1 / count
-        self._factor, self.accurate = _cholesky(matrix)
+        return scales, *_cholesky(matrix)
 
     def solve(self, gradient: Array) -> Array:
         """The inverse Hessian times each gradient in the last two axes."""
-        flat = _centre_gradient(gradient, self.centre).reshape(-1, len(self.sums)) * self._scale
+        scale, factor, _ = self._factored
+        flat = _centre_gradient(gradient, self.centre).reshape(-1, len(self.sums)) * scale
         for row in flat:
-            row[:] = dtrsv(self._factor, row, trans=1)
+            row[:] = dtrsv(factor, row, trans=1)
         return self._from_white(flat, gradient.shape)
 
     def draw(self, white: Array) -> Array:
@@ -110,10 +121,11 @@ class Hessian:
         return _centre_gradient(product, -self.centre)
 
     def _from_white(self, flat: Array, shape: tuple[int, ...]) -> Array:
+        scale, factor, _ = self._factored
         # One vector at a time, because SciPy's BLAS would start threads that fight NumPy's.
         for row in flat:
-            row[:] = dtrsv(self._factor, row)
-        flat *= self._scale
+            row[:] = dtrsv(factor, row)
+        flat *= scale
         return _uncentre_weights(flat.reshape(shape), self.centre)
 
 
@@ -148,46 +160,41 @@ class Factored:
     coupled: bool
 
     @classmethod
-    def of(
-        cls,
-        design: Design,
-        loss: Loss,
-        weights: Array,
-        centre: Array,
-        ridge: Array,
-        rotate: bool,
+    def diagonal(cls, moments: Array, loss: Loss, centre: Array, ridge: Array) -> Factored:
+        mass = moments[:, -1].sum() if len(ridge) > len(centre) else 0.0
+        return cls(centre, None, _inverse_or_zero(moments + ridge, centre, mass), 0.0, loss.coupled)
+
+    @classmethod
+    def rotated(
+        cls, design: Design, loss: Loss, weights: Array, centre: Array, ridge: Array
     ) -> Factored:
         """``weights`` is the diagonal of each row's Hessian times the row's share of ``g``."""
-        n_features, rotation, rest = design.n_features, None, 0.0
-        if rotate:
-            root = np.sqrt(weights.sum(axis=0))
-            covariance = np.zeros((n_features, n_features))
-            for rows, span in design.centred(centre):
-                scaled = rows[:, :n_features] * root[span, None]
-                covariance += scaled.T @ scaled
-            # Eigenvalues far below the largest are lost to rounding, so huge features are shrunk.
-            alpha, variance = ridge[0], covariance.diagonal()
-            shrink = np.sqrt(_inverse_or_zero(variance, centre, weights.sum()))
-            if alpha:
-                shrink = np.sqrt(1e6 * alpha / np.maximum(variance, 1e6 * alpha))
-            rotation = np.linalg.eigh(covariance * shrink * shrink[:, None])[1] * shrink[:, None]
-            ridge = ridge * np.append((rotation**2).sum(axis=0), [1.0] * design.intercept)
-            diagonal = np.zeros((len(weights), len(ridge)))
-            for rows, span in design.centred(centre):
-                rows[:, :n_features] = rows[:, :n_features] @ rotation
-                diagonal += weights[:, span] @ rows**2
-            features = diagonal[:, :n_features]
-            # Directions that no row has are left with rounding noise, which must not be inverted.
-            features += 1e-14 * features.max()
-            if alpha and (shrink == 1).all():
-                keep = np.ones(len(ridge), bool)
-                keep[:n_features] = features.mean(axis=0) > alpha / 4
-                rotation, rest = np.ascontiguousarray(rotation[:, keep[:n_features]]), 1 / alpha
-                diagonal, ridge = diagonal[:, keep], ridge[keep]
-            inverse = _inverse_or_zero(diagonal + ridge, centre[:0], 0)
-        else:
-            diagonal = design.moments(weights, centre)
-            inverse = _inverse_or_zero(diagonal + ridge, centre, weights.sum())
+        n_features, rest = design.n_features, 0.0
+        root = np.sqrt(weights.sum(axis=0))
+        covariance = np.zeros((n_features, n_features))
+        for rows, span in design.centred(centre):
+            scaled = rows[:, :n_features] * root[span, None]
+            covariance += scaled.T @ scaled
+        # Eigenvalues far below the largest are lost to rounding, so huge features are shrunk.
+        alpha, variance = ridge[0], covariance.diagonal()
+        shrink = np.sqrt(_inverse_or_zero(variance, centre, weights.sum()))
+        if alpha:
+            shrink = np.sqrt(1e6 * alpha / np.maximum(variance, 1e6 * alpha))
+        rotation = np.linalg.eigh(covariance * shrink * shrink[:, None])[1] * shrink[:, None]
+        ridge = ridge * np.append((rotation**2).sum(axis=0), [1.0] * design.intercept)
+        diagonal = np.zeros((len(weights), len(ridge)))
+        for rows, span in design.centred(centre):
+            rows[:, :n_features] = rows[:, :n_features] @ rotation
+            diagonal += weights[:, span] @ rows**2
+        features = diagonal[:, :n_features]
+        # Directions that no row has are left with rounding noise, which must not be inverted.
+        features += 1e-14 * features.max()
+        if alpha and (shrink == 1).all():
+            keep = np.ones(len(ridge), bool)
+            keep[:n_features] = features.mean(axis=0) > alpha / 4
+            rotation, rest = np.ascontiguousarray(rotation[:, keep[:n_features]]), 1 / alpha
+            diagonal, ridge = diagonal[:, keep], ridge[keep]
+        inverse = _inverse_or_zero(diagonal + ridge, centre[:0], 0)
         return cls(centre, rotation, inverse, float(rest), loss.coupled)
 
     def solve(self, gradient: Array) -> Array:

@@ -11,6 +11,8 @@ from cfsm_sklearn._typing import Array, Table
 
 #: Entries in a scratch array.
 SCRATCH = 1 << 18
+#: Entries in a block that is quicker to copy than to loop over.
+SMALL_BLOCK = 1 << 16
 
 
 class Design:
@@ -27,10 +29,15 @@ class Design:
             if block.shape[0]:
                 self.parts.append((_quickest(block), slice(self.size, self.size + block.shape[0])))
                 self.size += block.shape[0]
+        first = self.parts[0][0] if len(self.parts) == 1 else None
+        #: The one dense block of a small call, which is spared the loops.
+        self._only = first if isinstance(first, np.ndarray) else None
 
     def scores(self, w: Array) -> Array:
         """``w @ X.T``."""
         coef = w[:, : self.n_features]
+        if (only := self._only) is not None:
+            return coef @ only.T + w[:, -1:] if self.intercept else coef @ only.T
         scores = np.empty((len(w), self.size))
         by_feature = None
         for block, span in self.parts:
@@ -43,8 +50,14 @@ class Design:
             scores += w[:, -1:]
         return scores
 
+    def times(self, vector: Array) -> Array:
+        """``X @ vector``, without the column of ones."""
+        return _joined([block @ vector for block, _ in self.parts])
+
     def pull(self, residual: Array) -> Array:
         """``residual @ X``: the sum of the rows' gradients."""
+        if (only := self._only) is not None and self.intercept:
+            return np.concatenate([residual @ only, residual.sum(axis=1, keepdims=True)], axis=1)
         total = np.zeros((len(residual), self.n_features + self.intercept))
         for block, span in self.parts:
             total[:, : self.n_features] += residual[:, span] @ block
@@ -53,13 +66,7 @@ class Design:
         return total
 
     def squared_norms(self) -> Array:
-        norms = np.empty(self.size)
-        for block, span in self.parts:
-            if isinstance(block, np.ndarray):
-                norms[span] = np.einsum("ij,ij->i", block, block, dtype=np.float64)
-            else:
-                norms[span] = _squared(block) @ np.ones(self.n_features)
-        return norms
+        return _joined([_squared_norms(block) for block, _ in self.parts])
 
     def moments(self, weights: Array, centre: Array) -> Array:
         """``weights @ (X - centre) ** 2``."""
@@ -72,9 +79,12 @@ class Design:
                 features += part @ np.square(centred, out=centred)
             else:
                 # The stored entries, then the zeros. Expanding the square would cancel.
-                stored = _like(block, np.ones(block.nnz))
-                features += part @ _like(block, (block.data - centre[block.indices]) ** 2)
-                features += (part.sum(axis=1)[:, None] - part @ stored) * centre**2
+                squares = (block.data - centre[block.indices]) ** 2
+                for line, row_weight in zip(features, part, strict=True):
+                    each = np.repeat(row_weight, np.diff(block.indptr))
+                    stored = np.bincount(block.indices, each, self.n_features)
+                    line += np.bincount(block.indices, each * squares, self.n_features)
+                    line += (row_weight.sum() - stored) * centre**2
         if self.intercept:
             total[:, -1] = weights.sum(axis=1)
         return total
@@ -106,15 +116,11 @@ class Design:
         )
         return Design(blocks, self.n_features, self.intercept)
 
-    def detached(self) -> Design:
-        """The same rows in few blocks, none of which is a view of the store."""
-        return Design([], self.n_features, self.intercept).joined(self)
-
     def joined(self, other: Design) -> Design:
-        """These rows and then a copy of the others, merged with the last block if it is small."""
+        """These rows and then a copy of the others, merged into the last block if it is small."""
         blocks = [block for block, _ in self.parts]
         for block, _ in other.parts:
-            if blocks and blocks[-1].size + block.size <= 2 * SCRATCH:
+            if blocks and blocks[-1].size + block.size <= SMALL_BLOCK:
                 pair = [blocks.pop(), block]
                 if all(isinstance(one, np.ndarray) for one in pair):
                     blocks.append(np.concatenate(pair))
@@ -123,6 +129,13 @@ class Design:
             else:
                 blocks.append(block.copy())
         return Design(blocks, self.n_features, self.intercept)
+
+
+def renumbered(block: Table, column: Array, width: int) -> Table:
+    """Sparse rows with each feature moved to its ``column``."""
+    block = sparse.csr_array(block) if isinstance(block, np.ndarray) else block
+    parts = block.data, column[block.indices], block.indptr
+    return sparse.csr_array(parts, shape=(block.shape[0], width))
 
 
 def _quickest(block: Table) -> Table:
@@ -137,9 +150,14 @@ def _dense(block: Table) -> Array:
     return block if isinstance(block, np.ndarray) else block.toarray()
 
 
-def _like(block: Table, data: Array) -> Table:
-    return sparse.csr_array((data, block.indices, block.indptr), shape=block.shape)
+def _squared_norms(block: Table) -> Array:
+    if isinstance(block, np.ndarray):
+        return np.vecdot(block, block, dtype=np.float64)
+    # The extra 0 ends the last row. An empty row would get the next row's first square.
+    squares = np.zeros(block.nnz + 1)
+    np.square(block.data, out=squares[:-1], dtype=np.float64)
+    return np.add.reduceat(squares, block.indptr[:-1]) * (np.diff(block.indptr) > 0)
 
 
-def _squared(block: Table) -> Table:
-    return _like(block, np.square(block.data, dtype=np.float64))
+def _joined(parts: list[Array]) -> Array:
+    return parts[0] if len(parts) == 1 else np.concatenate([*parts, ()])

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from cfsm_sklearn._objectives.base import Objective
-from cfsm_sklearn._objectives.linear.design import Design
+from cfsm_sklearn._objectives.linear.design import Design, renumbered
 from cfsm_sklearn._objectives.linear.losses import Loss
 from cfsm_sklearn._objectives.tally import Tally
 from cfsm_sklearn._rows import Batch, Rows
@@ -33,6 +34,15 @@ class Terms(NamedTuple):
         return Terms(self.design.joined(other.design), *rest)
 
 
+class Found(NamedTuple):
+    """What a pass finds in a block of rows, or in them all."""
+
+    #: These are added up over the blocks, in place.
+    sums: Sequence[Any] = ()
+    #: These have one entry a row.
+    by_row: Sequence[Array] = ()
+
+
 class LinearObjective(Objective):
     def __init__(
         self,
@@ -44,6 +54,7 @@ class LinearObjective(Objective):
         loss: Loss,
         used: Array,
         intercept: bool,
+        column: Array | None = None,
     ) -> None:
         super().__init__(rows, tally, class_weight, alpha)
         self.loss = loss
@@ -51,29 +62,71 @@ class LinearObjective(Objective):
         self.used = used
         self.n_features = len(used)
         self.intercept = intercept
+        #: The column of the weights for each of the rows' features, if that is not its own number.
+        self.column = column
         #: The penalty's curvature in each column of the weights.
-        self.ridge = np.full(self.n_features + intercept, alpha)
-        self.ridge[self.n_features :] = 0
+        self.ridge = np.zeros(self.n_features + intercept)
+        self.ridge[: self.n_features] = alpha
         #: The gap is measured in multiples of this.
         self.unit = tally.target_variance if loss.quadratic else 1.0
 
     def design(self, blocks: Iterable[Table]) -> Design:
+        if self.column is not None:
+            blocks = [renumbered(block, self.column, self.n_features) for block in blocks]
         return Design(blocks, self.n_features, self.intercept)
+
+    def like(self, **changes: Any) -> LinearObjective:
+        """With some arguments changed. Its work counts as this one's."""
+        names = ("rows", "tally", "class_weight", "alpha", "loss", "used", "intercept", "column")
+        other = LinearObjective(**{name: getattr(self, name) for name in names} | changes)
+        other.n_evals, other.on_progress = self.n_evals, self.count
+        return other
+
+    def sweep(self, work: Callable[[Terms], Found]) -> Found:
+        """A full pass, in memory for a few blocks at a time. ``work`` may run on any thread."""
+        sums: list[Any] = []
+        by_row: list[Sequence[Array]] = []
+
+        def keep(found: Found) -> None:
+            sums[:] = map(operator.iadd, sums, found.sums) if by_row else found.sums
+            by_row.append(found.by_row)
+
+        scratch = 8 * (30 + 10 * self.loss.n_outputs)
+        self.rows.sweep(lambda batch: work(self.terms(batch)), keep, scratch)
+        return Found(sums, [np.concatenate(parts) for parts in zip(*by_row, strict=True)])
 
     def terms(self, batch: Batch) -> Terms:
         return Terms(self.design([batch.x]), *batch[1:])
 
+    def gathered(self, ranks: Array) -> Terms:
+        """A copy of these rows, in blocks small enough for one to be replaced at little cost."""
+        step = self.rows.block_rows()
+        return self._of(
+            [self.rows.take(ranks[i : i + step]) for i in range(0, len(ranks) or 1, step)]
+        )
+
     @cached_property
     def everything(self) -> Terms:
         """All the rows held. These may be views of the store, and must not outlive the call."""
-        x, *rest = zip(*self.rows.blocks(), strict=True)
+        return self._of(self.rows.blocks())
+
+    def _of(self, batches: Iterable[Batch]) -> Terms:
+        x, *rest = zip(*batches, strict=True)
         return Terms(self.design(x), *map(np.concatenate, rest))
 
     def gradient(self, w: Array, batch: Batch) -> Array:
-        design = self.design([batch.x])
-        residual, _ = self.loss.derivatives(design.scores(w), self.loss.targets(batch.y))
         self.count(batch.size)
-        return design.pull(residual * self.weights(batch))
+        return self._gradient(w, self.terms(batch))
+
+    def full_gradient(self, w: Array) -> Array:
+        self.count(self.rows.size)
+        return self.sweep(lambda terms: Found([self._gradient(w, terms)])).sums[0]
+
+    def derivatives(self, w: Array, terms: Terms) -> tuple[Array, Array]:
+        return self.loss.derivatives(terms.design.scores(w), self.loss.targets(terms.y))
+
+    def _gradient(self, w: Array, terms: Terms) -> Array:
+        return terms.design.pull(self.derivatives(w, terms)[0] * self.weights(terms))
 
     def penalty_gradient(self, w: Array) -> Array:
         return self.ridge * w
@@ -86,11 +139,14 @@ class LinearObjective(Objective):
         w[:, : self.n_features] *= self.used
         return w + 0.0  # no negative zeros
 
-    def value(self, w: Array, scores: Array) -> float:
-        """``g(w)``, given the scores of ``everything``."""
-        losses = self.loss.value(scores, self.loss.targets(self.everything.y))
-        data = losses @ self.weights(self.everything) / self.total_weight
-        return float(data + 0.5 * np.vdot(w, self.ridge * w))
+    def value(self, w: Array) -> float:
+        """``g(w)``."""
+
+        def total(terms: Terms) -> Found:
+            losses = self.loss.value(terms.design.scores(w), self.loss.targets(terms.y))
+            return Found([losses @ self.weights(terms)])
+
+        return float(self.sweep(total).sums[0] / self.total_weight + np.vdot(w, self.ridge * w) / 2)
 
     def baseline(self) -> tuple[Array, float]:
         """Weights that ignore the features, and ``g`` there."""
@@ -104,9 +160,12 @@ class LinearObjective(Objective):
         return w, float(self.unit + mean @ mean) / 2
 
     def default_lr(self, batch_size: int) -> float:
-        terms = self.everything
-        smoothness = self.loss.smoothness * (terms.design.squared_norms() + self.intercept)
-        return safe_lr(smoothness, self.weights(terms) / self.total_weight, batch_size, self.alpha)
+        found = self.sweep(
+            lambda terms: Found((), [terms.design.squared_norms(), self.weights(terms)])
+        )
+        norms, weight = found.by_row
+        smoothness = self.loss.smoothness * (norms + self.intercept)
+        return safe_lr(smoothness, weight / self.total_weight, batch_size, self.alpha)
 
     def norm(self, vector: Array) -> float:
         return float(np.linalg.norm(vector))

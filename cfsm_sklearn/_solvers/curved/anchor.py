@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from cfsm_sklearn._objectives.base import row_weights
-from cfsm_sklearn._objectives.linear.curvature import Hessian, hessian_sum
-from cfsm_sklearn._objectives.linear.objective import LinearObjective, Terms
-from cfsm_sklearn._rows import Change
+from cfsm_sklearn._objectives.linear.objective import Found, LinearObjective, Terms
 from cfsm_sklearn._solvers.curved.geometry import Geometry, inclusion, threshold_for
 from cfsm_sklearn._typing import Array
 
 MIN_SAMPLE = 768
+#: Without the Hessian, a sample of more than this share of the rows is no better than them all.
+MAX_SAMPLE = 0.7
 #: Sampled rows for each dimension that the rows pin down, with and without the exact Hessian.
 OVERSAMPLING = {True: 4.0, False: 3.0}
 #: A row's least chance, as a multiple of the curvature that it supplies. This keeps the rows that
@@ -33,8 +32,11 @@ class Readings(NamedTuple):
     residual: Array
     local: Array
     share: Array
-    #: Scores under the anchor's ``probes``. Their mean square is the row's leverage.
+    #: Scores under the anchor's ``probes``, kept only if the outputs interact.
     probed: Array
+    #: Their mean square, and their mean square under the row's Hessian.
+    leverage: Array
+    bent: Array
     #: The chance that the row had of being sampled.
     chance: Array
 
@@ -43,9 +45,6 @@ class Readings(NamedTuple):
 
     def joined(self, other: Readings) -> Readings:
         return Readings(*(np.concatenate(pair, axis=-1) for pair in zip(self, other, strict=True)))
-
-    def leverage(self) -> Array:
-        return np.einsum("pkn,pkn->n", self.probed, self.probed) / math.prod(self.probed.shape[:2])
 
 
 @dataclass(frozen=True)
@@ -64,153 +63,107 @@ class Anchor:
     #: Scales the sample's size.
     effort: float
     max_sample: int
-    n_changed: int = 0
 
 
 def place(
     objective: LinearObjective,
     w: Array,
-    scores: Array,
     geometry: Geometry | None,
     rng: np.random.Generator,
     effort: float,
 ) -> tuple[Anchor, Geometry]:
-    """An anchor at ``w``, where the rows have ``scores``."""
-    terms, loss, size = objective.everything, objective.loss, objective.rows.size
-    residual, local = loss.derivatives(scores, loss.targets(terms.y))
-    if geometry is None or geometry.exact:
-        geometry = Geometry.of(objective, local, rng)
+    """An anchor at ``w``. With infinite ``effort``, its sample is every row."""
+    loss, size = objective.loss, objective.rows.size
+    if geometry is None:
+        geometry = Geometry.of(objective, w, rng)
+    elif geometry.exact:
+        geometry = geometry.moved(objective, w, rng)
+    exact = geometry.exact
     # Outputs that share one Hessian have the same leverage, so one of them stands for all.
     outputs = len(w) if loss.coupled else 1
-    count = math.ceil(N_PROBES / outputs**0.5 if geometry.exact else N_PROBES / (2 * outputs))
+    count = math.ceil(N_PROBES / outputs**0.5 if exact else N_PROBES / (2 * outputs))
     probes = geometry.curvature.draw(rng.standard_normal((count, outputs, w.shape[1])))
-    share = geometry.share(terms.design)
-    readings = Readings(scores, residual, local, share, _probed(terms, probes), np.ones(size))
     objective.count(size)
 
-    weight = objective.weights(terms)
-    importance = _importance(objective, readings, weight, geometry.exact)
-    held = _curvature_held(objective, readings, weight)
-    wanted = effort * max(MIN_SAMPLE, OVERSAMPLING[geometry.exact] * held.sum())
-    if wanted == np.inf or (not geometry.exact and wanted > 0.7 * size):
-        return Anchor(w, None, None, terms, readings, probes, 0.0, effort, size), geometry
+    def read(terms: Terms) -> Readings:
+        return read_rows(objective, terms, w, probes, geometry.share(terms.design))
+
+    def whole() -> tuple[Anchor, Geometry]:
+        terms = objective.everything
+        return Anchor(w, None, None, terms, read(terms), probes, 0.0, effort, size), geometry
+
+    def survey(terms: Terms) -> Found:
+        readings, weight = read(terms), objective.weights(terms)
+        held = _curvature_held(objective, readings, weight)
+        sums = [terms.design.pull(readings.residual * (weight * readings.share)), held.sum()]
+        least = _least_chance(objective, readings, weight, effort * AT_LEAST[exact] * held, exact)
+        return Found(sums, [_importance(objective, readings, weight, exact), least])
+
+    if effort == np.inf or (not exact and effort * MIN_SAMPLE > MAX_SAMPLE * size):
+        return whole()
+    (gradient, held), (importance, least) = objective.sweep(survey)
+    wanted = effort * max(MIN_SAMPLE, OVERSAMPLING[exact] * held)
+    if not exact and wanted > MAX_SAMPLE * size:
+        return whole()
 
     threshold = threshold_for(importance, wanted)
-    gradient = terms.design.pull(residual * (weight * share))
-    chance = np.maximum(inclusion(importance, threshold), effort * AT_LEAST[geometry.exact] * held)
-    sample, readings = _draw(
-        terms, readings, chance * _needs_sample(objective, geometry), weight, rng
-    )
-    max_sample = 2 * max(int(wanted), sample.design.size)
-    sample = sample._replace(design=sample.design.detached())
+    chance = np.maximum(inclusion(importance, threshold), least, out=least)
+    # Each row is drawn on its own chance, so that rows can join and leave without a bias.
+    ranks = np.flatnonzero(rng.random(size) < chance)
+    sample = objective.gathered(ranks)
+    readings = read(sample)._replace(chance=chance[ranks])
+    most = 2 * max(int(wanted), len(ranks))
     anchor = Anchor(
-        w, gradient, objective.class_weight, sample, readings, probes, threshold, effort, max_sample
+        w, gradient, objective.class_weight, sample, readings, probes, threshold, effort, most
     )
     return anchor, geometry
 
 
-def follow(
-    objective: LinearObjective,
-    anchor: Anchor | None,
-    geometry: Geometry,
-    change: Change,
-    rng: np.random.Generator,
-) -> tuple[Anchor | None, Geometry | None]:
-    """Bring the sums and the sample up to date from the changed rows alone.
-
-    Whatever would no longer be reliable comes back as None.
-    """
-    changed = []
-    for batch, sign in change.signed():
-        terms = objective.terms(batch)
-        share = geometry.share(terms.design)
-        geometry = geometry.following(terms, sign * share * objective.weights(terms))
-        changed.append((terms, share, sign))
-    if geometry.has_drifted(objective):
-        return None, None
-    if anchor is None or _reweighted(objective, anchor):
-        return None, geometry
-
-    loss, curvature = objective.loss, geometry.curvature
-    gradient, sample, sampled = anchor.gradient, anchor.terms, anchor.readings
-    sums = curvature.sums if isinstance(curvature, Hessian) and geometry.exact else None
-    for terms, share, sign in changed:
-        scores = terms.design.scores(anchor.point)
-        residual, local = loss.derivatives(scores, loss.targets(terms.y))
-        weight = row_weights(terms, anchor.class_weight)
-        gradient = gradient + sign * terms.design.pull(residual * (weight * share))
-        objective.count(terms.design.size)
-        if sums is not None:
-            part = hessian_sum(terms.design, loss, local, weight * share, curvature.centre)
-            sums = sums + part if sign > 0 else sums - part
-            objective.count(terms.design.size)
-        if sign > 0:
-            probed = _probed(terms, anchor.probes)
-            readings = Readings(scores, residual, local, share, probed, np.ones(len(share)))
-            chance = _chance_on_arrival(objective, anchor, geometry, readings, weight)
-            drawn, readings = _draw(terms, readings, chance, weight, rng)
-            if drawn.design.size:
-                sample, sampled = sample.joined(drawn), sampled.joined(readings)
-        else:
-            keep = ~np.isin(sample.serial, terms.serial, assume_unique=True)
-            if not keep.all():
-                sample, sampled = sample.select(keep), sampled.select(keep)
-
-    if sums is not None:
-        hessian = Hessian(sums, curvature.centre, objective.ridge, objective.total_weight)
-        if not hessian.accurate:
-            return None, None
-        geometry = replace(geometry, curvature=hessian)
-    if sample.design.size > anchor.max_sample:
-        return None, geometry
-    n_changed = anchor.n_changed + change.size
-    return (
-        replace(anchor, gradient=gradient, terms=sample, readings=sampled, n_changed=n_changed),
-        geometry,
-    )
+def read_rows(
+    objective: LinearObjective, terms: Terms, w: Array, probes: Array, share: Any
+) -> Readings:
+    loss, design = objective.loss, terms.design
+    both = design.scores(np.concatenate([w, probes.reshape(-1, w.shape[1])]))
+    scores, probed = both[: len(w)].copy(), both[len(w) :].reshape(*probes.shape[:2], design.size)
+    residual, local = loss.derivatives(scores, loss.targets(terms.y))
+    leverage = np.einsum("pkn,pkn->n", probed, probed) / math.prod(probes.shape[:2])
+    if loss.coupled:
+        bent = np.einsum("pkn,pkn->n", probed, loss.bend(local, probed)) / len(probes)
+    else:
+        bent, probed = local[0] * leverage, np.empty((0, 1, design.size))
+    return Readings(scores, residual, local, share, probed, leverage, bent, np.ones(design.size))
 
 
-def _reweighted(objective: LinearObjective, anchor: Anchor) -> bool:
-    """Whether the class weights have moved too far from those that the sample was drawn under."""
-    then, now = anchor.class_weight, objective.class_weight
-    if then is None or now is None or len(then) != len(now):
-        return then is not now
-    return bool((np.abs(now - then) > 0.1 * then).any())
-
-
-def _probed(terms: Terms, probes: Array) -> Array:
-    scores = terms.design.scores(probes.reshape(-1, probes.shape[-1]))
-    return scores.reshape(*probes.shape[:2], -1)
-
-
-def _needs_sample(objective: LinearObjective, geometry: Geometry) -> bool:
+def _needs_sample(objective: LinearObjective, exact: bool) -> bool:
     """Least squares has no remainder beyond its Hessian."""
-    return not (objective.loss.quadratic and geometry.exact)
+    return not (objective.loss.quadratic and exact)
 
 
 def _curvature_held(objective: LinearObjective, readings: Readings, weight: Array) -> Array:
     """How many directions' worth of the curvature each row supplies, up to 1."""
-    bent = (readings.probed * objective.loss.bend(readings.local, readings.probed)).sum(axis=1)
-    return np.minimum(weight * bent.mean(axis=0) / objective.total_weight, 1)
+    return np.minimum(weight * readings.bent / objective.total_weight, 1)
 
 
-def _chance_on_arrival(
-    objective: LinearObjective,
-    anchor: Anchor,
-    geometry: Geometry,
-    readings: Readings,
-    weight: Array,
+def _least_chance(
+    objective: LinearObjective, readings: Readings, weight: Array, least: Array, exact: bool
 ) -> Array:
-    if not _needs_sample(objective, geometry):
-        return 0 * weight
-    chance = np.maximum(
-        inclusion(_importance(objective, readings, weight, geometry.exact), anchor.threshold),
-        anchor.effort * AT_LEAST[geometry.exact] * _curvature_held(objective, readings, weight),
-    )
+    """A giant is always sampled."""
+    giant = (readings.share < 1) & (weight > 0)
+    return np.maximum(np.minimum(least, _needs_sample(objective, exact)), giant)
+
+
+def chance_on_arrival(
+    objective: LinearObjective, anchor: Anchor, readings: Readings, weight: Array, exact: bool
+) -> Array:
+    if not _needs_sample(objective, exact):
+        return _least_chance(objective, readings, weight, weight, exact)
     # A new row that pulls hard must also be there to say when it has pulled enough.
-    pull = weight * np.abs(readings.residual).sum(axis=0) * readings.leverage()
-    return np.where(
-        pull > HARD_PULL[geometry.exact] * objective.total_weight * objective.unit**0.5, 1, chance
+    pull = weight * np.abs(readings.residual).sum(axis=0) * readings.leverage
+    least = anchor.effort * AT_LEAST[exact] * _curvature_held(objective, readings, weight)
+    least += pull > HARD_PULL[exact] * objective.total_weight * objective.unit**0.5
+    return np.maximum(
+        inclusion(_importance(objective, readings, weight, exact), anchor.threshold),
+        _least_chance(objective, readings, weight, least, exact),
     )
 
 
@@ -218,9 +171,9 @@ def _importance(
     objective: LinearObjective, readings: Readings, weight: Array, exact: bool
 ) -> Array:
     """How large an error each row is likely to leave in the sums once the weights move."""
-    leverage = readings.leverage()
+    leverage = readings.leverage
     if objective.loss.quadratic:
-        return weight * leverage
+        return weight * leverage * _needs_sample(objective, exact)
     # A row with no curvature now may gain some, so none is left without a chance.
     bend = objective.loss.diagonal(readings.local).sum(axis=0)
     bend += 0.05 * np.abs(readings.residual).sum(axis=0) + 0.002
@@ -228,13 +181,4 @@ def _importance(
         return weight * bend * leverage
     # The remainder is then of second order, and grows exponentially with a large move.
     move = np.sqrt(leverage / objective.rows.size)
-    return weight * bend * leverage**1.5 * np.exp(2 * np.minimum(move, 2))
-
-
-def _draw(
-    terms: Terms, readings: Readings, chance: Array, weight: Array, rng: np.random.Generator
-) -> tuple[Terms, Readings]:
-    """Each row on its own chance, so that rows can join and leave without biasing the sample."""
-    chance = np.where((readings.share < 1) & (weight > 0), 1, np.minimum(chance, 1))
-    keep = rng.random(len(chance)) < chance
-    return terms.select(keep), readings._replace(chance=chance).select(keep)
+    return weight * bend * (leverage * np.sqrt(leverage)) * np.exp(2 * np.minimum(move, 2))

@@ -19,7 +19,7 @@ from cfsm_sklearn._objectives.linear.losses import Balance
 from cfsm_sklearn._objectives.linear.objective import LinearObjective
 from cfsm_sklearn._solvers.curved.anchor import place
 from cfsm_sklearn._solvers.curved.newton import newton_step
-from cfsm_sklearn._solvers.curved.stage import MAX_EPOCHS, solve
+from cfsm_sklearn._solvers.curved.solve import MAX_EPOCHS, solve
 from cfsm_sklearn._solvers.curved.surrogate import Surrogate
 from cfsm_sklearn._typing import Array
 
@@ -36,7 +36,7 @@ def gap_bound(objective: LinearObjective, w: Array, tol: float) -> float:
     for factor in (1e-2, 1e-5, 1e-8, 1e-11):
         descent, _, geometry = solve(objective, near, geometry, tol, tol * factor, max_evals, rng)
         near = descent.w
-        anchor, geometry = place(objective, near, design.scores(near), geometry, rng, np.inf)
+        anchor, geometry = place(objective, near, geometry, rng, np.inf)
         model = Surrogate(objective, anchor, geometry)
         point, balance = model.at(near), _balance(objective, anchor.readings.share)
         residual, refined = point.residual, near

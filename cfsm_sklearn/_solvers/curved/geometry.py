@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy import sparse
 
 from cfsm_sklearn._objectives.linear.curvature import (
     MAX_HESSIAN,
@@ -17,7 +16,7 @@ from cfsm_sklearn._objectives.linear.curvature import (
     hessian_sum,
 )
 from cfsm_sklearn._objectives.linear.design import Design
-from cfsm_sklearn._objectives.linear.objective import LinearObjective, Terms
+from cfsm_sklearn._objectives.linear.objective import Found, LinearObjective, Terms
 from cfsm_sklearn._typing import Array
 
 #: A row is a giant if its squared distance from the median is this many times a typical row's.
@@ -48,40 +47,72 @@ class Geometry:
     remembers_removed: bool = False
 
     @classmethod
-    def of(cls, objective: LinearObjective, local: Array, rng: np.random.Generator) -> Geometry:
-        """Built on all the rows, where their curvature is ``local``."""
-        terms, loss = objective.everything, objective.loss
-        design, size = terms.design, objective.rows.size
-        weight = objective.weights(terms)
-        median, giant_distance = _typical(objective, weight)
-        weight = weight * _share(design, median, giant_distance)
-        diagonal = loss.diagonal(local) * weight
-        mass = diagonal.sum(axis=0)
-        centre = np.zeros(design.n_features)
-        if design.intercept and mass.sum() > 0:
-            centre = design.pull(mass[None])[0, :-1] / mass.sum()
+    def of(cls, objective: LinearObjective, w: Array, rng: np.random.Generator) -> Geometry:
+        """Built on all the rows, with their curvature at ``w``."""
+        loss, size, ridge = objective.loss, objective.rows.size, objective.ridge
+        n_features, total = objective.n_features, objective.total_weight
+        median, giant_distance = _typical(objective)
+        small = has_small_hessian(loss, len(ridge))
+        rotate = n_features <= (MAX_HESSIAN if objective.rows.is_sparse else MAX_ROTATION)
 
-        curvature: Curvature
-        width, total = len(objective.ridge), objective.total_weight
-        if has_small_hessian(loss, width):
-            sums = hessian_sum(design, loss, local, weight, centre)
-            curvature = Hessian(sums, centre, objective.ridge, total)
-            cost = 6.0 * size
-        else:
-            is_sparse = sparse.issparse(design.parts[0][0])
-            rotate = design.n_features <= (MAX_HESSIAN if is_sparse else MAX_ROTATION)
-            some, cost = design, 6.0 * size
-            if rotate:
-                chance = inclusion(mass, threshold_for(mass, ROTATION_ROWS))
-                keep = rng.random(size) < chance
-                some, diagonal = design.select(keep), diagonal[:, keep] / chance[keep]
-                cost += (some.size + 5 * width) * width / (3 * loss.n_outputs)
-            curvature = Factored.of(some, loss, diagonal / total, centre, objective.ridge, rotate)
+        def read(terms: Terms) -> tuple[Array, Array]:
+            """The rows' curvature, and their weights in the sums."""
+            weight = objective.weights(terms) * _share(terms.design, median, giant_distance)
+            return objective.derivatives(w, terms)[1], weight
+
+        def masses(terms: Terms) -> Found:
+            local, weight = read(terms)
+            mass = loss.diagonal(local).sum(axis=0) * weight
+            return Found([terms.design.pull(mass[None])[0]], [mass] if rotate and not small else [])
+
+        centre, first = np.zeros(n_features), objective.sweep(masses)
+        if objective.intercept and first.sums[0][-1] > 0:
+            centre = first.sums[0][:-1] / first.sums[0][-1]
+
+        def second_moments(terms: Terms) -> Found:
+            design, (local, weight) = terms.design, read(terms)
+            if small:
+                part = hessian_sum(design, loss, local, weight, centre)
+                return Found([design.moments(weight[None], centre), part])
+            lines = weight[None] if rotate else np.vstack([weight, loss.diagonal(local) * weight])
+            return Found([design.moments(lines, centre)])
+
+        moments, *sums = objective.sweep(second_moments).sums
         objective.count(size)
-        spread = design.moments(weight[None], centre)[0]
+        curvature: Curvature
+        spread, cost = moments[0], 6.0 * size
+        if small:
+            curvature = Hessian(sums[0], centre, ridge, total)
+        elif rotate:
+            chance = inclusion(first.by_row[0], threshold_for(first.by_row[0], ROTATION_ROWS))
+            ranks = np.flatnonzero(rng.random(size) < chance)
+            local, weight = read(some := objective.terms(objective.rows.take(ranks)))
+            weights = loss.diagonal(local) * (weight / (chance[ranks] * total))
+            curvature = Factored.rotated(some.design, loss, weights, centre, ridge)
+            cost += (len(ranks) + 5 * len(ridge)) * len(ridge) / (3 * loss.n_outputs)
+        else:
+            curvature = Factored.diagonal(moments[1:] / total, loss, centre, ridge)
         exact = isinstance(curvature, Hessian) and curvature.accurate
         scales = _scales(objective, spread)
         return cls(curvature, exact, median, giant_distance, spread, scales, cost)
+
+    def moved(self, objective: LinearObjective, w: Array, rng: np.random.Generator) -> Geometry:
+        """With the exact Hessian at ``w``. The rest is kept if the rows are much the same."""
+        if self.remembers_removed or self.n_changed >= objective.rows.size / 2:
+            return self.of(objective, w, rng)
+        centre = self.curvature.centre
+
+        def block(terms: Terms) -> Found:
+            local, weight = objective.derivatives(w, terms)[1], objective.weights(terms)
+            weight = weight * self.share(terms.design)
+            return Found([hessian_sum(terms.design, objective.loss, local, weight, centre)])
+
+        (sums,), _ = objective.sweep(block)
+        objective.count(objective.rows.size)
+        hessian = Hessian(sums, centre, objective.ridge, objective.total_weight)
+        if not hessian.accurate:
+            return self.of(objective, w, rng)
+        return replace(self, curvature=hessian, work=0, stretch=1.0)
 
     def share(self, design: Design) -> Array:
         """How much of each row goes into the running sums: all of it, unless it is a giant.
@@ -91,15 +122,9 @@ class Geometry:
         """
         return _share(design, self.median, self.giant_distance)
 
-    def following(self, terms: Terms, weight: Array) -> Geometry:
-        """Note rows that came (positive ``weight``) or went (negative)."""
-        moments = terms.design.moments(weight[None], self.curvature.centre)[0]
-        n_changed = self.n_changed + terms.design.size
-        return replace(self, spread=self.spread + moments, n_changed=n_changed)
-
     def has_drifted(self, objective: LinearObjective) -> bool:
         now = _scales(objective, self.spread)
-        return bool((now > MAX_DRIFT * self.scales).any() or (MAX_DRIFT * now < self.scales).any())
+        return bool(((now > MAX_DRIFT * self.scales) | (MAX_DRIFT * now < self.scales)).any())
 
     @property
     def has_paid(self) -> bool:
@@ -127,10 +152,13 @@ def inclusion(importance: Array, threshold: float) -> Array:
     return np.minimum(importance / threshold, 1) if threshold else 1.0 * (importance > 0)
 
 
-def _typical(objective: LinearObjective, weight: Array) -> tuple[Array, float]:
+def _typical(objective: LinearObjective) -> tuple[Array, float]:
     """The median row, and the squared distance from it at which giants begin."""
+    rows, weight = objective.rows, objective.rows.values("weight")
+    if objective.class_weight is not None:
+        weight *= objective.class_weight[rows.values("y")]
     counted = np.flatnonzero(weight)
-    design = objective.design([objective.rows.take(counted[:: len(counted) // 128 + 1]).x])
+    design = objective.design([rows.take(counted[:: len(counted) // 128 + 1]).x])
     median = design.median()
     distance = np.sort(_distance(design, median))
     distance = distance[distance > 1e-14 * (median @ median)]
@@ -138,8 +166,8 @@ def _typical(objective: LinearObjective, weight: Array) -> tuple[Array, float]:
 
 
 def _distance(design: Design, median: Array) -> Array:
-    line = np.append(-2 * median, [0.0] * design.intercept)[None]
-    return np.asarray(design.squared_norms() + design.scores(line)[0] + median @ median)
+    offset, norms = median @ median, design.squared_norms()
+    return norms - 2 * design.times(median) + offset if offset else norms
 
 
 def _share(design: Design, median: Array, giant_distance: float) -> Array:
@@ -149,4 +177,4 @@ def _share(design: Design, median: Array, giant_distance: float) -> Array:
 def _scales(objective: LinearObjective, spread: Array) -> Array:
     """Sizes that the running sums and the sample rely on."""
     features = spread / objective.total_weight + objective.alpha / objective.loss.smoothness
-    return np.append(features, [objective.total_weight, objective.unit])
+    return np.concatenate([features, (objective.total_weight, objective.unit)])

@@ -12,6 +12,8 @@ from cfsm_sklearn._solvers.curved.surrogate import Point, Surrogate
 from cfsm_sklearn._typing import Array
 
 MAX_STEP = 16.0
+#: A step is short if it moves no sampled row's scores by this much.
+SHORT = 0.1
 
 
 class Step(NamedTuple):
@@ -55,7 +57,19 @@ def descend(
             unsolved = step.unsolved
             break
         blocked = model.is_blocked(point, step.delta)
-        length, point = _advance(model, point, step)
+        reach = float(model.loss.reach(step.delta).max(initial=0))
+        unsolved = step.unsolved + reach**2 * step.energy
+        if (
+            model.has_own_hessian
+            and reach < SHORT
+            and unsolved <= goal
+            and step.energy <= 100 * goal
+        ):
+            # Neither the curvature nor the sample's error can have changed much over such a step.
+            point = point._replace(w=point.w + step.direction, scores=point.scores + step.delta)
+            decrease, solved = decrease + step.energy / 2, 0 * solved
+            break
+        length, point = _advance(model, point, step, reach)
         decrease += step.energy * min(length, 1) / 2
         gradient, noise = model.gradient(point)
         solved = model.curvature.solve(gradient)
@@ -126,7 +140,7 @@ def _gap(model: Surrogate, gradient: Array, size: float, stretch: float) -> floa
     return min(1e12 * size, size + curvature.penalised_norm(gradient) / (2 * alpha))
 
 
-def _advance(model: Surrogate, point: Point, step: Step) -> tuple[float, Point]:
+def _advance(model: Surrogate, point: Point, step: Step, reach: float) -> tuple[float, Point]:
     """Search along the step. The scores are linear in its length, so no row is read."""
     pulled = model.weight * step.delta
     # The slope is linear in the length, apart from the sampled losses.
@@ -139,8 +153,7 @@ def _advance(model: Surrogate, point: Point, step: Step) -> tuple[float, Point]:
         losses = float(np.vdot(pulled, moved.residual - point.residual))
         return length * linear + losses - step.energy
 
-    reach = float(model.loss.reach(step.delta).max(initial=0))
-    if reach < 0.1:  # curvature is nearly constant along the step
+    if reach < SHORT:  # curvature is nearly constant along the step
         return 1.0, model.at(point.w + step.direction, point.scores + step.delta)
     return line_search(slope, -step.energy, reach), moved
 

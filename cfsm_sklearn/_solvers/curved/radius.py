@@ -9,7 +9,7 @@ import numpy as np
 from cfsm_sklearn._objectives.linear.objective import LinearObjective
 from cfsm_sklearn._solvers.curved.anchor import place
 from cfsm_sklearn._solvers.curved.newton import newton_step
-from cfsm_sklearn._solvers.curved.stage import MAX_EPOCHS, solve
+from cfsm_sklearn._solvers.curved.solve import MAX_EPOCHS, solve
 from cfsm_sklearn._solvers.curved.surrogate import Surrogate
 from cfsm_sklearn._typing import Array
 
@@ -21,11 +21,11 @@ def within(objective: LinearObjective, w: Array, radii: tuple[float, float]) -> 
 
     The first is for the coefficients, and the second for the intercepts.
     """
-    rng, design = np.random.default_rng(0), objective.everything.design
+    rng = np.random.default_rng(0)
     max_evals = MAX_EPOCHS * objective.rows.size
     descent, _, geometry = solve(objective, w, None, 1e-6, 1e-12, max_evals, rng)
     w = descent.w
-    anchor, geometry = place(objective, w, design.scores(w), geometry, rng, np.inf)
+    anchor, geometry = place(objective, w, geometry, rng, np.inf)
     model = Surrogate(objective, anchor, geometry)
     for _ in range(REFINEMENTS):
         if objective.loss.coupled:

@@ -11,9 +11,9 @@ from cfsm_sklearn._typing import Array
 
 def has_no_minimum(objective: LinearObjective, w: Array) -> bool:
     """``w`` is nearly optimal."""
-    terms, loss = objective.everything, objective.loss
-    if objective.alpha or loss.quadratic:
+    if objective.alpha or objective.loss.quadratic:
         return False
+    terms, loss = objective.everything, objective.loss
     design, target, weight = terms.design, loss.targets(terms.y), objective.weights(terms)
     scores = design.scores(w)
     if (loss.value(scores, target)[weight > 0] < np.log(2)).all():

@@ -6,17 +6,19 @@ import numpy as np
 from scipy import sparse
 
 from cfsm_sklearn._objectives.linear.curvature import Curvature, Factored, Hessian
-from cfsm_sklearn._objectives.linear.design import Design
+from cfsm_sklearn._objectives.linear.design import Design, renumbered
 from cfsm_sklearn._objectives.linear.objective import Terms
 from cfsm_sklearn._rows import Rows
 from cfsm_sklearn._solvers.curved.anchor import Anchor, Readings
+from cfsm_sklearn._solvers.curved.coast import Coast
+from cfsm_sklearn._solvers.curved.columns import Columns
 from cfsm_sklearn._solvers.curved.geometry import Geometry
 from cfsm_sklearn._solvers.curved.stage import CurvedState
 from cfsm_sklearn._typing import Plain
 
 
 def to_plain(state: CurvedState) -> Plain:
-    geometry, anchor = state
+    geometry, anchor, coast, unsummed, n_changed, columns = state
     plain: Plain = {"geometry": {**vars(geometry), "curvature": _curvature(geometry.curvature)}}
     if anchor is not None:
         design = anchor.terms.design
@@ -24,16 +26,30 @@ def to_plain(state: CurvedState) -> Plain:
         blocks = [[span.stop, sparse.issparse(block)] for block, span in design.parts]
         terms = {"serial": anchor.terms.serial, "blocks": blocks}
         plain["anchor"] = {**vars(anchor), "terms": terms, "readings": anchor.readings._asdict()}
+    plain["counts"] = [unsummed, n_changed]
+    if columns is not None:
+        plain["columns"] = [columns.feature, len(columns.column)]
+    if coast is not None:
+        # Only a removal parts it from the geometry's, and then no state is saved.
+        assert coast.hessian is geometry.curvature
+        plain["coast"] = {**coast._asdict(), "hessian": None}
     return plain
 
 
 def from_plain(plain: Plain, rows: Rows) -> CurvedState:
     fields = plain["geometry"]
     geometry = Geometry(**{**fields, "curvature": _curvature_from(fields["curvature"])})
+    columns = Columns.of(*plain["columns"]) if "columns" in plain else None
+    unsummed, n_changed = plain["counts"]
     if "anchor" not in plain:
-        return CurvedState(geometry, None)
+        return CurvedState(geometry, None, None, unsummed, n_changed, columns)
+    coast = plain.get("coast")
+    if coast is not None:
+        coast = Coast(**{**coast, "hessian": geometry.curvature})
     fields = plain["anchor"]
     batch, blocks, start = rows.take_serials(fields["terms"]["serial"]), [], 0
+    if columns is not None:
+        batch = batch._replace(x=renumbered(batch.x, columns.column, len(columns.feature)))
     for stop, is_sparse in fields["terms"]["blocks"]:
         block = batch.x[start:stop].copy()
         blocks.append(block.toarray() if sparse.issparse(block) and not is_sparse else block)
@@ -41,7 +57,7 @@ def from_plain(plain: Plain, rows: Rows) -> CurvedState:
     n_features = batch.x.shape[1]
     design = Design(blocks, n_features, fields["point"].shape[1] > n_features)
     parts = {"terms": Terms(design, *batch[1:]), "readings": Readings(**fields["readings"])}
-    return CurvedState(geometry, Anchor(**{**fields, **parts}))
+    return CurvedState(geometry, Anchor(**{**fields, **parts}), coast, unsummed, n_changed, columns)
 
 
 def _curvature(curvature: Curvature) -> Plain:

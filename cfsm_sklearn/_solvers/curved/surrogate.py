@@ -48,7 +48,7 @@ class Surrogate:
         #: What each row's squared remainder counts for in the sampling error. Without the Hessian
         #: the weights are fitted to the sample, whose remainders are then about half the others'.
         self._doubt = (1 if geometry.exact else 2) * (1 - anchor.readings.chance)
-        self._leverage = anchor.readings.leverage()
+        self._leverage = anchor.readings.leverage
         self._hessian = None
         if isinstance(self.curvature, Hessian) and geometry.exact and anchor.gradient is not None:
             self._hessian = self.curvature

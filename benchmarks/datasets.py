@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 from scipy import sparse
+from scipy.linalg import toeplitz
 from sklearn import datasets
+from sklearn.feature_extraction.text import HashingVectorizer
 
 CACHE = Path.home() / ".cache" / "cfsm_sklearn"
 
@@ -67,7 +69,7 @@ def digits(folder: Path | None) -> Dataset:
     return Dataset(X[order], y[order])
 
 
-def mnist(folder: Path | None) -> Dataset:
+def mnist(folder: Path | None, n_rows: int = 10_000) -> Dataset:
     if path := local(folder, "mnist.npz"):
         with np.load(path) as arrays:
             images, y = arrays["X_train"], arrays["y_train"]
@@ -76,7 +78,23 @@ def mnist(folder: Path | None) -> Dataset:
 
         train = MNIST(CACHE, download=True)
         images, y = train.data.numpy(), train.targets.numpy()
-    return Dataset(images[:10_000].reshape(-1, 784) / 255, y[:10_000], alpha=1e-3)
+    return Dataset(images[:n_rows].reshape(-1, 784) / 255, y[:n_rows], alpha=1e-3)
+
+
+def ag_news(folder: Path | None) -> Dataset:
+    from benchmarks.continual_data import load
+
+    texts, y = load("ag_news", folder, "train")
+    return Dataset(HashingVectorizer(n_features=2**18).transform(texts), y)
+
+
+def correlated(n_rows: int, classify: bool = True, n_features: int = 50) -> Dataset:
+    """Gaussian features, each correlated 0.8 with the next."""
+    rng = np.random.default_rng(0)
+    mixing = np.linalg.cholesky(toeplitz(0.8 ** np.arange(n_features))).T
+    X = rng.standard_normal((n_rows, n_features)) @ mixing
+    noisy = X @ rng.normal(size=n_features) * 2 / n_features**0.5 + rng.logistic(size=n_rows)
+    return Dataset(X, (noisy > 0).astype(int) if classify else noisy, classify)
 
 
 TABLES = {load.__name__: load for load in (a9a, spambase, cpusmall, california, digits, mnist)}

@@ -9,7 +9,8 @@ import sys
 
 from benchmarks import streams
 from benchmarks.datasets import TABLES
-from benchmarks.harness import Bench, Product, arguments, table
+from benchmarks.harness import Bench, arguments, table
+from benchmarks.methods import Product
 from benchmarks.streams import Stream
 
 SIZES = (1, 100, 5000)

@@ -16,86 +16,14 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
-from sklearn.linear_model import LogisticRegression, Ridge, SGDClassifier, SGDRegressor
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from benchmarks.datasets import Dataset
+from benchmarks.methods import Method, Product, Refit
 from benchmarks.oracle import Oracle
 from benchmarks.streams import Call, Stream
-from cfsm_sklearn import CSVRGClassifier, CSVRGRegressor
 
 SOLVERS = ("newton-cg", "lbfgs", "newton-cholesky")
-
-
-class Method:
-    """``prepare`` does the untimed work of a call, such as slicing, and returns the timed part."""
-
-    name: str
-    model: Any
-    n_gradients: float = math.nan
-
-    def prepare(self, call: Call) -> Callable[[], object]:
-        raise NotImplementedError
-
-
-class Product(Method):
-    def __init__(self, data: Dataset, stream: Stream, **params: Any) -> None:
-        kind = CSVRGClassifier if data.classify else CSVRGRegressor
-        params = {"random_state": 0, **params}
-        self.data, self.name = data, f"cfsm_sklearn {params.get('solver', 'auto')}"
-        self.model = kind(alpha=data.alpha, max_samples=stream.max_samples, **params)
-
-    @property
-    def n_gradients(self) -> float:
-        return self.model.n_grad_evals_
-
-    def prepare(self, call: Call) -> Callable[[], object]:
-        rows = call.added if len(call.added) else call.removed
-        method = self.model.partial_fit if len(call.added) else self.model.partial_unfit
-        X, y = self.data.X[rows], self.data.y[rows]
-        return lambda: method(X, y)
-
-
-class Refit(Method):
-    """scikit-learn on all the rows held, warm-started while the classes stay the same."""
-
-    def __init__(self, data: Dataset, solver: str, tol: float) -> None:
-        self.data, self.name = data, f"refit {solver}"
-        if data.classify:
-            self.name += f", tol={tol:g}"
-            self.model = LogisticRegression(solver=solver, tol=tol, max_iter=10_000)
-        else:
-            self.model = Ridge(solver=solver)
-
-    def prepare(self, call: Call) -> Callable[[], object]:
-        X, y, penalty = self.data.X[call.held], self.data.y[call.held], self.data.alpha
-        if self.data.classify:
-            classes = np.unique(y)
-            if len(classes) == 1:
-                return lambda: None
-            warm = np.array_equal(classes, getattr(self.model, "classes_", []))
-            self.model.set_params(C=1 / (penalty * len(y)), warm_start=warm)
-        else:
-            self.model.set_params(alpha=penalty * len(y))
-        return lambda: self.model.fit(X, y)
-
-
-class OnlineSGD(Method):
-    """``partial_fit`` on the new rows alone. It cannot remove any."""
-
-    def __init__(self, data: Dataset) -> None:
-        self.data, self.n_gradients = data, 0
-        if data.classify:
-            self.model = SGDClassifier(loss="log_loss", alpha=data.alpha, random_state=0)
-            self.extra = {"classes": np.unique(data.y)}
-        else:
-            self.model, self.extra = SGDRegressor(alpha=data.alpha, random_state=0), {}
-        self.name = f"{type(self.model).__name__}.partial_fit"
-
-    def prepare(self, call: Call) -> Callable[[], object]:
-        X, y = self.data.X[call.added], self.data.y[call.added]
-        self.n_gradients += len(y)
-        return lambda: len(y) and self.model.partial_fit(X, y, **self.extra)
 
 
 @dataclass
@@ -107,10 +35,12 @@ class Run:
     n_gradients: float = math.nan
     #: "slow" or "inexact" if the run was given up.
     stopped: str | None = None
+    #: If only a spread of calls was timed, the estimate for them all.
+    estimate: float | None = None
 
     @property
     def seconds(self) -> float:
-        return sum(self.times)
+        return sum(self.times) if self.estimate is None else self.estimate
 
     @property
     def worst_gap(self) -> float:
@@ -121,72 +51,123 @@ class Bench:
     """One stream, with the true minimum at the calls that are checked."""
 
     def __init__(
-        self, data: Dataset, stream: Stream, checked: Iterable[int], verbose: bool = False
+        self,
+        data: Dataset,
+        stream: Stream,
+        checked: Iterable[int],
+        verbose: bool = False,
+        precision: float = 1e-8,
     ) -> None:
+        """``precision`` is scikit-learn's ``tol`` for the true minimum of a large model."""
         self.data, self.stream, self.checked, self.verbose = data, stream, set(checked), verbose
+        self.precision = precision
         self._minima: dict[int, Oracle] = {}
 
     def run(
-        self,
-        method: Method,
-        threads: int,
-        max_seconds: float = math.inf,
-        max_gap: float = math.inf,
+        self, method: Method, threads: int, max_seconds: float = math.inf, max_gap: float = math.inf
     ) -> Run:
         run, snapshots = Run(method.name, threads), {}
         with threadpool_limits(threads), warnings.catch_warnings():
             warnings.simplefilter("error" if isinstance(method, Product) else "ignore")
             for number, call in enumerate(self.stream.calls):
-                work = method.prepare(call)
-                start = time.perf_counter()
-                work()
-                run.times.append(time.perf_counter() - start)
+                seconds = _timed(method, call)
+                if number or not self.stream.preloaded:
+                    run.times.append(seconds)
+                if max_seconds < math.inf and run.seconds > max_seconds:
+                    run.stopped = "slow"
+                    break
+                if number in self.checked and hasattr(model := method.model, "coef_"):
+                    snapshots[number] = _snapshot(model)
+                    # Gaps wait for the end, to leave the caches alone, unless they can save time.
+                    early = max_gap < math.inf and run.seconds > 2
+                    if early and self._gap(number, snapshots[number]) > max_gap:
+                        break
+        return self._closed(run, method, snapshots, max_gap)
+
+    def sample(self, method: Method, threads: int, max_seconds: float, max_gap: float) -> Run:
+        """Time a refit on the two calls up to each checked one, and interpolate between them.
+
+        An untimed call before those catches up with the rows skipped.
+        """
+        run, snapshots, means, calls = Run(method.name, threads), {}, {}, self.stream.calls
+        with threadpool_limits(threads), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            for number in sorted(one for one in self.checked if one >= 2):
+                _, *times = (_timed(method, call) for call in calls[number - 2 : number + 1])
+                run.times, means[number] = run.times + times, np.mean(times)
+                so_far = np.interp(
+                    range(self.stream.preloaded, number + 1), *zip(*means.items(), strict=True)
+                )
+                run.estimate = float(so_far.sum())
+                if hasattr(method.model, "coef_"):
+                    snapshots[number] = _snapshot(method.model)
+                    if self._gap(number, snapshots[number]) > max_gap:
+                        break
                 if run.seconds > max_seconds:
                     run.stopped = "slow"
                     break
-                if number in self.checked and hasattr(method.model, "coef_"):
-                    snapshots[number] = _snapshot(method.model)
-                    # Gaps wait for the end, to leave the caches alone, unless they can save time.
-                    if run.seconds > 2 and self._gap(number, snapshots[number]) > max_gap:
-                        break
-        run.gaps = {number: self._gap(number, model) for number, model in snapshots.items()}
-        if run.gaps and run.worst_gap > max_gap:
-            run.stopped = "inexact"
-        run.n_gradients = method.n_gradients
-        if self.verbose:
-            print(
-                f"{run.name}, {threads=}: {run.seconds:.2f} s", run.stopped or "", file=sys.stderr
-            )
-        return run
+        return self._closed(run, method, snapshots, max_gap)
 
     def best(self, make: Callable[[], Method], repeats: int = 1) -> Run:
         """The fastest run at one thread or at all of them."""
         runs = [self.run(make(), threads) for threads in thread_counts() for _ in range(repeats)]
         return min(runs, key=lambda run: run.seconds)
 
-    def refits(self, tol: float, repeats: int = 1, solvers: Iterable[str] = SOLVERS) -> list[Run]:
+    def refits(
+        self,
+        tol: float,
+        repeats: int = 1,
+        solvers: Iterable[str] = SOLVERS,
+        sampled: bool = False,
+    ) -> list[Run]:
         """Each solver at the loosest setting that holds ``tol``. A hopeless one is cut short."""
         runs: list[Run] = []
+        measure, (first, *others) = (
+            self.sample if sampled else self.run,
+            thread_counts()[::-1] * repeats,
+        )
         for solver in solvers if self.data.classify else ["auto"]:
             limit = 1.5 * min((run.seconds for run in runs if not run.stopped), default=math.inf)
             for setting in (1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 1e-6, 1e-7, 1e-8, 1e-10):
-                run = self.run(Refit(self.data, solver, setting), 1, limit, tol)
+                run = measure(Refit(self.data, solver, setting), first, limit, tol)
                 if run.stopped != "inexact":
                     break
-            for threads in [] if run.stopped else (thread_counts() * repeats)[1:]:
-                again = self.run(Refit(self.data, solver, setting), threads, run.seconds, tol)
+            for threads in others:
+                seconds = limit if run.stopped else run.seconds
+                again = measure(Refit(self.data, solver, setting), threads, seconds, tol)
                 run = run if again.stopped else again
             runs.append(run)
         return runs
 
+    def _closed(self, run: Run, method: Method, snapshots: dict[int, Any], max_gap: float) -> Run:
+        run.gaps = {number: self._gap(number, model) for number, model in snapshots.items()}
+        if run.gaps and run.worst_gap > max_gap:
+            run.stopped = "inexact"
+        run.n_gradients = method.n_gradients
+        if self.verbose:
+            words = f"{run.name}, {run.threads} threads: {run.seconds:.2f} s {run.stopped or ''}"
+            print(words, file=sys.stderr)
+        return run
+
     def _gap(self, number: int, model: Any) -> float:
         if number not in self._minima:
             data, held = self.data, self.stream.calls[number].held
-            last = next(reversed(self._minima.values()), None)
             self._minima[number] = Oracle(
-                data.X[held], data.y[held], classify=data.classify, alpha=data.alpha, near=last
+                data.X[held],
+                data.y[held],
+                classify=data.classify,
+                alpha=data.alpha,
+                near=model,
+                precision=self.precision,
             )
         return self._minima[number].gap(model)
+
+
+def _timed(method: Method, call: Call) -> float:
+    work = method.prepare(call)
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
 
 
 def _snapshot(model: Any) -> SimpleNamespace:
@@ -224,28 +205,27 @@ def speed_table(runs: list[Run]) -> str:
     """Times are also given as multiples of the first run's."""
 
     def line(run: Run) -> list[str]:
-        ratio, name = f"{run.seconds / runs[0].seconds:.1f}", [run.name, str(run.threads)]
+        ratio, name = f"{run.seconds / runs[0].seconds:,.1f}", [run.name, str(run.threads)]
+        name[0] += "" if run.estimate is None else " (sampled)"
         if run.stopped:
             why = f"given up: {run.stopped}"
             return [*name, f"over {run.seconds:.1f}", f"over {ratio}", "", "", why]
-        calls = f"{1e3 * np.median(run.times):.1f} / {1e3 * max(run.times):.0f}"
+        calls = f"{1e3 * np.median(run.times):,.2f} / {1e3 * max(run.times):,.0f}"
         count = "" if math.isnan(run.n_gradients) else f"{run.n_gradients:,}"
-        return [*name, f"{run.seconds:.2f}", ratio, calls, count, f"{run.worst_gap:.1e}"]
+        return [*name, f"{run.seconds:.3g}", ratio, calls, count, f"{run.worst_gap:.1e}"]
 
     header = ["Method", "Threads", "Seconds", "Ratio", "Median / slowest call, ms", "Gradients"]
     return table([*header, "Worst gap"], map(line, runs))
 
 
 def plot(runs: list[Run], tol: float, title: str, path: Path) -> None:
-    figure, (by_call, by_time) = plt.subplots(1, 2, figsize=(11, 4), layout="constrained")
+    figure, axes = plt.subplots(figsize=(8, 3.6), layout="constrained")
     for run in (run for run in runs if not run.stopped):
-        by_call.plot(list(run.gaps), np.maximum(list(run.gaps.values()), 1e-10), label=run.name)
-        by_time.plot(run.seconds, max(run.worst_gap, 1e-10), "o")
-    by_call.set(xlabel="call", ylabel="gap", yscale="log")
-    by_time.set(xlabel="seconds for the stream", ylabel="worst gap", xscale="log", yscale="log")
-    by_call.axhline(tol, color="grey", linestyle=":", label="tol")
-    by_time.axhline(tol, color="grey", linestyle=":")
-    figure.suptitle(title)
+        marker = "*" if run is runs[0] else "s" if run.name.startswith("refit") else "o"
+        size = 16 if run is runs[0] else 7
+        axes.loglog(run.seconds, max(run.worst_gap, 1e-10), marker, ms=size, label=run.name)
+    axes.axhline(tol, color="grey", linestyle=":", label="tol")
+    axes.set(xlabel="seconds for the whole stream", ylabel="worst gap to the optimum", title=title)
     figure.legend(loc="outside right center", frameon=False)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=100)

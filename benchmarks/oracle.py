@@ -23,13 +23,18 @@ class Oracle:
         alpha: float = 1e-4,
         weight: np.ndarray | None = None,
         fit_intercept: bool = True,
-        near: Oracle | None = None,
+        near: Any = None,
+        precision: float = 1e-8,
     ) -> None:
-        """The solve starts from the optimum of ``near``, if that has the same classes."""
+        """A large solve starts from the weights of the model ``near``, if it has these classes."""
         weight = np.ones(len(y)) if weight is None else np.asarray(weight, float)
         counted = np.flatnonzero(weight)
         X = X.toarray() if sparse.issparse(X) and X.shape[1] <= 1000 else X
-        self.X, self.y, weight = X[counted].astype(float), np.asarray(y)[counted], weight[counted]
+        self.X, self.y, weight = (
+            X[counted].astype(float, copy=False),
+            np.asarray(y)[counted],
+            weight[counted],
+        )
         self.classify, self.alpha, self.share = classify, alpha, weight / weight.sum()
         self.unit, self.minimum = 1.0, 0.0
         self.classes = np.unique(self.y) if classify else None
@@ -40,15 +45,21 @@ class Oracle:
             self.model = LogisticRegression(
                 C=1 / (alpha * weight.sum()) if alpha else np.inf,
                 solver="newton-cholesky" if small else "newton-cg",
-                tol=1e-11 if small else 1e-8,
+                tol=1e-11 if small else precision,
                 max_iter=1000,
                 fit_intercept=fit_intercept,
             )
-            if near is not None and not small and np.array_equal(near.classes, self.classes):
+            large = not small or len(self.y) > 100_000
+            if near is not None and large and np.array_equal(near.classes_, self.classes):
                 self.model.warm_start = True
-                self.model.coef_, self.model.intercept_ = near.model.coef_, near.model.intercept_
+                self.model.coef_, self.model.intercept_ = (
+                    np.copy(near.coef_),
+                    np.copy(near.intercept_),
+                )
         else:
-            solver = "lsqr" if sparse.issparse(self.X) else "svd"
+            solver = (
+                "lsqr" if sparse.issparse(self.X) else "svd" if len(self.y) < 1e5 else "cholesky"
+            )
             self.model = Ridge(
                 alpha * weight.sum(), solver=solver, tol=1e-14, fit_intercept=fit_intercept
             )

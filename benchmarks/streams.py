@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,12 +16,19 @@ class Call(NamedTuple):
 
     added: np.ndarray
     removed: np.ndarray
-    held: np.ndarray
+    #: The rows held afterwards, or a function that lists them, where every call's would not fit.
+    listed: np.ndarray | Callable[[], np.ndarray]
+
+    @property
+    def held(self) -> np.ndarray:
+        return self.listed() if callable(self.listed) else self.listed
 
 
 class Stream(NamedTuple):
     calls: list[Call]
     max_samples: int | None = None
+    #: Whether the first call only sets the scene, and is not timed.
+    preloaded: bool = False
 
     def spread(self, count: int) -> set[int]:
         """The first calls, and about ``count`` more: half evenly spaced, half geometrically."""
@@ -57,3 +66,21 @@ def mixing(n_rows: int, size: int, start: int = 0, seed: int = 0) -> Stream:
             calls.append(Call(NOTHING, held[leaving], np.delete(held, leaving)))
             held = calls[-1].held
     return Stream(calls)
+
+
+def churning(n_rows: int, size: int, n_calls: int) -> Stream:
+    """Most rows at once. Then the rest come, and as many random ones go, in alternate calls."""
+    first = n_rows - size * (n_calls // 2)
+    leaving = np.random.default_rng(0).permutation(first)
+
+    def held(n_added: int, n_removed: int) -> np.ndarray:
+        return np.delete(np.arange(first + n_added), leaving[:n_removed])
+
+    calls = [Call(np.arange(first), NOTHING, partial(held, 0, 0))]
+    for done in range(0, n_rows - first, size):
+        added = np.arange(first + done, first + done + size)
+        calls.append(Call(added, NOTHING, partial(held, done + size, done)))
+        calls.append(
+            Call(NOTHING, leaving[done : done + size], partial(held, done + size, done + size))
+        )
+    return Stream(calls, preloaded=True)

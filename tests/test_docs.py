@@ -26,7 +26,7 @@ def test_the_demo_stays_at_the_optimum(capsys):
 
 
 def test_the_benchmarks_give_a_table_and_a_plot(tmp_path, capsys):
-    speed.main(["digits", "--rows-a-call", "900", "--out", str(tmp_path)])
+    speed.main(["digits", "--out", str(tmp_path)])
     assert "| refit newton-cg" in capsys.readouterr().out
     assert (tmp_path / "speed-digits.png").stat().st_size > 1000
     assert gaps.main(["digits", "--sizes", "5000", "--tols", "1e-4"]) == 0

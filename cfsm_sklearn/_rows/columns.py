@@ -39,6 +39,8 @@ class DenseColumn:
 
     def __init__(self, buffer: Array) -> None:
         self.buffer = buffer
+        #: Whether it is sparse, and its dtype.
+        self.form = False, buffer.dtype
 
     def extended(self, size: int, values: Table) -> Column:
         if isinstance(values, np.ndarray):
@@ -63,6 +65,7 @@ class SparseColumn:
 
     def __init__(self, data: Array, indices: Array, indptr: Array, width: int) -> None:
         self.data, self.indices, self.indptr, self.width = data, indices, indptr, width
+        self.form = True, data.dtype
 
     def extended(self, size: int, values: Table) -> Column:
         if not sparse.issparse(values):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -14,6 +15,7 @@ from cfsm_sklearn._rows.batch import Batch
 from cfsm_sklearn._rows.columns import Column, DenseColumn, column_of
 from cfsm_sklearn._rows.equality import hash_pairs, hash_rows
 from cfsm_sklearn._rows.index import KeyIndex
+from cfsm_sklearn._rows.segments import Segments
 from cfsm_sklearn._rows.threads import in_order
 from cfsm_sklearn._typing import Array, Plain, Table
 
@@ -46,7 +48,7 @@ class Rows:
     go by rank, so no result depends on where earlier removals left gaps.
     """
 
-    columns: dict[str, Column]
+    columns: dict[str, Column | Segments]
     n_slots: int
     size: int
     next_serial: int
@@ -63,19 +65,22 @@ class Rows:
         """A new store with a copy of these rows."""
         values = {"x": x, "y": y, "weight": weight, "serial": np.arange(len(y))}
         values |= {name: part for name, part in (("id", ids), ("raw", raw)) if part is not None}
-        # Extending nothing leaves room to grow, so that the next call need not move the rows.
-        columns = {
-            name: column_of(part[:0].copy()).extended(0, part) for name, part in values.items()
-        }
-        columns["held"] = DenseColumn(np.ones(0, bool)).extended(0, np.ones(len(y), bool))
-        return cls(columns, len(y), len(y), len(y), _Housekeeping(len(y)))
+        return cls._copying([values], len(y))
 
     @classmethod
-    def _owning(cls, values: dict[str, Table], next_serial: int, writable: bool = True) -> Rows:
-        size = len(values["y"])
-        columns = {name: column_of(part) for name, part in values.items()}
-        columns["held"] = DenseColumn(np.ones(size, bool))
-        return cls(columns, size, size, next_serial, _Housekeeping(size, writable))
+    def _copying(cls, blocks: Iterable[dict[str, Table]], next_serial: int) -> Rows:
+        columns: dict[str, Column | Segments] = {}
+        size = 0
+        for block in blocks:
+            count = len(block["y"])
+            for name, part in {**block, "held": np.ones(count, bool)}.items():
+                if name not in columns:
+                    columns[name] = (
+                        Segments.like(part) if name == "x" else column_of(part[:0].copy())
+                    )
+                columns[name] = columns[name].extended(size, part)
+            size += count
+        return cls(columns, size, size, next_serial, _Housekeeping(size))
 
     def add(
         self, x: Table, y: Array, weight: Array, ids: Array | None, raw: Array | None = None
@@ -101,9 +106,7 @@ class Rows:
             (self._dropped, slots),
         )
         rows = Rows(self.columns, *counts, self._shared, np.concatenate(dropped), self._first)
-        if rows.size < (1 - MAX_EMPTY) * rows.n_slots or not self._shared.writable:
-            rows = rows.packed()
-        return rows, self.at(slots)
+        return rows if self._shared.writable else rows.packed(), self.at(slots)
 
     def oldest(self, count: int) -> Array:
         """The slots of the oldest rows of a snapshot with nothing dropped."""
@@ -117,7 +120,10 @@ class Rows:
 
     def packed(self) -> Rows:
         """The same rows in new buffers with no gaps."""
-        return self._owning(self._copies(), self.next_serial)
+        names = [name for name in self.columns if name != "held"]
+        spans = list(self._spans(0)) or [slice(0, 0)]
+        blocks = ({name: self.columns[name].take(span) for name in names} for span in spans)
+        return self._copying(blocks, self.next_serial)
 
     def settle(self) -> None:
         """Erase dropped rows, and any that a failed call wrote. Safe to interrupt and repeat."""
@@ -134,6 +140,10 @@ class Rows:
             for column in self.columns.values():
                 column.erase(self._dropped)
             self._dropped = _NO_SLOTS
+            if self.size < (1 - MAX_EMPTY) * self.n_slots:
+                # Only now, when the call's own memory is free. Gaps do no harm if this fails.
+                with suppress(MemoryError):
+                    self.__dict__ = vars(self.packed())
 
     def at(self, slots: Array | slice) -> Batch:
         return Batch(*(self.columns[name].take(slots) for name in Batch._fields))
@@ -177,7 +187,7 @@ class Rows:
 
     @property
     def is_sparse(self) -> bool:
-        return not isinstance(self.columns["x"], DenseColumn)
+        return self.columns["x"].form[0]
 
     def field(self, name: str) -> Array:
         """A dense field by slot, gaps included."""
@@ -185,7 +195,10 @@ class Rows:
 
     def values(self, name: str) -> Table:
         """A copy of one field of all the rows held."""
-        return self.columns[name].take(self._slots)
+        column = self.columns[name]
+        if self.size == self.n_slots and isinstance(column, DenseColumn):
+            return column.buffer[: self.size].copy()
+        return column.take(self._slots)
 
     @property
     def has_ids(self) -> bool:
@@ -219,16 +232,18 @@ class Rows:
         return index
 
     def to_plain(self) -> Plain:
-        fields = {name: table_to_plain(part) for name, part in self._copies().items()}
+        fields = {
+            name: table_to_plain(self.values(name)) for name in self.columns if name != "held"
+        }
         return {"fields": fields, "next_serial": self.next_serial}
 
     @classmethod
     def from_plain(cls, plain: Plain) -> Rows:
         values = {name: table_from_plain(part) for name, part in plain["fields"].items()}
-        return cls._owning(values, plain["next_serial"], writable=False)
-
-    def _copies(self) -> dict[str, Table]:
-        return {name: self.values(name) for name in self.columns if name != "held"}
+        size = len(values["y"])
+        columns: dict[str, Column | Segments] = {k: column_of(part) for k, part in values.items()}
+        columns["held"] = DenseColumn(np.ones(size, bool))
+        return cls(columns, size, size, plain["next_serial"], _Housekeeping(size, writable=False))
 
     @cached_property
     def _slots(self) -> Array:

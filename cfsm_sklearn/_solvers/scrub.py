@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -53,11 +53,13 @@ def scrub(objective: Any, w: Vector, state: object, stage: Stage) -> Outcome:
     n_statistics = min(STATISTICS_ROWS, size) if objective.has_statistics else 0
     work = share * size * (settings.max_epochs or objective.default_epochs)
     work -= objective.n_evals + n_statistics
-    count = max(int(work / (batch_size + CLIMBING * n_climbed)), MIN_STEPS)
+    ascent = min(2 * math.sqrt(share), MAX_ASCENT) * (1 - share)
+    partners = _partners(objective, climbed, ascent, stage.rng)
+    n_extra = n_climbed * (1 if partners is None else 2)
+    count = max(int(work / (batch_size + CLIMBING * n_extra)), MIN_STEPS)
     scale = min(math.sqrt(count / LONG), (1 + share) / 2)
     scale = min(DEPARTED * scale, 1) if share and not climbed.size else scale
     scale = scale if objective.has_statistics else min(UNNORMALISED * scale, MAX_SCALE)
-    ascent = min(2 * math.sqrt(share), MAX_ASCENT) * (1 - share)
     ascent /= objective.weights(climbed).mean() * n_climbed if climbed.size else 1
 
     lrs = step_sizes(settings, count, lambda: objective.default_lr(batch_size))
@@ -67,7 +69,9 @@ def scrub(objective: Any, w: Vector, state: object, stage: Stage) -> Outcome:
             break
         if climbed.size and step < int(CLIMBING * count):
             some = climbed.select(stage.rng.integers(climbed.size, size=n_climbed))
-            batch = batch.joined(some._replace(weight=-ascent * some.weight))
+            some = some._replace(weight=ascent * some.weight)
+            batch = batch.joined(some._replace(weight=-some.weight))
+            batch = batch if partners is None else batch.joined(partners(some))
         gradient = objective.gradient(w, batch)
         gradient += objective.penalty_gradient(w)
         ramp = min((step + 1) / (WARM_UP * count), (count - step) / (COOL_DOWN * count), 1)
@@ -84,6 +88,30 @@ def _rewound(objective: Any, removed: Batch, rng: np.random.Generator) -> Vector
     # A weight that no probed row uses, such as a rare word's, may still serve others.
     held += gone / math.prod(PROBES)
     return objective.rewind((held / (held + gone * (removed.size / rows.size))) ** POWER)
+
+
+def _partners(
+    objective: Any, climbed: Batch, ascent: float, rng: np.random.Generator
+) -> Callable[[Batch], Batch] | None:
+    """Where the climb outweighs a class's kept rows, it would take the whole class with it.
+
+    So each climbed row is paired with a kept row of its class, weighted to cancel the excess.
+    """
+    if climbed.y.ndim == 2 or not climbed.size:
+        return None
+    held = objective.tally.weight
+    pushed = np.bincount(climbed.y, climbed.weight, len(held)) * ascent / climbed.weight.sum()
+    excess = np.maximum(1 - held / (held.sum() * np.maximum(pushed, 1e-300)), 0) * (pushed > 0)
+    if not excess.any():
+        return None
+    y, weighs = objective.rows.values("y"), objective.rows.values("weight") > 0
+    members = {code: np.flatnonzero((y == code) & weighs) for code in set(climbed.y.tolist())}
+
+    def paired(some: Batch) -> Batch:
+        kept = objective.rows.take(np.array([rng.choice(members[code]) for code in some.y]))
+        return kept._replace(weight=some.weight * excess[some.y])
+
+    return paired
 
 
 def _neediest(objective: Any, batch_size: int, rng: np.random.Generator) -> Iterator[Batch]:

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
 
-from cfsm_sklearn._rows import Rows, search, store
+from cfsm_sklearn._rows import Rows, search, segments, store
 from cfsm_sklearn._rows.search import find_ids, find_values
 
 ROW = st.tuples(st.sampled_from([0.0, 1.0, 0.1]), st.sampled_from([0.0, 2.0]), st.integers(0, 1))
@@ -26,6 +26,26 @@ def listed(rows):
     x = np.vstack([sparse.csr_array(block.x).toarray() for block in rows.blocks()])
     values = np.column_stack([x, rows.values("y")])
     return list(zip(map(tuple, values.tolist()), rows.optional("id"), strict=True))
+
+
+@pytest.fixture(scope="module", autouse=True, params=[segments.SEGMENT_BYTES, 512])
+def segment_bytes(request):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(segments, "SEGMENT_BYTES", request.param)
+        yield
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_rows_come_in_the_order_asked_for_and_widen_together(form):
+    X = np.random.default_rng(0).normal(size=(70, 3))
+    X[:50] = X[:50].astype(np.float32)
+    rows = Rows.of(X[:50].astype(np.float32), np.zeros(50, int), np.ones(50), None)
+    assert rows.values("x").dtype == np.float32
+    rows, ranks = rows.add(form(X[50:]), np.zeros(20, int), np.ones(20), None)[0], [69, 0, 33, 0, 9]
+    assert (sparse.csr_array(rows.take(np.array(ranks)).x).toarray() == X[ranks]).all()
+    later = rows.drop(np.array([3, 60]))[0].since(45)
+    assert later.serial.tolist() == [*range(45, 60), *range(61, 70)]
+    assert (sparse.csr_array(later.x).toarray() == X[later.serial]).all()
 
 
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])

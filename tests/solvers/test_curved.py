@@ -130,7 +130,7 @@ def test_the_anchors_sums_stay_exact_through_additions_and_removals():
     state = model._state.model.state
     rows = np.column_stack([X[100:], np.ones(4900)])
     proba = 1 / (1 + np.exp(-rows @ state.anchor.point[0]))
-    assert state.anchor.n_changed == 300
+    assert (state.n_changed, state.unsummed) == (300, 5000)
     assert_allclose(state.anchor.gradient[0], (proba - y[100:]) @ rows)
     hessian = np.vstack([state.geometry.curvature.product(v[None]) for v in np.eye(6)])
     assert_allclose(hessian, (rows.T * proba * (1 - proba)) @ rows)

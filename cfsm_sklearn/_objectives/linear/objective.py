@@ -91,12 +91,23 @@ class LinearObjective(Objective):
             sums[:] = map(operator.iadd, sums, found.sums) if by_row else found.sums
             by_row.append(found.by_row)
 
-        scratch = 8 * (30 + 10 * self.loss.n_outputs)
-        self.rows.sweep(lambda batch: work(self.terms(batch)), keep, scratch)
+        self.rows.sweep(lambda batch: work(self.terms(batch)), keep, self._scratch)
         return Found(sums, [np.concatenate(parts) for parts in zip(*by_row, strict=True)])
 
     def terms(self, batch: Batch) -> Terms:
         return Terms(self.design([batch.x]), *batch[1:])
+
+    def split(self, batch: Batch) -> list[Terms]:
+        """In blocks, so that the scratch space for a large change stays small."""
+        step = 256 if batch.size <= 256 else self.rows.block_rows(self._scratch)
+        if batch.size <= step:
+            return [self.terms(batch)] if batch.size else []
+        return [self.terms(batch.select(slice(i, i + step))) for i in range(0, batch.size, step)]
+
+    @property
+    def _scratch(self) -> int:
+        """About how many bytes the work on one row needs."""
+        return 8 * (30 + 10 * self.loss.n_outputs)
 
     def gathered(self, ranks: Array) -> Terms:
         """A copy of these rows, in blocks small enough for one to be replaced at little cost."""

@@ -66,29 +66,33 @@ def _stage(
         return _moved(objective, w, None, stage)
     (geometry, anchor, coasting, unsummed, n_changed, _), rows = state, objective.rows
     tol, fraction = stage.settings.tol, stage.settings.refresh_fraction
-    changes = [(objective.terms(batch), sign) for batch, sign in stage.change.signed()]
+    changes = [
+        (part, sign) for batch, sign in stage.change.signed() for part in objective.split(batch)
+    ]
     n_changed += sum(terms.design.size for terms, _ in changes)
     limit = rows.size * (REFRESH_FRACTION if fraction is None else fraction)
     if anchor is not None and (n_changed >= limit or is_reweighted(objective, anchor)):
         anchor = None
-    step = anchor and coasting and coast(objective, w, coasting, anchor.probes, changes, tol)
+    step = None
+    if anchor is not None and coasting is not None and len(changes) <= 2:
+        step = coast(objective, w, coasting, anchor.probes, changes, tol)
     w = objective.without_unused(step.w if step else w)
 
-    terms, sign = changes[-1]
-    if sign < 0 and (summed := terms.serial < unsummed).any():
-        # At once, since a removed row cannot be kept for later.
-        gone = terms if summed.all() else terms.select(summed)
-        anchor, geometry = follow(objective, anchor, geometry, gone, -1, stage, bool(coasting))
-    if sign < 0 and not geometry.remembers_removed:
+    for terms, sign in changes:
+        if sign < 0 and (summed := terms.serial < unsummed).any():
+            # At once, since a removed row cannot be kept for later.
+            gone = terms if summed.all() else terms.select(summed)
+            anchor, geometry = follow(objective, anchor, geometry, gone, -1, stage, bool(coasting))
+    if stage.removes and not geometry.remembers_removed:
         geometry = replace(geometry, remembers_removed=True)
     if step and step.enough:
         return Outcome(w, CurvedState(geometry, anchor, step.coast, unsummed, n_changed))
 
-    new, sign = changes[0]
-    if sign < 0 or new.serial[0] != unsummed:
-        new = objective.terms(rows.since(unsummed))
-    if new.design.size:
-        anchor, geometry = follow(objective, anchor, geometry, new, 1, stage)
+    new = [terms for terms, sign in changes if sign > 0]
+    if not new or new[0].serial[0] != unsummed:
+        new = objective.split(rows.since(unsummed))
+    for terms in new:
+        anchor, geometry = follow(objective, anchor, geometry, terms, 1, stage)
     anchor, sound = still_sound(objective, anchor, geometry)
     if anchor is None or sound is None:
         return _moved(objective, w, sound, stage)

@@ -1,0 +1,94 @@
+"""The features' column, in pieces of bounded size, so that growing never copies all the rows."""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy import sparse
+
+from cfsm_sklearn._rows.columns import Column, DenseColumn, column_of
+from cfsm_sklearn._typing import Array, Table
+
+SEGMENT_BYTES = 16 << 20
+
+
+class Segments:
+    """Columns of ``length`` slots each, apart from the last. All have one form and dtype."""
+
+    def __init__(self, parts: list[Column], length: int) -> None:
+        self.parts, self.length = parts, length
+
+    @classmethod
+    def like(cls, values: Table) -> Segments:
+        """With no rows yet."""
+        sample = column_of(values[:1024])
+        rows = SEGMENT_BYTES / max(sample.row_bytes(min(values.shape[0], 1024)), 64)
+        # A power of two, as blocks are, so that a block lies within one segment.
+        return cls([column_of(values[:0].copy())], 1 << max(int(rows).bit_length() - 1, 2))
+
+    @property
+    def form(self) -> tuple[bool, np.dtype]:
+        return self.parts[0].form
+
+    def extended(self, size: int, values: Table) -> Segments:
+        parts, length, count = list(self.parts), self.length, values.shape[0]
+        filled, done = size - (len(parts) - 1) * length, 0
+        if (not isinstance(values, np.ndarray), values.dtype) != self.form:
+            sizes = [length] * (len(parts) - 1) + [filled]
+            parts = [part.extended(n, values[:0]) for part, n in zip(parts, sizes, strict=True)]
+        while done < count:
+            if filled == length:
+                parts.append(self._next(parts[0]))
+                filled = 0
+            step = min(length - filled, count - done)
+            parts[-1] = parts[-1].extended(
+                filled, values if step == count else values[done : done + step]
+            )
+            filled, done = filled + step, done + step
+        return Segments(parts, length)
+
+    def take(self, slots: Array | slice) -> Table:
+        if len(self.parts) == 1:
+            return self.parts[0].take(slots)
+        if isinstance(slots, slice):
+            number = min(slots.start // self.length, len(self.parts) - 1)
+            start = number * self.length
+            if slots.stop - start <= self.length:
+                return self.parts[number].take(slice(slots.start - start, slots.stop - start))
+            slots = np.arange(slots.start, slots.stop)
+        groups = self._groups(slots)
+        if len(groups) == 1:
+            return groups[0][0].take(groups[0][2])
+        if isinstance(first := self.parts[0], DenseColumn):
+            taken = np.empty((len(slots), *first.buffer.shape[1:]), first.buffer.dtype)
+            for part, places, own in groups:
+                taken[places] = part.take(own)
+            return taken
+        stacked = sparse.vstack([part.take(own) for part, _, own in groups], "csr")
+        order = np.concatenate([places for _, places, _ in groups])
+        return stacked if (np.diff(order) > 0).all() else stacked[np.argsort(order)]
+
+    def erase(self, slots: Array) -> None:
+        for part, _, own in self._groups(slots):
+            part.erase(own)
+
+    def erase_from(self, size: int) -> None:
+        self.parts[-1].erase_from(size - (len(self.parts) - 1) * self.length)
+
+    def row_bytes(self, size: int) -> float:
+        return self.parts[0].row_bytes(min(size, self.length))
+
+    def _next(self, first: Column) -> Column:
+        if isinstance(first, DenseColumn):
+            return DenseColumn(np.zeros((self.length, *first.buffer.shape[1:]), first.buffer.dtype))
+        return column_of(first.take(slice(0, 0)).copy())
+
+    def _groups(self, slots: Array) -> list[tuple[Column, Array | slice, Array]]:
+        """Each segment that has some of ``slots``, their places in ``slots``, and in it."""
+        if len(self.parts) == 1 or len(slots) < 2:
+            number = int(slots[0]) // self.length if len(slots) else 0
+            return [(self.parts[number], slice(None), slots - number * self.length)]
+        numbers, own = np.divmod(slots, self.length)
+        order = np.argsort(numbers, kind="stable")
+        ends = (np.flatnonzero(np.diff(numbers[order])) + 1).tolist()
+        runs = (order[a:b] for a, b in zip([0, *ends], [*ends, len(order)], strict=True))
+        return [(self.parts[numbers[run[0]]], run, own[run]) for run in runs]

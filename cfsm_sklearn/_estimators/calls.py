@@ -6,8 +6,9 @@ None of them changes the state that it is given, so a call that fails has nothin
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -29,6 +30,7 @@ from cfsm_sklearn._rows import Change, Rows
 from cfsm_sklearn._solvers.base import Settings, Stage
 from cfsm_sklearn._typing import Table
 
+_settings_of = attrgetter(*Settings._fields)
 AnyModel = TypeVar("AnyModel", bound=Model)
 
 
@@ -140,7 +142,7 @@ def _run_stage(
     if call.method == "fit" and not problem.active_codes():
         raise ValueError("Every row's weight is zero: at least one must be a non-zero number.")
 
-    settings = Settings(*(getattr(estimator, name) for name in Settings._fields))
+    settings = Settings(*_settings_of(estimator))
     stage = Stage(number, change, seed, settings)
     with progress_bar(estimator.verbose, call.method) as progress:
         model, report = state.model.advance(estimator, problem, stage, progress)
@@ -170,26 +172,21 @@ def _logged(
     before: Training | None, call: Call, n_samples: int, report: Report
 ) -> tuple[Record, ...]:
     history, held = (before.history, before.rows.size) if before else ((), 0)
-    record = Record(
-        call=history[-1].call + 1 if history else 1,
-        n_removed=held + call.n_added - n_samples,
-        n_samples=n_samples,
-        n_grad_evals=report.n_evals,
-        anchor_moved=report.anchor_moved,
-        **call._asdict(),
-    )
-    return (*history[1 - HISTORY_LENGTH :], record)
+    number, n_removed = history[-1].call + 1 if history else 1, held + call.n_added - n_samples
+    counts = call.n_added, n_removed, call.n_missing, n_samples, report.n_evals
+    record = Record(number, call.method, *counts, report.anchor_moved)
+    return history[1 - HISTORY_LENGTH :] + (record,)  # noqa: RUF005
+
+
+def progress_bar(
+    verbose: int, method: str, unit: str = "gradients"
+) -> AbstractContextManager[Callable[[int], Any] | None]:
+    return _bar(method, unit, delay=int(verbose == 1)) if verbose else nullcontext()
 
 
 @contextmanager
-def progress_bar(
-    verbose: int, method: str, unit: str = "gradients"
-) -> Iterator[Callable[[int], Any] | None]:
-    if not verbose:
-        yield None
-        return
+def _bar(method: str, unit: str, delay: int) -> Iterator[Callable[[int], Any]]:
     from tqdm.auto import tqdm
 
-    delay = 1 if verbose == 1 else 0
     with tqdm(desc=method, unit=f" {unit}", unit_scale=True, delay=delay) as bar:
         yield bar.update

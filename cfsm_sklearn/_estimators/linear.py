@@ -14,6 +14,7 @@ from cfsm_sklearn._estimators.state import Problem, Report
 from cfsm_sklearn._estimators.targets import Labels, Targets
 from cfsm_sklearn._objectives.linear.losses import Logistic, Loss, Multinomial, Squared
 from cfsm_sklearn._objectives.linear.objective import LinearObjective
+from cfsm_sklearn._records import evolved
 from cfsm_sklearn._rows import Batch, Change, Rows
 from cfsm_sklearn._solvers import paper
 from cfsm_sklearn._solvers.base import Solver, Stage
@@ -73,7 +74,7 @@ class LinearModel:
             outcome = SOLVERS[model.solver](objective, model.weights, model.state, stage)
         if not np.vdot(outcome.weights, outcome.weights) < 1e300:
             raise ValueError("Training diverged, so the call was undone. Lower lr, or scale X.")
-        model = replace(model, weights=outcome.weights, state=outcome.state, usage=usage)
+        model = evolved(model, weights=outcome.weights, state=outcome.state, usage=usage)
         return model, Report(objective.n_evals, outcome.anchor_moved, outcome.warning)
 
     def scores(self, x: Table, targets: Targets) -> Array:

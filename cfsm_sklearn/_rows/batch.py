@@ -38,7 +38,7 @@ def _stacked(pair: tuple[Table, Table]) -> Table:
 
 
 class Change(NamedTuple):
-    """What one call did to the rows."""
+    """What one call did to the rows. Each batch has its oldest row first."""
 
     added: Batch | None = None
     removed: Batch | None = None

@@ -53,4 +53,5 @@ def equal_rows(left: Table, right: Table) -> Array:
     """Whether each row of ``left`` equals the row of ``right`` at the same place."""
     if not (isinstance(left, np.ndarray) and isinstance(right, np.ndarray)):
         return np.diff((sparse.csr_array(left) != sparse.csr_array(right)).indptr) == 0
-    return np.asarray((left == right).reshape(len(left), -1).all(axis=1))
+    same = left == right
+    return same if same.ndim == 1 else same.reshape(len(left), -1).all(axis=1)

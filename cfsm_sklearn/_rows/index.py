@@ -54,7 +54,9 @@ class KeyIndex:
     def remove(self, slots: Array) -> None:
         newest, older, newer = self._newest.data, self._older.data, self._newer.data
         keys = self._keys.data
-        for slot in slots[slots < self.covered].tolist():
+        for slot in slots.tolist():
+            if slot >= self.covered:
+                continue
             before, after = older[slot], newer[slot]
             if after >= 0:
                 older[after] = before

@@ -58,17 +58,21 @@ def find_values(
         slots, wanted = index.slots(keys[position]), allowed[position]
         return slots if wanted is None else (s for s in slots if rows.field("id")[s] in wanted)
 
-    def equal(positions: Array, slots: Array) -> Array:
-        same_x = equal_rows(rows.columns[field].take(slots), x[positions])
-        return same_x & equal_rows(rows.field("y")[slots], y[positions])
+    def equal(positions: Array | None, slots: Array) -> Array:
+        asked_x, asked_y = (x, y) if positions is None else (x[positions], y[positions])
+        same_x = equal_rows(rows.columns[field].take(slots), asked_x)
+        return same_x & equal_rows(rows.columns["y"].take(slots), asked_y)
 
     # Equal requests share a cursor, so that each takes the next older copy.
     cursors: dict[Any, Iterator[int]] = {}
-    match = np.empty(len(keys), np.intp)
+    found = []
     for position, request in enumerate(zip(keys, allowed, strict=True)):
         if request not in cursors:
             cursors[request] = candidates(position)
-        match[position] = next(cursors[request], -1)
+        found.append(next(cursors[request], -1))
+    match = np.array(found, np.intp)
+    if -1 not in found and equal(None, match).all():
+        return np.sort(match), []
 
     matched = np.flatnonzero(match >= 0)
     if len(matched) and not equal(matched, match[matched]).all():

@@ -146,7 +146,7 @@ class Rows:
                     self.__dict__ = vars(self.packed())
 
     def at(self, slots: Array | slice) -> Batch:
-        return Batch(*(self.columns[name].take(slots) for name in Batch._fields))
+        return Batch(*[self.columns[name].take(slots) for name in Batch._fields])
 
     def take(self, ranks: Array) -> Batch:
         return self.at(ranks if self.size == self.n_slots else self._slots[ranks])
@@ -212,7 +212,6 @@ class Rows:
         index = self._shared.indexes.pop(kind, None)
         if index is None or index.capacity < self.n_slots:
             index = KeyIndex(self.n_slots)
-        held = self.field("held")
 
         def keyed(start: int) -> tuple[Array, Array]:
             slots = start + np.flatnonzero(held[start : start + step])
@@ -223,7 +222,7 @@ class Rows:
             return slots, hash_rows(values) if kind == "id" else hash_pairs(values, y[which])
 
         if index.covered < self.n_slots:
-            step, y = max(self.block_rows() // 4, 64), self.field("y")
+            step, y, held = max(self.block_rows() // 4, 64), self.field("y"), self.field("held")
             in_order(
                 keyed, range(index.covered, self.n_slots, step), lambda pair: index.insert(*pair)
             )

@@ -51,23 +51,19 @@ def _inverse_or_zero(diagonal: Array, centre: Array, mass: float) -> Array:
 
 def hessian_sum(design: Design, loss: Loss, local: Array, weight: Array, centre: Array) -> Array:
     """The sum of the rows' weighted Hessians, on centred features."""
-    width = design.n_features + design.intercept
-    count = loss.n_outputs if loss.coupled else 1
-    factors = local * np.sqrt(weight) if loss.coupled else np.sqrt(local * weight)
-    total = np.zeros((count * width, count * width))
+    if not loss.coupled:
+        return design.gram(np.sqrt(local[0] * weight), centre)
+    width, count = design.n_features + design.intercept, loss.n_outputs
+    factors, total = local * np.sqrt(weight), np.zeros((count * width, count * width))
     for rows, span in design.centred(centre, count):
-        if loss.coupled:
-            rows = (factors[:, span].T[:, :, None] * rows[:, None, :]).reshape(len(rows), -1)
-        else:
-            rows *= factors[0, span, None]
+        rows = (factors[:, span].T[:, :, None] * rows[:, None, :]).reshape(len(rows), -1)
         total += rows.T @ rows
-    if loss.coupled:
-        # Each row of blocks sums to 0, which gives the diagonal blocks without cancellation.
-        blocks, own = total.reshape(count, width, count, width), np.arange(count)
-        blocks[own, :, own] = 0
-        diagonal = blocks.sum(axis=2)
-        total *= -1
-        blocks[own, :, own] = (diagonal + diagonal.transpose(0, 2, 1)) / 2
+    # Each row of blocks sums to 0, which gives the diagonal blocks without cancellation.
+    blocks, own = total.reshape(count, width, count, width), np.arange(count)
+    blocks[own, :, own] = 0
+    diagonal = blocks.sum(axis=2)
+    total *= -1
+    blocks[own, :, own] = (diagonal + diagonal.transpose(0, 2, 1)) / 2
     return total
 
 

@@ -18,18 +18,24 @@ SMALL_BLOCK = 1 << 16
 class Design:
     """The feature matrix of some rows, in blocks, with a column of ones if there is an intercept.
 
-    Blocks keep their dtype. Every product is computed in float64.
+    Blocks keep their dtype, and every product is computed in float64. If ``single``, dense blocks
+    are float32, and so are ``scores`` and ``pull`` within a block, which doubles their speed.
     """
 
-    def __init__(self, blocks: Iterable[Table], n_features: int, intercept: bool) -> None:
-        self.n_features, self.intercept = n_features, intercept
+    def __init__(
+        self, blocks: Iterable[Table], n_features: int, intercept: bool, single: bool = False
+    ) -> None:
+        self.n_features, self.intercept, self.single = n_features, intercept, single
         self.parts: list[tuple[Table, slice]] = []
         self.size = 0
         for block in blocks:
             if block.shape[0]:
-                self.parts.append((_quickest(block), slice(self.size, self.size + block.shape[0])))
+                block = _quickest(block)
+                if single and isinstance(block, np.ndarray):
+                    block = block.astype(np.float32, copy=False)
+                self.parts.append((block, slice(self.size, self.size + block.shape[0])))
                 self.size += block.shape[0]
-        first = self.parts[0][0] if len(self.parts) == 1 else None
+        first = self.parts[0][0] if len(self.parts) == 1 and not single else None
         #: The one dense block of a small call, which is spared the loops.
         self._only = first if isinstance(first, np.ndarray) else None
 
@@ -39,7 +45,7 @@ class Design:
         if (only := self._only) is not None:
             return coef @ only.T + w[:, -1:] if self.intercept else coef @ only.T
         scores = np.empty((len(w), self.size))
-        by_feature = None
+        by_feature, coef = None, coef.astype(np.float32) if self.single else coef
         for block, span in self.parts:
             if isinstance(block, np.ndarray):
                 scores[:, span] = coef @ block.T
@@ -59,8 +65,9 @@ class Design:
         if (only := self._only) is not None and self.intercept:
             return np.concatenate([residual @ only, residual.sum(axis=1, keepdims=True)], axis=1)
         total = np.zeros((len(residual), self.n_features + self.intercept))
+        factors = residual.astype(np.float32) if self.single else residual
         for block, span in self.parts:
-            total[:, : self.n_features] += residual[:, span] @ block
+            total[:, : self.n_features] += factors[:, span] @ block
         if self.intercept:
             total[:, -1] = residual.sum(axis=1)
         return total
@@ -70,6 +77,9 @@ class Design:
 
     def moments(self, weights: Array, centre: Array) -> Array:
         """``weights @ (X - centre) ** 2``."""
+        if (only := self._only) is not None and self.intercept:
+            squares = weights @ np.square(only - centre)
+            return np.concatenate([squares, weights.sum(axis=1, keepdims=True)], axis=1)
         total = np.zeros((len(weights), self.n_features + self.intercept))
         features = total[:, : self.n_features]
         for block, span in self.parts:
@@ -88,6 +98,38 @@ class Design:
         if self.intercept:
             total[:, -1] = weights.sum(axis=1)
         return total
+
+    def gram(self, root: Array, centre: Array) -> Array:
+        """``Z.T @ Z``, where ``Z`` is ``X - centre`` with each row times its ``root``."""
+        total = None
+        if len(self.parts) == 1 and not isinstance(block := self.parts[0][0], np.ndarray):
+            total = self._sparse_gram(block, root, centre)
+        for rows, span in self.centred(centre) if total is None else ():
+            rows *= root[span, None]
+            part = rows.T @ rows if len(rows) > 1 else rows.T * rows
+            total = part if total is None else np.add(total, part, out=total)
+        assert total is not None
+        return total
+
+    def _sparse_gram(self, block: Table, root: Array, centre: Array) -> Array | None:
+        """Centred afterwards, which spares passes over the zeros. None if that loses digits."""
+        width, counts = self.n_features + self.intercept, np.diff(block.indptr)
+        total, step = np.zeros((width, width)), max(SCRATCH // (4 * width), 256)
+        data, scratch = block.data * np.repeat(root, counts), np.zeros((step, width))
+        places = np.repeat(np.arange(len(root)) % step * width, counts) + block.indices
+        for start in range(0, len(root), step):
+            rows = scratch[: len(root) - start]
+            entries = slice(block.indptr[start], block.indptr[start + len(rows)])
+            scratch.ravel()[places[entries]] = data[entries]
+            rows[:, self.n_features :] = root[start : start + step, None]
+            total += rows.T @ rows
+            scratch.ravel()[places[entries]] = 0
+        if not self.intercept:
+            return total
+        before, shift = total.diagonal().copy(), np.append(centre, 0)
+        cross = np.outer(total[-1] - total[-1, -1] * shift / 2, shift)
+        total -= cross + cross.T
+        return total if (total.diagonal() >= 1e-3 * before).all() else None
 
     def centred(self, centre: Array, repeats: int = 1) -> Iterator[tuple[Array, slice]]:
         """Dense scratch copies of ``X - centre``, small enough to be ``repeats`` times wider."""
@@ -114,7 +156,7 @@ class Design:
             block if keep[span].all() else block[np.flatnonzero(keep[span])]
             for block, span in self.parts
         )
-        return Design(blocks, self.n_features, self.intercept)
+        return Design(blocks, self.n_features, self.intercept, self.single)
 
     def joined(self, other: Design) -> Design:
         """These rows and then a copy of the others, merged into the last block if it is small."""
@@ -128,7 +170,7 @@ class Design:
                     blocks.append(sparse.vstack([sparse.csr_array(one) for one in pair], "csr"))
             else:
                 blocks.append(block.copy())
-        return Design(blocks, self.n_features, self.intercept)
+        return Design(blocks, self.n_features, self.intercept, self.single)
 
 
 def renumbered(block: Table, column: Array, width: int) -> Table:

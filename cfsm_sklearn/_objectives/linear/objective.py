@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -70,10 +70,10 @@ class LinearObjective(Objective):
         #: The gap is measured in multiples of this.
         self.unit = tally.target_variance if loss.quadratic else 1.0
 
-    def design(self, blocks: Iterable[Table]) -> Design:
+    def design(self, blocks: Iterable[Table], single: bool = False) -> Design:
         if self.column is not None:
             blocks = [renumbered(block, self.column, self.n_features) for block in blocks]
-        return Design(blocks, self.n_features, self.intercept)
+        return Design(blocks, self.n_features, self.intercept, single)
 
     def like(self, **changes: Any) -> LinearObjective:
         """With some arguments changed. Its work counts as this one's."""
@@ -109,21 +109,27 @@ class LinearObjective(Objective):
         """About how many bytes the work on one row needs."""
         return 8 * (30 + 10 * self.loss.n_outputs)
 
-    def gathered(self, ranks: Array) -> Terms:
+    def gathered(self, ranks: Array, single: bool) -> Terms:
         """A copy of these rows, in blocks small enough for one to be replaced at little cost."""
         step = self.rows.block_rows()
-        return self._of(
-            [self.rows.take(ranks[i : i + step]) for i in range(0, len(ranks) or 1, step)]
-        )
+        starts = range(0, len(ranks) or 1, step)
+        return self.joined((self.rows.take(ranks[i : i + step]) for i in starts), single)
 
     @cached_property
     def everything(self) -> Terms:
         """All the rows held. These may be views of the store, and must not outlive the call."""
-        return self._of(self.rows.blocks())
+        return self.joined(self.rows.blocks(), False)
 
-    def _of(self, batches: Iterable[Batch]) -> Terms:
-        x, *rest = zip(*batches, strict=True)
-        return Terms(self.design(x), *map(np.concatenate, rest))
+    def joined(self, batches: Iterable[Batch], single: bool) -> Terms:
+        rest = []
+
+        def blocks() -> Iterator[Table]:  # one at a time, since each may be converted
+            for batch in batches:
+                rest.append(batch[1:])
+                yield batch.x
+
+        design = self.design(blocks(), single)
+        return Terms(design, *map(np.concatenate, zip(*rest, strict=True)))
 
     def gradient(self, w: Array, batch: Batch) -> Array:
         self.count(batch.size)

@@ -71,6 +71,7 @@ def place(
     geometry: Geometry | None,
     rng: np.random.Generator,
     effort: float,
+    tol: float = 0,
 ) -> tuple[Anchor, Geometry]:
     """An anchor at ``w``. With infinite ``effort``, its sample is every row."""
     loss, size = objective.loss, objective.rows.size
@@ -78,7 +79,7 @@ def place(
         geometry = Geometry.of(objective, w, rng)
     elif geometry.exact:
         geometry = geometry.moved(objective, w, rng)
-    exact = geometry.exact
+    exact, single = geometry.exact, geometry.allows_single(objective, tol)
     # Outputs that share one Hessian have the same leverage, so one of them stands for all.
     outputs = len(w) if loss.coupled else 1
     count = math.ceil(N_PROBES / outputs**0.5 if exact else N_PROBES / (2 * outputs))
@@ -86,10 +87,10 @@ def place(
     objective.count(size)
 
     def read(terms: Terms) -> Readings:
-        return read_rows(objective, terms, w, probes, geometry.share(terms.design))
+        return read_rows(objective, terms, w, probes, geometry.held_share(terms.design))
 
     def whole() -> tuple[Anchor, Geometry]:
-        terms = objective.everything
+        terms = objective.joined(objective.rows.blocks(), True) if single else objective.everything
         return Anchor(w, None, None, terms, read(terms), probes, 0.0, effort, size), geometry
 
     def survey(terms: Terms) -> Found:
@@ -110,7 +111,7 @@ def place(
     chance = np.maximum(inclusion(importance, threshold), least, out=least)
     # Each row is drawn on its own chance, so that rows can join and leave without a bias.
     ranks = np.flatnonzero(rng.random(size) < chance)
-    sample = objective.gathered(ranks)
+    sample = objective.gathered(ranks, single)
     readings = read(sample)._replace(chance=chance[ranks])
     most = 2 * max(int(wanted), len(ranks))
     anchor = Anchor(

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import numpy as np
 
 from cfsm_sklearn._objectives.base import row_weights
 from cfsm_sklearn._objectives.linear.curvature import Hessian, hessian_sum
 from cfsm_sklearn._objectives.linear.objective import LinearObjective, Terms
+from cfsm_sklearn._records import evolved
 from cfsm_sklearn._solvers.base import Stage
 from cfsm_sklearn._solvers.curved.anchor import Anchor, Readings, chance_on_arrival, read_rows
 from cfsm_sklearn._solvers.curved.geometry import Geometry
@@ -39,18 +38,21 @@ def follow(
             sample, sampled = _without(anchor, terms)
         weight = share * weight
         gradient = anchor.gradient + design.pull(residual * weight)
-        anchor = replace(anchor, gradient=gradient, terms=sample, readings=sampled)
+        anchor = evolved(anchor, gradient=gradient, terms=sample, readings=sampled)
         objective.count(design.size * (1 + geometry.exact))
         if isinstance(curvature, Hessian) and geometry.exact:
             part = hessian_sum(design, objective.loss, local, sign * weight, curvature.centre)
             sums = (np.add if sign > 0 else np.subtract)(curvature.sums, part, out=part)
             curvature = Hessian(sums, curvature.centre, objective.ridge, objective.total_weight)
     spread, n_changed = geometry.spread + moments, geometry.n_changed + design.size
-    return anchor, replace(geometry, curvature=curvature, spread=spread, n_changed=n_changed)
+    giants = geometry.has_giants or (sign > 0 and bool(np.min(share) < 1))
+    return anchor, evolved(
+        geometry, curvature=curvature, spread=spread, n_changed=n_changed, has_giants=giants
+    )
 
 
 def still_sound(
-    objective: LinearObjective, anchor: Anchor | None, geometry: Geometry
+    objective: LinearObjective, anchor: Anchor | None, geometry: Geometry, tol: float
 ) -> tuple[Anchor | None, Geometry | None]:
     """With None for whatever the changes have made unreliable."""
     curvature = geometry.curvature
@@ -58,10 +60,12 @@ def still_sound(
         return None, None
     if anchor is None or anchor.terms.design.size > anchor.max_sample:
         return None, geometry
+    if anchor.terms.design.single and not geometry.allows_single(objective, tol):
+        return None, geometry
     if geometry.exact and isinstance(curvature, Hessian):
         # Rows may also have come and gone without ever being summed.
         hessian = Hessian(curvature.sums, curvature.centre, objective.ridge, objective.total_weight)
-        return (anchor, replace(geometry, curvature=hessian)) if hessian.accurate else (None, None)
+        return (anchor, evolved(geometry, curvature=hessian)) if hessian.accurate else (None, None)
     return anchor, geometry
 
 

@@ -40,6 +40,8 @@ class Geometry:
     scales: Array
     #: What building this cost, and how much solving it has served since, in one-row gradients.
     cost: float
+    #: Whether any of the rows is, or was, a giant.
+    has_giants: bool
     work: int = 0
     n_changed: int = 0
     #: The most by which ``curvature`` has been seen to understate a gap.
@@ -51,21 +53,25 @@ class Geometry:
         """Built on all the rows, with their curvature at ``w``."""
         loss, size, ridge = objective.loss, objective.rows.size, objective.ridge
         n_features, total = objective.n_features, objective.total_weight
-        median, giant_distance = _typical(objective)
+        (median, giant_distance), has_giants = _typical(objective), True
         small = has_small_hessian(loss, len(ridge))
         rotate = n_features <= (MAX_HESSIAN if objective.rows.is_sparse else MAX_ROTATION)
 
         def read(terms: Terms) -> tuple[Array, Array]:
             """The rows' curvature, and their weights in the sums."""
-            weight = objective.weights(terms) * _share(terms.design, median, giant_distance)
+            weight = objective.weights(terms)
+            if has_giants:
+                weight = weight * _share(terms.design, median, giant_distance)
             return objective.derivatives(w, terms)[1], weight
 
         def masses(terms: Terms) -> Found:
             local, weight = read(terms)
             mass = loss.diagonal(local).sum(axis=0) * weight
-            return Found([terms.design.pull(mass[None])[0]], [mass] if rotate and not small else [])
+            sums = [terms.design.pull(mass[None])[0], (weight < objective.weights(terms)).sum()]
+            return Found(sums, [mass] if rotate and not small else [])
 
         centre, first = np.zeros(n_features), objective.sweep(masses)
+        has_giants = bool(first.sums[1])
         if objective.intercept and first.sums[0][-1] > 0:
             centre = first.sums[0][:-1] / first.sums[0][-1]
 
@@ -94,7 +100,7 @@ class Geometry:
             curvature = Factored.diagonal(moments[1:] / total, loss, centre, ridge)
         exact = isinstance(curvature, Hessian) and curvature.accurate
         scales = _scales(objective, spread)
-        return cls(curvature, exact, median, giant_distance, spread, scales, cost)
+        return cls(curvature, exact, median, giant_distance, spread, scales, cost, has_giants)
 
     def moved(self, objective: LinearObjective, w: Array, rng: np.random.Generator) -> Geometry:
         """With the exact Hessian at ``w``. The rest is kept if the rows are much the same."""
@@ -104,7 +110,7 @@ class Geometry:
 
         def block(terms: Terms) -> Found:
             local, weight = objective.derivatives(w, terms)[1], objective.weights(terms)
-            weight = weight * self.share(terms.design)
+            weight = weight * self.held_share(terms.design)
             return Found([hessian_sum(terms.design, objective.loss, local, weight, centre)])
 
         (sums,), _ = objective.sweep(block)
@@ -121,6 +127,18 @@ class Geometry:
         after the least step, would hide a large gap. What is left out is handled row by row.
         """
         return _share(design, self.median, self.giant_distance)
+
+    def held_share(self, design: Design) -> Array:
+        """``share``, for rows that have been counted already."""
+        return self.share(design) if self.has_giants else np.ones(design.size)
+
+    def allows_single(self, objective: LinearObjective, tol: float) -> bool:
+        """Whether float32's rounding, under the penalty's curvature alone, is far below ``tol``."""
+        if self.exact or self.has_giants or objective.loss.quadratic or objective.rows.is_sparse:
+            return False
+        centre = self.curvature.centre
+        squared_norm = self.spread.sum() / objective.total_weight + centre @ centre
+        return bool(1e-12 * squared_norm < min(objective.alpha, 1) * tol)
 
     def has_drifted(self, objective: LinearObjective) -> bool:
         now = _scales(objective, self.spread)

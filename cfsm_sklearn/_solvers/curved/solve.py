@@ -58,7 +58,10 @@ def from_fewer_rows(objective: LinearObjective, w: Array, rng: np.random.Generat
         return w
     fewer = objective.like(rows=rows, tally=tally)
     w = from_fewer_rows(fewer, w, rng)
-    return solve(fewer, w, None, ROUGH, ROUGH, fewer.n_evals + ROUGH_EPOCHS * size, rng)[0].w
+    # From a cold start a sample misleads, and the fewest rows are few enough to use them all.
+    effort = size / MIN_SAMPLE if size < THINNING * 2 * MIN_SAMPLE else 1
+    max_evals = fewer.n_evals + ROUGH_EPOCHS * size
+    return solve(fewer, w, None, ROUGH, ROUGH, max_evals, rng, effort)[0].w
 
 
 def solve(
@@ -69,6 +72,7 @@ def solve(
     wish: float,
     max_evals: float,
     rng: np.random.Generator,
+    effort: float = 1,
 ) -> tuple[Descent, Anchor, Geometry]:
     """Move the anchor, to lower ground each time, until a descent from it meets ``tol``.
 
@@ -78,13 +82,13 @@ def solve(
     value, (baseline, baseline_value) = objective.value(w), objective.baseline()
     if not value <= baseline_value:  # an outlier came or went, and the old weights are no help
         w, value = baseline, baseline_value
-    effort, stalls = 1.0, 0
+    stalls = 0
     if has_small_hessian(objective.loss, w.shape[1]):
         # At a tight tol, one small group of rows that the sample misses is enough to break it.
-        effort = float(np.clip((1e-4 / tol) ** 0.25, 1, 4))
+        effort *= float(np.clip((1e-4 / tol) ** 0.25, 1, 4))
     enough: tuple[Descent, Anchor, Geometry] | None = None
     while True:
-        anchor, geometry = place(objective, w, geometry, rng, effort)
+        anchor, geometry = place(objective, w, geometry, rng, effort, wish)
         descent, geometry = descend_from(objective, w, anchor, geometry, goals, max_evals)
         if goals.met(descent):
             return descent, anchor, geometry

@@ -79,9 +79,9 @@ def _stage(
     w = objective.without_unused(step.w if step else w)
 
     for terms, sign in changes:
-        if sign < 0 and (summed := terms.serial < unsummed).any():
+        if sign < 0 and terms.serial[0] < unsummed:
             # At once, since a removed row cannot be kept for later.
-            gone = terms if summed.all() else terms.select(summed)
+            gone = terms if terms.serial[-1] < unsummed else terms.select(terms.serial < unsummed)
             anchor, geometry = follow(objective, anchor, geometry, gone, -1, stage, bool(coasting))
     if stage.removes and not geometry.remembers_removed:
         geometry = replace(geometry, remembers_removed=True)
@@ -93,7 +93,7 @@ def _stage(
         new = objective.split(rows.since(unsummed))
     for terms in new:
         anchor, geometry = follow(objective, anchor, geometry, terms, 1, stage)
-    anchor, sound = still_sound(objective, anchor, geometry)
+    anchor, sound = still_sound(objective, anchor, geometry, tol)
     if anchor is None or sound is None:
         return _moved(objective, w, sound, stage)
 

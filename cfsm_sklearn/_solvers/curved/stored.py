@@ -24,7 +24,7 @@ def to_plain(state: CurvedState) -> Plain:
         design = anchor.terms.design
         # The blocks are rebuilt as they were, so that a copy's sums round as the original's do.
         blocks = [[span.stop, sparse.issparse(block)] for block, span in design.parts]
-        terms = {"serial": anchor.terms.serial, "blocks": blocks}
+        terms = {"serial": anchor.terms.serial, "blocks": blocks, "single": design.single}
         plain["anchor"] = {**vars(anchor), "terms": terms, "readings": anchor.readings._asdict()}
     plain["counts"] = [unsummed, n_changed]
     if columns is not None:
@@ -55,7 +55,9 @@ def from_plain(plain: Plain, rows: Rows) -> CurvedState:
         blocks.append(block.toarray() if sparse.issparse(block) and not is_sparse else block)
         start = stop
     n_features = batch.x.shape[1]
-    design = Design(blocks, n_features, fields["point"].shape[1] > n_features)
+    design = Design(
+        blocks, n_features, fields["point"].shape[1] > n_features, fields["terms"]["single"]
+    )
     parts = {"terms": Terms(design, *batch[1:]), "readings": Readings(**fields["readings"])}
     return CurvedState(geometry, Anchor(**{**fields, **parts}), coast, unsummed, n_changed, columns)
 

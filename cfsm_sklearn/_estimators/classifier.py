@@ -59,7 +59,7 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
         number in the call, from 0, to its step size.
     refresh_fraction : float, optional
         Move the anchor once the rows added or removed since it was set reach this share of the
-        rows held: 0.01 for "csvrg-pl", and 0.5 for "auto", which also moves it when ``tol`` asks.
+        rows held: 0.01 for "csvrg-pl", and 0.7 for "auto", which also moves it when ``tol`` asks.
     forget : {"auto", "descend", "scrub", "retrain"}, default="auto"
         After a removal, "descend" runs one stage on the remaining rows. "scrub", for networks,
         first undoes what the removed rows left in the weights. "retrain" gives the very weights of

@@ -9,7 +9,8 @@ from sklearn.exceptions import ConvergenceWarning
 
 from benchmarks import streams
 from benchmarks.datasets import Dataset
-from benchmarks.harness import Bench, Product
+from benchmarks.harness import Bench
+from benchmarks.methods import Product
 from benchmarks.oracle import Oracle
 from cfsm_sklearn._objectives.linear import curvature
 from cfsm_sklearn._solvers.curved import anchor, geometry

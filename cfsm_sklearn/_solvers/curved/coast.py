@@ -18,8 +18,9 @@ from cfsm_sklearn._typing import Array
 
 #: How far one step may move a changed row's scores, and all the steps any row's.
 MAX_REACH, MAX_TOTAL_REACH = 0.6, 3.0
-#: By how much the changed rows may have altered the curvature in any direction.
-MAX_STALE = 0.3
+#: By how much the changed rows may have altered the curvature in any direction. A Hessian that has
+#: lost some errs more than one that has only gained.
+MAX_STALE, MAX_GAINED = 0.3, 0.5
 #: In multiples of ``tol``: the gap that the steps should leave, and the most they may close.
 LEFT, MAX_CLOSED = 0.1, 4.0
 
@@ -40,6 +41,7 @@ class Coast(NamedTuple):
     closed: float
     #: What the changed rows have added to the Hessian, between each two of the anchor's probes.
     stale: Array
+    has_lost: bool = False
 
     @classmethod
     def at(
@@ -107,18 +109,22 @@ def coast(
         reach = max(reach, float(loss.reach(delta).max()))
         along += float(np.vdot(loss.bend(local, delta) * weight, delta))
     # The probes estimate how stale the Hessian is. Along this step, it is known exactly.
-    if not (reach <= 2 * MAX_REACH and along <= 2 * MAX_STALE * np.vdot(gradient, step)):
+    energy, has_lost = float(np.vdot(gradient, step)), before.has_lost or changes[-1][1] < 0
+    if not (reach <= 2 * MAX_REACH and along <= 2 * MAX_STALE * energy):
         return None
     after, pushed = w - step, before.pushed + gradient
     grown = objective.total_weight / hessian.total_weight
     closed = abs(float(np.vdot(pushed, before.start - after))) / (2 * grown)
     enough = (
         closed * max(before.miss, LEFT / MAX_CLOSED) <= LEFT * tol
-        and max(_norm(stale), abs(grown - 1), along / (np.vdot(gradient, step) or 1)) <= MAX_STALE
+        and max(_norm(stale), abs(grown - 1)) <= (MAX_STALE if has_lost else MAX_GAINED)
+        and along <= MAX_STALE * energy
         and reach <= MAX_REACH
         and 2 * closed * leverage <= MAX_TOTAL_REACH**2
     )
-    return Coasted(after, Coast(*before[:5], leverage, pushed, closed, stale), bool(enough))
+    return Coasted(
+        after, Coast(*before[:5], leverage, pushed, closed, stale, has_lost), bool(enough)
+    )
 
 
 def _norm(stale: Array) -> float:

@@ -37,7 +37,7 @@ class Goals(NamedTuple):
         tol, unit = tol * objective.unit, objective.unit
         if has_small_hessian(objective.loss, len(objective.ridge)):
             # One row moves the optimum by about 1 / n², and that must not be lost in what is left.
-            return cls(tol / 100, tol / 12, min(tol / 100, 10 * unit / objective.rows.size**2))
+            return cls(tol / 25, tol / 12, min(tol / 100, 10 * unit / objective.rows.size**2))
         return cls(tol / 4, tol / 5, tol / 4)
 
     def met(self, descent: Descent) -> bool:

@@ -23,7 +23,7 @@ from cfsm_sklearn._solvers.curved.solve import (
 )
 from cfsm_sklearn._typing import Array
 
-REFRESH_FRACTION = 0.5
+REFRESH_FRACTION = 0.7
 #: Rows times weights up to which ``fit`` solves to rounding error, since it costs next to nothing.
 SMALL_PROBLEM = 200_000
 ROUNDING = 1e-20

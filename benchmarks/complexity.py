@@ -19,7 +19,7 @@ from benchmarks.finite_sums import FIRST, Family, Overspent, Ridge, Tracked, Wav
 from benchmarks.harness import arguments, remembered, table
 from cfsm_sklearn import CSVRGRegressor
 from cfsm_sklearn._objectives.tally import Tally
-from cfsm_sklearn._rows import Change, Rows
+from cfsm_sklearn._rows import Change, MemoryRows
 from cfsm_sklearn._solvers import paper, replay
 from cfsm_sklearn._solvers.base import Settings, Stage
 
@@ -45,7 +45,7 @@ def run(family: Family, name: str, setting: Any, epsilon: float, seed: int, limi
     (factor, fraction), solver = setting, METHODS[name][0]
     settings = Settings(0, None, MAX_STEPS, BATCH_SIZE, factor * family.lr, "constant", fraction)
     x, y, ones = family.x, family.y[:, None], np.ones(len(family.x))
-    rows, (w, used) = Rows.of(x[:FIRST], y[:FIRST], ones[:FIRST], None), family.first(epsilon)
+    rows, (w, used) = MemoryRows.of(x[:FIRST], y[:FIRST], ones[:FIRST], None), family.first(epsilon)
     state, counts, tally, adam = None, [], Tally.of(rows, 1), {} if name == "auto" else None
     for i in range(FIRST, len(x)):
         rows, added = rows.add(x[i : i + 1], y[i : i + 1], ones[:1], None)

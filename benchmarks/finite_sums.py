@@ -11,7 +11,7 @@ from sklearn.preprocessing import scale
 from benchmarks.datasets import cpusmall
 from cfsm_sklearn._objectives.base import Objective
 from cfsm_sklearn._objectives.tally import Tally
-from cfsm_sklearn._rows import Batch, Rows
+from cfsm_sklearn._rows import Batch, MemoryRows
 
 #: The functions in the first stage.
 FIRST = 20
@@ -101,7 +101,13 @@ class Tracked(Objective):
     stopped = False
 
     def __init__(
-        self, family: Family, rows: Rows, tally: Tally, epsilon: float, limit: float, adam: Any
+        self,
+        family: Family,
+        rows: MemoryRows,
+        tally: Tally,
+        epsilon: float,
+        limit: float,
+        adam: Any,
     ) -> None:
         """``adam`` is a dict for Adam's state, or None for plain steps."""
         super().__init__(rows, tally, None, 0)
@@ -110,6 +116,9 @@ class Tracked(Objective):
     def gradient(self, w: np.ndarray, batch: Batch) -> np.ndarray:
         self.count(batch.size)
         return self.family.gradient(w, batch.x, batch.y[:, 0])
+
+    def full_gradient(self, w: np.ndarray) -> np.ndarray:
+        return sum(self.gradient(w, block) for block in self.rows.blocks())
 
     def step(self, w: np.ndarray, direction: np.ndarray, lr: float) -> np.ndarray:
         if (state := self.adam) is not None:

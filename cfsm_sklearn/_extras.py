@@ -5,7 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import Any
 
-EXTRAS = {"matplotlib": "plot", "pandas": "plot", "transformers": "text"}
+EXTRAS = {"distributed": "dask", "matplotlib": "plot", "pandas": "plot", "transformers": "text"}
 
 
 def require(name: str) -> Any:

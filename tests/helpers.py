@@ -1,4 +1,5 @@
 import pickle
+import tempfile
 
 import numpy as np
 from sklearn.base import is_classifier
@@ -7,6 +8,8 @@ from benchmarks.oracle import Oracle
 from cfsm_sklearn import CSVRGClassifier, CSVRGRegressor
 
 KINDS = ["binary", "multiclass", "regression", "multioutput"]
+#: The ``storage`` fixture adds to these.
+DEFAULTS = {"random_state": 0}
 
 
 def make_data(kind, n_rows=300, n_features=5, seed=0):
@@ -26,7 +29,7 @@ def make_data(kind, n_rows=300, n_features=5, seed=0):
 
 def make_model(kind, **params):
     estimator = CSVRGClassifier if kind in ("binary", "multiclass") else CSVRGRegressor
-    return estimator(**{"random_state": 0, **params})
+    return estimator(**{**DEFAULTS, **params})
 
 
 def true_gap(model, X, y, weight=None):
@@ -46,4 +49,10 @@ def flat_weights(model):
 
 
 def reloaded(model):
-    return pickle.loads(pickle.dumps(model))
+    if getattr(model, "storage", None) is None:
+        return pickle.loads(pickle.dumps(model))
+    from cfsm_sklearn.distributed import load_sharded, save_sharded
+
+    with tempfile.TemporaryDirectory() as folder:
+        save_sharded(model, folder)
+        return load_sharded(folder, model.storage._client)

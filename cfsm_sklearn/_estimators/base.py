@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from dataclasses import replace
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -11,13 +12,15 @@ from sklearn.base import clone, is_classifier
 from sklearn.exceptions import ConvergenceWarning
 
 from cfsm_sklearn._estimators import calls, stored
-from cfsm_sklearn._estimators.contents import Contents, asks_for_nothing, find
-from cfsm_sklearn._estimators.inputs import has_no_rows
+from cfsm_sklearn._estimators.blocks import blocks_of, is_lazy, mapped, n_rows
+from cfsm_sklearn._estimators.contents import Contents, Request, asks_for_nothing, find
+from cfsm_sklearn._estimators.inputs import check_ids, has_no_rows
 from cfsm_sklearn._estimators.linear import LinearModel
 from cfsm_sklearn._estimators.params import RULES, Rule, check_linear_params, outside_this_package
 from cfsm_sklearn._estimators.shell import Estimator
 from cfsm_sklearn._estimators.state import Fitted, Model, Problem, Training
 from cfsm_sklearn._estimators.targets import Targets
+from cfsm_sklearn._rows import Storage
 from cfsm_sklearn._typing import Array, Plain
 
 
@@ -46,6 +49,7 @@ class CSVRGEstimator(Estimator[Fitted]):
         augment: Callable[[Any], Any] | None = None,
         device: Any = "auto",
         callbacks: list[Any] | None = None,
+        storage: Storage | None = None,
         random_state: int | np.random.RandomState | None = None,
         verbose: int = 0,
         **torch_params: Any,
@@ -68,6 +72,7 @@ class CSVRGEstimator(Estimator[Fitted]):
         self.augment = augment
         self.device = device
         self.callbacks = callbacks
+        self.storage = storage
         self.random_state = random_state
         self.verbose = verbose
         self._torch_params = torch_params
@@ -102,7 +107,7 @@ class CSVRGEstimator(Estimator[Fitted]):
         Parameters
         ----------
         X : array, sparse matrix or data frame of shape (n_samples, n_features)
-            The estimator keeps a copy.
+            The estimator keeps a copy. With ``storage``, Dask's are read one block at a time.
         y : array-like of shape (n_samples,), or (n_samples, n_targets) for the regressor
         classes : array-like, optional
             Classifier only: labels to keep in ``classes_`` even while no row has them.
@@ -150,9 +155,8 @@ class CSVRGEstimator(Estimator[Fitted]):
         state = self._settled()
         if asks_for_nothing(X, y, sample_ids, missing) or (state is None and missing == "ignore"):
             return self
-        state = self._fitted()
-        x = None if X is None else state.model.check_rows(X, type(self).__name__)[1]
-        removal = find(self._training(), state.targets, x, y, sample_ids, missing, self.max_samples)
+        state = state or self._fitted()
+        removal = find(state, self._requests(state, X, y, sample_ids), missing, self.max_samples)
         return self._commit(calls.remove(self, state, removal))
 
     def optimality_gap(self) -> float:
@@ -181,7 +185,7 @@ class CSVRGEstimator(Estimator[Fitted]):
         This is the one to ship. It can be fitted afresh, but takes no more partial calls.
         """
         state = self._fitted()
-        stripped: Self = clone(self)
+        stripped: Self = clone(self).set_params(storage=None)
         stripped._state = Fitted(state.model.without_data(state.targets), state.targets, None)
         return stripped
 
@@ -192,10 +196,8 @@ class CSVRGEstimator(Estimator[Fitted]):
     @property
     def sample_ids_(self) -> Array:
         rows = self._training(AttributeError).rows
-        ids = rows.optional("id")
-        if ids is None:
-            ids = np.full(rows.size, None, object)
-        elif all(type(one) is int and -(2**63) <= one < 2**63 for one in ids):
+        ids = rows.values("id") if rows.has_ids else np.full(rows.size, None)
+        if all(type(one) is int and -(2**63) <= one < 2**63 for one in ids):
             ids = ids.astype(np.int64)
         return read_only(ids)
 
@@ -249,10 +251,30 @@ class CSVRGEstimator(Estimator[Fitted]):
     def _blank(self) -> Fitted:
         return Fitted(self._new_model(), self._no_targets, None)
 
-    def _add(self, method: str, state: Fitted, X: Any, *rest: Any) -> Self:
-        model, x = calls.checked(self, state.model, X)
-        new, call = Contents.checked(state, x.shape[0], *rest), calls.Call(method, x.shape[0])
-        return self._commit(calls.add(self, model, state.training, call, x, new))
+    def _add(
+        self, method: str, state: Fitted, X: Any, y: Any, classes: Any, weight: Any, ids: Any
+    ) -> Self:
+        if is_lazy(X) and self.storage is not None:
+            parts = blocks_of(
+                self.storage._connected(), X, y=y, sample_weight=weight, sample_ids=ids
+            )
+            return self._commit(calls.add_blocks(self, state, method, parts, classes))
+        model, x = calls.checked(self, state.model, X.compute() if is_lazy(X) else X)
+        new = Contents.checked(state, x.shape[0], y, classes, weight, ids)
+        return self._commit(
+            calls.add(self, model, state.training, calls.Call(method, x.shape[0]), x, new)
+        )
+
+    def _requests(self, state: Fitted, X: Any, y: Any, ids: Any) -> Iterator[Request]:
+        parts: Iterable[tuple[Any, dict[str, Any]]] = [(X, {"y": y, "sample_ids": ids})]
+        if is_lazy(X):
+            if ids is not None and not isinstance(ids, Set):
+                ids = check_ids(ids, state.id_kind)[0]
+                ids = ids if len(ids) == n_rows(X) else set(ids)
+            parts = blocks_of(calls.storage_of(self)._connected(), X, y=y, sample_ids=ids)
+        for block, columns in parts:
+            x = None if block is None else state.model.check_rows(block, type(self).__name__)[1]
+            yield Request(x, **columns)
 
     def _rows_held(self) -> tuple[Any, Array]:
         """``X`` and ``y`` of the rows that have weight."""
@@ -271,19 +293,26 @@ class CSVRGEstimator(Estimator[Fitted]):
         if result.warning:  # first, so that a warning turned into an error undoes the call
             warnings.warn(result.warning, ConvergenceWarning, stacklevel=outside_this_package())
         self._state = result.state
-        self._settled()
+        if result.state is not None:
+            self._training().rows.settle()
         return self
 
     def _settled(self, same_kind: bool = True) -> Fitted | None:
         """The state to train on, with nothing left in its buffers by earlier calls."""
-        if self._state is not None:
-            self._training().rows.settle()
-            if same_kind and isinstance(self._state.model, LinearModel) != self._is_tuned_linear:
-                raise ValueError(
-                    "module or criterion has been set or unset since training began, and the "
-                    "weights cannot carry over. Set it back, or call fit to start afresh."
-                )
-        return self._state
+        state = self._state
+        if state is None:
+            return None
+        training, storage = self._training(), calls.storage_of(self)
+        training.rows.settle()
+        if same_kind and isinstance(state.model, LinearModel) != self._is_tuned_linear:
+            raise ValueError(
+                "module or criterion has been set or unset since training began, and the "
+                "weights cannot carry over. Set it back, or call fit to start afresh."
+            )
+        if storage._holds(training.rows):
+            return state
+        moved = storage._hold(training.rows.fields(), training.rows.next_serial)
+        return replace(state, training=replace(training, rows=moved))
 
     def _training(self, error: type[Exception] = ValueError) -> Training:
         training = self._fitted().training
@@ -298,11 +327,16 @@ class CSVRGEstimator(Estimator[Fitted]):
         training = state.training or self._training()
         return Problem(training.rows, training.tally, state.targets, training.class_weight)
 
-    def _scores(self, X: Any) -> tuple[Array, Any]:
-        """The scores and the targets of one state, even if another thread commits meanwhile."""
+    def _predicted(self, X: Any, finish: Callable[[Array, Any], Array]) -> Array:
+        """From the scores and targets of one state, even if another thread commits meanwhile."""
         state = self._fitted()
+        if is_lazy(X):
+            empty = finish(np.empty((0, state.targets.n_outputs)), state.targets)
+            return mapped(
+                lambda model, x: model._predicted(x, finish), self.without_data(), X, empty
+            )
         _, x = state.model.check_rows(X, type(self).__name__, predicting=True)
-        return state.model.scores(x, state.targets), state.targets
+        return np.asarray(finish(state.model.scores(x, state.targets), state.targets))
 
     def _coefficients(self) -> tuple[Array, Array, Any]:
         state = self._fitted()

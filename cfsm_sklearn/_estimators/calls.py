@@ -5,7 +5,7 @@ None of them changes the state that it is given, so a call that fails has nothin
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from operator import attrgetter
@@ -25,8 +25,10 @@ from cfsm_sklearn._estimators.state import (
     Report,
     Training,
 )
+from cfsm_sklearn._estimators.targets import Labels
 from cfsm_sklearn._objectives.tally import Tally
-from cfsm_sklearn._rows import Change, Rows
+from cfsm_sklearn._rows import MEMORY, Batch, Change, MemoryRows, Rows, Storage
+from cfsm_sklearn._rows.base import Fields, fields_of
 from cfsm_sklearn._solvers.base import Settings, Stage
 from cfsm_sklearn._typing import Table
 
@@ -59,44 +61,90 @@ def add(
     estimator: Any, model: Model, before: Training | None, call: Call, x: Table, new: Contents
 ) -> Result:
     """``fit`` or ``partial_fit``."""
-    n_rows = x.shape[0]
-    check_length(new.y, n_rows, "y")
-    new = new.last(estimator.max_samples)
-    x = x if len(new.y) == n_rows else x[n_rows - len(new.y) :]
-    if before is None:
-        rows = Rows.of(x, *new[:4])
-        change = None if call.method == "fit" else Change(rows.at(slice(0, rows.size)))
-    else:
-        rows, added = before.rows.add(x, *new[:4])
-        excess = rows.size - (estimator.max_samples or rows.size)
-        rows, removed = rows.drop(rows.oldest(excess)) if excess > 0 else (rows, None)
-        change = Change(added, removed)
+    rows, change = _grown(estimator, before.rows if before else None, x, new)
     state = Fitted(model, new.targets, before)
-    return _run_stage(estimator, state, rows, change, new.id_kind, call)
+    return _run_stage(
+        estimator, state, rows, None if call.method == "fit" else change, new.id_kind, call
+    )
+
+
+def add_blocks(
+    estimator: Any,
+    state: Fitted,
+    method: str,
+    blocks: Iterable[tuple[Any, dict[str, Any]]],
+    classes: Any,
+) -> Result:
+    """``add``, for rows that come in blocks. ``fit`` trains once, and ``partial_fit`` on each."""
+    model, rows, results, n_added = state.model, None, _Stages(state.training), 0
+    known: Fitted | Contents = state
+    for X, columns in blocks:
+        try:
+            model, x = checked(estimator, model, X)
+            known = new = Contents.checked(known, x.shape[0], classes=classes, **columns)
+        except ValueError as error:
+            error.add_note(f"This is about the block that begins at row {n_added} of X.")
+            raise
+        n_added += x.shape[0]
+        if method == "fit":
+            rows, _ = _grown(estimator, rows, x, new)
+        else:
+            known = state = results.record(
+                add(estimator, model, state.training, Call(method, x.shape[0]), x, new)
+            )
+            model = state.model
+    if method != "fit":
+        return results.as_one() if n_added else Result(state if state.training else None)
+    if rows is None:
+        raise ValueError("X has 0 samples, and at least 1 is required.")
+    state = Fitted(model, known.targets, None)
+    return _run_stage(estimator, state, rows, None, known.id_kind, Call(method, n_added))
 
 
 def remove(estimator: Any, state: Fitted, removal: Removal) -> Result:
     """``partial_unfit``."""
-    before, call = state.training, Call("partial_unfit", 0, removal.n_missing)
+    before, slots, call = state.training, removal.slots, Call("partial_unfit", 0, removal.n_missing)
     assert before is not None
-    if not len(removal.slots):
+    if not len(slots):
         history = _logged(before, call, before.rows.size, Report())
         return Result(replace(state, training=replace(before, history=history)))
-    if len(removal.slots) == before.rows.size:
+    if len(slots) == before.rows.size:
         return Result(None)
-    rows, removed = before.rows.drop(removal.slots)
-    if estimator.forget != "retrain":
-        return _run_stage(estimator, state, rows, Change(removed=removed), before.id_kind, call)
-    return retrain(estimator, state, rows, before, call)
+    if estimator.forget == "retrain":
+        return retrain(estimator, state, before.rows.without(slots), before, call)
+    if len(slots) <= (step := before.rows.max_take):
+        change = Change(removed=before.rows.at(slots))
+        return _run_stage(
+            estimator, state, before.rows.without(slots), change, before.id_kind, call
+        )
+    # A stage reads the rows that leave. The newest go first, so that the other slots stay valid.
+    results = _Stages(before)
+    for start in reversed(range(0, len(slots), step)):
+        state = results.record(
+            remove(estimator, state, removal._replace(slots=slots[start : start + step]))
+        )
+    return results.as_one()
 
 
 def retrain(
     estimator: Any, state: Fitted, rows: Rows, before: Training | None, call: Call
 ) -> Result:
-    """``restart`` on rows that are held in ``state``'s codes."""
-    assert state.training is not None
-    held = Contents.of(rows, state.targets, state.training.id_kind).relearnt()
-    return restart(estimator, state.model.restarted(), before, call, rows.values("x"), held)
+    """Train as a ``fit`` on these rows would, which are held in ``state``'s codes."""
+    targets, recode = state.targets, None
+    if isinstance(targets, Labels):
+        held = np.flatnonzero(Tally.of(rows, targets.n_codes).held)
+        recode = np.zeros(targets.n_codes, np.int32)
+        targets, recode[held] = targets.relearn(held)
+
+    def renumbered() -> Iterator[Fields]:
+        start = 0
+        for block in rows.fields():
+            y = block["y"] if recode is None else recode[block["y"]]
+            yield {**block, "y": y, "serial": np.arange(start, start := start + len(y))}
+
+    fresh = storage_of(estimator)._hold(renumbered(), rows.size)
+    blank = Fitted(state.model.restarted(), targets, before)
+    return _run_stage(estimator, blank, fresh, None, state.id_kind, call)
 
 
 def restart(
@@ -105,16 +153,62 @@ def restart(
     """Train as ``fit`` does on the rows held, and go on with the history."""
     check_length(held.y, x.shape[0], "y")
     state = Fitted(model, held.targets, before)
-    return _run_stage(estimator, state, Rows.of(x, *held[:4]), None, held.id_kind, call)
+    return _run_stage(estimator, state, MemoryRows.of(x, *held[:4]), None, held.id_kind, call)
 
 
 def adopt(model: Model, x: Table, held: Contents, seed: int, n_evals: int) -> Fitted:
     """The state of an estimator whose ``model`` was trained on these rows by other means."""
-    rows = Rows.of(x, *held[:4])
+    rows = MemoryRows.of(x, *held[:4])
     history = _logged(None, Call("adapt", rows.size), rows.size, Report(n_evals))
     tally = Tally.of(rows, held.targets.n_codes)
     training = Training(rows, tally, False, None, held.id_kind, seed, 1, n_evals, history)
     return Fitted(model, held.targets, training)
+
+
+def storage_of(estimator: Any) -> Storage:
+    return estimator.storage or MEMORY
+
+
+def _grown(estimator: Any, before: Rows | None, x: Table, new: Contents) -> tuple[Rows, Change]:
+    """With these rows, and without any that they push out of the window."""
+    n_rows = x.shape[0]
+    check_length(new.y, n_rows, "y")
+    new = new.last(estimator.max_samples)
+    x = x if len(new.y) == n_rows else x[n_rows - len(new.y) :]
+    if before is None:
+        fields = fields_of(x, *new[:4])
+        added = Batch(x, new.y, new.weight, fields["serial"])
+        return storage_of(estimator)._hold([fields], added.size), Change(added)
+    rows, added = before.add(x, *new[:4])
+    excess = rows.size - (estimator.max_samples or rows.size)
+    if excess <= 0:
+        return rows, Change(added)
+    slots = rows.oldest(excess)
+    return rows.without(slots), Change(added, rows.at(slots))
+
+
+class _Stages:
+    """Several stages that make up one call, and one line of the history."""
+
+    def __init__(self, before: Training | None) -> None:
+        self._before = before
+        self._records: list[Record] = []
+
+    def record(self, result: Result) -> Fitted:
+        assert result.state is not None
+        assert result.state.training is not None
+        self._last = result.state, result.state.training, result.warning
+        self._records.append(result.state.training.history[-1])
+        return result.state
+
+    def as_one(self) -> Result:
+        (state, training, warning), records = self._last, self._records
+        call = Call(records[0].method, sum(one.n_added for one in records), records[0].n_missing)
+        report = Report(
+            sum(one.n_grad_evals for one in records), any(one.anchor_moved for one in records)
+        )
+        history = _logged(self._before, call, training.rows.size, report)
+        return Result(replace(state, training=replace(training, history=history)), warning)
 
 
 def _run_stage(

@@ -8,10 +8,13 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 from scipy.special import log_softmax, softmax
 from sklearn.base import ClassifierMixin
+from sklearn.metrics import accuracy_score
 
 from cfsm_sklearn._estimators.base import CSVRGEstimator, read_only
+from cfsm_sklearn._estimators.inputs import local
 from cfsm_sklearn._estimators.params import CLASS_WEIGHT, RULES, Rule
 from cfsm_sklearn._estimators.targets import Labels
+from cfsm_sklearn._rows import Storage
 from cfsm_sklearn._typing import Array
 
 
@@ -70,6 +73,8 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
         For modules. "auto" is CUDA where there is one.
     callbacks : list of skorch callbacks, optional
         For modules. One that cannot work here is refused by name.
+    storage : DaskStorage, optional
+        Keeps the rows on a Dask cluster, rather than in this process.
     random_state : int or RandomState, optional
         Seeds the sampling of rows, and a module's weights, dropout and ``augment``.
         It is read at the first call.
@@ -136,6 +141,7 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
         augment: Callable[[Any], Any] | None = None,
         device: Any = "auto",
         callbacks: list[Any] | None = None,
+        storage: Storage | None = None,
         random_state: int | np.random.RandomState | None = None,
         verbose: int = 0,
         **torch_params: Any,
@@ -159,6 +165,7 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
             augment=augment,
             device=device,
             callbacks=callbacks,
+            storage=storage,
             random_state=random_state,
             verbose=verbose,
             **torch_params,
@@ -167,21 +174,23 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
 
     def predict(self, X: Any) -> Array:
         """The most probable of ``classes_`` for each row."""
-        scores, labels = self._scores(X)
-        return np.asarray(labels.classes[scores.argmax(axis=1)])
+        return self._predicted(X, lambda scores, labels: labels.classes[scores.argmax(axis=1)])
 
     def predict_proba(self, X: Any) -> Array:
         """The probability of each of ``classes_``, shape (n_samples, n_classes)."""
-        return np.asarray(softmax(self._scores(X)[0], axis=1))
+        return self._predicted(X, lambda scores, _: softmax(scores, axis=1))
 
     def predict_log_proba(self, X: Any) -> Array:
         """The log of :meth:`predict_proba`, which is finite even where that rounds to 0."""
-        return np.asarray(log_softmax(self._scores(X)[0], axis=1))
+        return self._predicted(X, lambda scores, _: log_softmax(scores, axis=1))
 
     def decision_function(self, X: Any) -> Array:
         """Scores of shape (n_samples, n_classes), or for two classes the second's log-odds."""
-        scores, _ = self._scores(X)
-        return scores[:, 1] - scores[:, 0] if scores.shape[1] == 2 else scores
+        return self._predicted(X, lambda s, _: s[:, 1] - s[:, 0] if s.shape[1] == 2 else s)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The accuracy of :meth:`predict`."""
+        return accuracy_score(local(y), local(self.predict(X)), sample_weight=local(sample_weight))
 
     @property
     def classes_(self) -> Array:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Set
+from collections.abc import Iterable, Set
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from cfsm_sklearn._estimators.inputs import check_ids, check_length, check_weights, has_no_rows
-from cfsm_sklearn._estimators.state import Fitted, Training
+from cfsm_sklearn._estimators.state import Fitted
 from cfsm_sklearn._estimators.targets import Targets
-from cfsm_sklearn._rows import Rows
-from cfsm_sklearn._rows.search import find_ids, find_values
+from cfsm_sklearn._rows import MemoryRows
+from cfsm_sklearn._rows.base import NO_SLOTS
 from cfsm_sklearn._typing import Array, Table
 
 
@@ -29,13 +29,19 @@ class Contents(NamedTuple):
 
     @classmethod
     def checked(
-        cls, state: Fitted, n_rows: int, y: Any, classes: Any, sample_weight: Any, sample_ids: Any
+        cls,
+        known: Fitted | Contents,
+        n_rows: int,
+        y: Any,
+        classes: Any,
+        sample_weight: Any,
+        sample_ids: Any,
     ) -> Contents:
         if y is None:
             raise ValueError("This estimator requires y to be passed, but the target y is None.")
-        targets, codes = state.targets.learn(y, classes)
+        targets, codes = known.targets.learn(y, classes)
         check_length(codes, n_rows, "y")
-        ids, id_kind = None, state.training.id_kind if state.training else None
+        ids, id_kind = None, known.id_kind
         if isinstance(sample_ids, Set):
             raise ValueError(
                 "sample_ids is a set, which has no order. Pass one id a row, in a list."
@@ -46,9 +52,9 @@ class Contents(NamedTuple):
         return cls(codes, check_weights(sample_weight, n_rows), ids, None, targets, id_kind)
 
     @classmethod
-    def of(cls, rows: Rows, targets: Targets, id_kind: str | None) -> Contents:
-        y, weight = rows.values("y"), rows.values("weight")
-        return cls(y, weight, rows.optional("id"), rows.optional("raw"), targets, id_kind)
+    def of(cls, rows: MemoryRows, targets: Targets, id_kind: str | None) -> Contents:
+        ids, raw = (rows.values(name) if name in rows.columns else None for name in ("id", "raw"))
+        return cls(rows.values("y"), rows.values("weight"), ids, raw, targets, id_kind)
 
     def last(self, count: int | None) -> Contents:
         if count is None or count >= len(self.y):
@@ -86,41 +92,55 @@ def asks_for_nothing(X: Any, y: Any, sample_ids: Any, missing: str) -> bool:
     return has_no_rows(sample_ids) if X is None else has_no_rows(X) and has_no_rows(y)
 
 
+class Request(NamedTuple):
+    """Rows to remove by value, or ids alone."""
+
+    x: Table | None
+    y: Any
+    sample_ids: Any
+
+
 def find(
-    training: Training,
-    targets: Targets,
-    x: Table | None,
-    y: Any,
-    sample_ids: Any,
+    state: Fitted,
+    requests: Iterable[Request],
     missing: str,
     max_samples: int | None,
     field: Literal["x", "raw"] = "x",
 ) -> Removal:
-    rows, ids = training.rows, None
-    if sample_ids is not None:
-        ids, _ = check_ids(sample_ids, training.id_kind)
-    if x is None:
-        assert ids is not None
-        slots, absent = find_ids(rows, ids)
-        asked = f"{len(set(ids))} ids"
-        first = f"sample_ids[{absent[0]}] = {ids[absent[0]]!r}" if absent else ""
-    else:
-        codes = targets.encode(y)
-        check_length(codes, x.shape[0], "y")
-        slots, absent = find_values(rows, x, codes, ids, not isinstance(sample_ids, Set), field)
-        asked, first = f"{len(codes)} rows", f"row {absent[0]} of X" if absent else ""
-    if absent and missing == "raise":
+    """Several requests are the blocks of one ``X``."""
+    assert state.training is not None
+    rows, slots, ids = state.training.rows, NO_SLOTS, None
+    n_asked, n_absent, first, unit = 0, 0, "", "rows"
+    for x, y, sample_ids in requests:
+        if sample_ids is not None:
+            ids, _ = check_ids(sample_ids, state.id_kind)
+        if x is None:
+            assert ids is not None
+            (found, absent), count, unit = rows.find_ids(ids), len(set(ids)), "ids"
+            first = f"sample_ids[{absent[0]}] = {ids[absent[0]]!r}" if absent else ""
+        else:
+            codes, count, ordered = (
+                state.targets.encode(y),
+                x.shape[0],
+                not isinstance(sample_ids, Set),
+            )
+            check_length(codes, count, "y")
+            found, absent = rows.find_values(x, codes, ids, ordered, field, slots)
+            first = first or (f"row {n_asked + absent[0]} of X" if absent else "")
+        slots = np.union1d(slots, found) if len(slots) else found
+        n_asked, n_absent = n_asked + count, n_absent + len(absent)
+    if n_absent and missing == "raise":
         hint = ""
-        if ids is not None and training.id_kind is None:
+        if ids is not None and state.id_kind is None:
             hint = " No row was added with sample_ids."
-        elif x is not None:
+        elif unit == "rows":
             hint = " A row must equal a held one exactly, label included."
         raise ValueError(
-            f"{len(absent)} of the {asked} to remove {'is' if len(absent) == 1 else 'are'} not "
+            f"{n_absent} of the {n_asked} {unit} to remove {'is' if n_absent == 1 else 'are'} not "
             f"held; the first is {first}.{hint} Nothing was removed. Pass missing='ignore' to "
             "skip what is not held."
         )
     excess = rows.size - len(slots) - (max_samples or rows.size)
     if len(slots) and excess > 0:  # max_samples was lowered since the last call
         slots = np.union1d(slots, np.setdiff1d(rows.oldest(excess + len(slots)), slots)[:excess])
-    return Removal(slots, len(absent))
+    return Removal(slots, n_absent)

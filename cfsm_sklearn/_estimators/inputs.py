@@ -11,6 +11,7 @@ from scipy import sparse
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_array, validate_data
 
+from cfsm_sklearn._estimators.blocks import is_lazy
 from cfsm_sklearn._typing import Array, Table
 
 _FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
@@ -85,8 +86,10 @@ def _witness(name: str) -> Any:
     return _WITNESSES[name]()
 
 
-def untensored(values: Any) -> Any:
-    """A torch tensor as an array, from any device. Anything else as it is."""
+def local(values: Any) -> Any:
+    """A torch tensor as an array, from any device, and a Dask collection computed."""
+    if is_lazy(values):
+        return values.compute()
     if not hasattr(values, "detach"):
         return values
     from cfsm_sklearn._tensors import to_numpy
@@ -101,6 +104,8 @@ def check_magnitude(values: Table, name: str) -> None:
 
 
 def has_no_rows(X: Any) -> bool:
+    if is_lazy(X):  # finding out would compute it
+        return False
     shape = getattr(X, "shape", None)
     if shape is None and isinstance(X, Mapping):
         return all(map(has_no_rows, X.values()))
@@ -118,7 +123,7 @@ def check_length(values: Array, n_rows: int, name: str) -> None:
 def check_weights(sample_weight: Any, n_rows: int) -> Array:
     if sample_weight is None:
         return np.ones(n_rows)
-    sample_weight = untensored(sample_weight)
+    sample_weight = local(sample_weight)
     if np.isscalar(sample_weight):
         sample_weight = np.full(n_rows, sample_weight)
     weight: Array = check_array(
@@ -136,6 +141,7 @@ def check_weights(sample_weight: Any, n_rows: int) -> Array:
 
 def check_ids(sample_ids: Any, known: str | None) -> tuple[Array, str | None]:
     """The ids as Python integers or strings, and which of the two they are."""
+    sample_ids = local(sample_ids)
     if isinstance(sample_ids, str | bytes) or not np.iterable(sample_ids):
         raise ValueError(
             f"sample_ids must be a list or array of ids, such as [{sample_ids!r}], not one id."

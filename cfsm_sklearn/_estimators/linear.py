@@ -26,7 +26,7 @@ SOLVERS: dict[str, Solver] = {"auto": curved_csvrg, "csvrg-pl": paper.csvrg_pl, 
 #: The score of a class with no weight. Active scores sum to 0, so its probability is exactly 0.
 INACTIVE = -1e4
 MAX_WEIGHTS = 100_000_000
-#: A full pass holds several arrays with one number for each row and output.
+#: The solver may hold several arrays with one number for each row and output.
 MAX_SCORES = 250_000_000
 
 
@@ -58,7 +58,7 @@ class LinearModel:
         self, estimator: Any, problem: Problem, stage: Stage, progress: Callable[[int], Any] | None
     ) -> tuple[Self, Report]:
         model = self.reshaped(estimator, problem)
-        if problem.rows.size * len(model.weights) > MAX_SCORES:
+        if min(problem.rows.size, problem.rows.max_take) * len(model.weights) > MAX_SCORES:
             raise ValueError(
                 f"{problem.rows.size:,} rows times {len(model.weights):,} outputs is more than the "
                 f"limit of {MAX_SCORES:,}. Set max_samples, or merge classes."
@@ -161,7 +161,7 @@ class LinearModel:
     def _usage(self, rows: Rows, change: Change | None = None) -> Array:
         usage = self.usage
         if usage is None:
-            return sum((_usage(block) for block in rows.blocks()), np.zeros(self._width, np.int64))
+            return rows.reduce(lambda part: part.sweep(_usage, np.add), np.add)
         for batch, sign in change.signed() if change else ():
             usage = usage + _usage(batch) if sign > 0 else usage - _usage(batch)
         return usage
@@ -216,5 +216,5 @@ def _spread(w: Array, active: Sequence[Any], classes: Sequence[Any]) -> Array:
 def _usage(batch: Batch) -> Array:
     x = batch.x if batch.weight.all() else batch.x[batch.weight > 0]
     if isinstance(x, np.ndarray):
-        return x[0] != 0 if len(x) == 1 else (x != 0).sum(axis=0)
+        return 1 * (x[0] != 0) if len(x) == 1 else (x != 0).sum(axis=0)
     return np.bincount(x.indices, minlength=x.shape[1])

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cfsm_sklearn._rows import Storage
+
 
 class Rule(NamedTuple):
     accepts: Callable[[Any], bool]
@@ -68,6 +70,7 @@ RULES = {
     "lr_schedule": one_of("linear", "constant") | FUNCTION,
     "refresh_fraction": NONE | NON_NEGATIVE,
     "forget": one_of("auto", "descend", "scrub", "retrain"),
+    "storage": NONE | Rule(lambda v: isinstance(v, Storage), "a DaskStorage"),
     "random_state": NONE | SEED | GENERATOR,
     "verbose": Rule(lambda v: isinstance(v, int | np.integer) and bool(v >= 0), "an integer >= 0"),
 }

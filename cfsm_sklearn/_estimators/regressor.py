@@ -5,8 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from sklearn.base import MultiOutputMixin, RegressorMixin
+from sklearn.metrics import r2_score
 
 from cfsm_sklearn._estimators.base import CSVRGEstimator, read_only
+from cfsm_sklearn._estimators.inputs import local
 from cfsm_sklearn._estimators.targets import Values
 from cfsm_sklearn._typing import Array
 
@@ -38,8 +40,11 @@ class CSVRGRegressor(MultiOutputMixin, RegressorMixin, CSVRGEstimator):
 
     def predict(self, X: Any) -> Array:
         """Predictions, with the shape that the first ``y`` had for each row."""
-        scores, targets = self._scores(X)
-        return scores.reshape(len(scores), *targets.shape)
+        return self._predicted(X, lambda scores, targets: targets.decode(scores))
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The R² of :meth:`predict`."""
+        return r2_score(local(y), local(self.predict(X)), sample_weight=local(sample_weight))
 
     @property
     def coef_(self) -> Array:

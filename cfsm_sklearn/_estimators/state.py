@@ -107,3 +107,7 @@ class Fitted:
     model: Model
     targets: Targets
     training: Training | None
+
+    @property
+    def id_kind(self) -> str | None:
+        return self.training.id_kind if self.training else None

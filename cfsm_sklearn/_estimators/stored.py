@@ -11,7 +11,7 @@ from cfsm_sklearn._estimators.linear import LinearModel
 from cfsm_sklearn._estimators.state import Fitted, Record, Training
 from cfsm_sklearn._estimators.targets import Labels, Targets, Values
 from cfsm_sklearn._objectives.tally import Tally
-from cfsm_sklearn._rows import Rows
+from cfsm_sklearn._rows import MemoryRows, Rows
 from cfsm_sklearn._typing import Plain
 
 FORMAT = 1
@@ -86,7 +86,8 @@ def _model_to_plain(model: Any) -> Plain:
 
 
 def _training(plain: Plain, n_codes: int) -> Training:
-    rows = Rows.from_plain(plain["rows"])
+    rows = plain["rows"]
+    rows = rows if isinstance(rows, Rows) else MemoryRows.from_plain(rows)
     rebuilt = {
         "rows": rows,
         "tally": Tally(**plain["tally"]) if plain["tally"] else Tally.of(rows, n_codes),

@@ -13,7 +13,7 @@ import numpy as np
 from scipy import sparse
 from sklearn.utils.validation import check_array, column_or_1d
 
-from cfsm_sklearn._estimators.inputs import check_magnitude, untensored
+from cfsm_sklearn._estimators.inputs import check_magnitude, local
 from cfsm_sklearn._objectives.tally import Tally
 from cfsm_sklearn._typing import Array
 
@@ -30,6 +30,10 @@ class Values:
     shape: tuple[int, ...] | None = None
     n_codes = 1
     order = np.zeros(1, np.intp)
+
+    @property
+    def n_outputs(self) -> int:
+        return math.prod(self.shape or ())
 
     def learn(self, y: Any, classes: Any = None) -> tuple[Values, Array]:
         if classes is not None:
@@ -54,7 +58,7 @@ class Values:
         return None
 
     def _checked(self, y: Any) -> Array:
-        y = untensored(y)
+        y = local(y)
         ready = type(y) is np.ndarray and y.dtype == np.float64 and y.ndim in (1, 2) and y.size
         if not (ready and np.isfinite(y).all()):
             y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
@@ -80,6 +84,10 @@ class Labels:
     @property
     def n_codes(self) -> int:
         return len(self.by_code)
+
+    @property
+    def n_outputs(self) -> int:
+        return len(self.code_of)
 
     @cached_property
     def code_of(self) -> dict[Any, int]:
@@ -182,7 +190,7 @@ class Labels:
 
     def _checked(self, y: Any, name: str) -> tuple[list[Any], str]:
         """The labels as Python objects, and their dtype."""
-        y = untensored(y)
+        y = local(y)
         if sparse.issparse(y):
             raise ValueError(f"{name} is sparse. Pass one label a row, in a dense array.")
         if isinstance(y, set | frozenset) and name == "classes":

@@ -9,7 +9,7 @@ import numpy as np
 
 from cfsm_sklearn._estimators.inputs import check_length
 from cfsm_sklearn._estimators.targets import Labels, Targets
-from cfsm_sklearn._rows.store import table_from_plain, table_to_plain
+from cfsm_sklearn._rows.batch import table_from_plain, table_to_plain
 from cfsm_sklearn._typing import Array, Table
 
 #: A drawn task's support and query rows, for each class. A regression task has twice as many.

@@ -6,7 +6,7 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -39,7 +39,7 @@ class Objective(ABC):
     default_epochs = 30
 
     def __init__(self, rows: Rows, tally: Tally, class_weight: Array | None, alpha: float) -> None:
-        self.rows = rows
+        self.rows, self.size = rows, rows.size
         self.tally = tally
         #: The weight of each class code, or None where all are 1.
         self.class_weight = class_weight
@@ -50,6 +50,10 @@ class Objective(ABC):
         #: One-row gradients computed so far.
         self.n_evals = 0
         self.on_progress: Callable[[int], object] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pass sends the objective to where the rows are, and counts its work itself."""
+        return {**vars(self), "rows": None, "on_progress": None}
 
     def count(self, n_evals: int) -> None:
         self.n_evals += n_evals
@@ -64,10 +68,6 @@ class Objective(ABC):
         if class_weight is None or self.class_weight is None:
             return class_weight is self.class_weight
         return np.array_equal(class_weight, self.class_weight)
-
-    def full_gradient(self, w: Vector) -> Vector:
-        """The gradient of the sum over every row held."""
-        return sum(self.gradient(w, block) for block in self.rows.blocks())
 
     def mean_gradient(self, w: Vector) -> Vector:
         """The gradient of ``g``."""
@@ -100,6 +100,10 @@ class Objective(ABC):
     @abstractmethod
     def gradient(self, w: Vector, batch: Batch) -> Vector:
         """The gradient of the sum over ``batch``, in a new vector."""
+
+    @abstractmethod
+    def full_gradient(self, w: Vector) -> Vector:
+        """The gradient of the sum over every row held."""
 
     @abstractmethod
     def penalty_gradient(self, w: Vector) -> Vector: ...

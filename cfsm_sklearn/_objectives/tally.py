@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cfsm_sklearn._rows import Change, Rows
+from cfsm_sklearn._rows import Change, MemoryRows, Rows
 from cfsm_sklearn._typing import Array
 
 #: A sum is recounted once it is this far below the terms that have passed through it.
@@ -30,13 +30,27 @@ class Tally(NamedTuple):
 
     @classmethod
     def of(cls, rows: Rows, n_codes: int) -> Tally:
-        y, weight = rows.values("y"), rows.values("weight")
-        shift = np.zeros(y.shape[1] if y.ndim == 2 else 0)
-        if y.ndim == 2 and weight.any():
-            shift = weight @ y / weight.sum()
-        counts, by_class, by_target = np.zeros(n_codes, np.int64), np.zeros(n_codes), 0 * shift
-        empty = cls(counts, counts, by_class, shift, by_target, by_target, by_class, by_target)
-        return empty._plus(y, weight, 1)
+        def counted(shift: Array | None) -> Tally:
+            def count(part: MemoryRows) -> Tally:
+                y = part.values("y")
+                zeros = np.zeros(y.shape[1] if y.ndim == 2 else 0)
+                by_code = (
+                    np.zeros(n_codes, np.int64),
+                    np.zeros(n_codes, np.int64),
+                    np.zeros(n_codes),
+                )
+                empty = cls(
+                    *by_code, zeros if shift is None else shift, zeros, zeros, by_code[2], zeros
+                )
+                return empty._plus(y, part.values("weight"), 1)
+
+            return rows.reduce(count, cls._merged, "labels")
+
+        tally = counted(None)
+        return counted(tally.target_mean) if len(tally.shift) and tally.weight[0] else tally
+
+    def _merged(self, other: Tally) -> Tally:
+        return Tally(*map(np.add, self, other))._replace(shift=self.shift)
 
     def after(self, change: Change, rows: Rows, n_codes: int) -> Tally:
         """The totals of ``rows``, which differ by ``change`` from those counted here."""

@@ -19,7 +19,7 @@ from sklearn.utils.metaestimators import available_if
 
 from cfsm_sklearn._estimators import calls, stored
 from cfsm_sklearn._estimators.base import CSVRGEstimator
-from cfsm_sklearn._estimators.contents import Contents, asks_for_nothing, find
+from cfsm_sklearn._estimators.contents import Contents, Request, asks_for_nothing, find
 from cfsm_sklearn._estimators.inputs import has_no_rows
 from cfsm_sklearn._estimators.params import NONE, POSITIVE, check_params, one_of
 from cfsm_sklearn._pipeline import raw
@@ -173,9 +173,7 @@ class IncrementalPipeline(Pipeline):
             raise NotFittedError("This IncrementalPipeline holds no rows.")
         rows = None if X is None else raw.encode(X, held["form"])[0]
         training = state.training
-        removal = find(
-            training, state.targets, rows, y, sample_ids, missing, last.max_samples, "raw"
-        )
+        removal = find(state, [Request(rows, y, sample_ids)], missing, last.max_samples, "raw")
         if len(removal.slots) == training.rows.size:
             self.__dict__.update(steps=self._clones(), _held=None)
             return self
@@ -317,6 +315,11 @@ class IncrementalPipeline(Pipeline):
                 f"The last step must be a CSVRGClassifier or CSVRGRegressor, got {last!r}."
             )
         last._check_params()
+        if last.storage is not None:
+            raise ValueError(
+                "A refit needs every raw row in one process, so the last step cannot have a "
+                "storage. Fit the transformers once, and give the estimator their output."
+            )
         return last
 
     def _settled(self) -> Any:
@@ -366,7 +369,7 @@ class IncrementalPipeline(Pipeline):
 
     @staticmethod
     def _contents(state: Any, without: Array | None = None) -> Contents:
-        rows = state.training.rows if without is None else state.training.rows.drop(without)[0]
+        rows = state.training.rows if without is None else state.training.rows.without(without)
         return Contents.of(rows, state.targets, state.training.id_kind)
 
     def _refit(

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from cfsm_sklearn._estimators.inputs import untensored
+from cfsm_sklearn._estimators.inputs import local
 from cfsm_sklearn._pipeline import frames
 from cfsm_sklearn._pipeline.values import frozen, thawed
 from cfsm_sklearn._typing import Array, Plain
@@ -16,7 +16,7 @@ from cfsm_sklearn._typing import Array, Plain
 
 def encode(X: Any, known: Plain | None) -> tuple[Array, Plain]:
     """One object a row, and the form of ``X``: that of ``known``, widened if it must be."""
-    X = untensored(X)
+    X = local(X)
     form = _form(X)
     rows: list[Any]
     if form["kind"] in ("pandas", "polars"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -28,13 +29,29 @@ class Batch(NamedTuple):
         return Batch(self.x[which], self.y[which], self.weight[which], self.serial[which])
 
     def joined(self, other: Batch) -> Batch:
-        return Batch(*map(_stacked, zip(self, other, strict=True)))
+        return Batch(*map(stacked, zip(self, other, strict=True)))
 
 
-def _stacked(pair: tuple[Table, Table]) -> Table:
-    if any(map(sparse.issparse, pair)):
-        return sparse.vstack([sparse.csr_array(part) for part in pair], "csr")
-    return np.concatenate(pair)
+def stacked(parts: Sequence[Table]) -> Table:
+    if any(map(sparse.issparse, parts)):
+        return sparse.vstack([sparse.csr_array(part) for part in parts], "csr")
+    return np.concatenate(parts)
+
+
+def table_to_plain(values: Table) -> object:
+    if sparse.issparse(values):
+        names = ("data", "indices", "indptr", "shape")
+        return {name: getattr(values, name) for name in names}
+    return values.tolist() if values.dtype == object else values
+
+
+def table_from_plain(plain: object) -> Table:
+    if isinstance(plain, dict):
+        parts = (plain["data"], plain["indices"], plain["indptr"])
+        return sparse.csr_array(parts, shape=tuple(plain["shape"]))
+    if isinstance(plain, list):
+        return np.fromiter(plain, object, len(plain))
+    return np.asarray(plain)
 
 
 class Change(NamedTuple):

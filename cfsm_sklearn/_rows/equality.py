@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -12,8 +15,8 @@ from cfsm_sklearn._typing import Array, Table
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
-def _multipliers(positions: Array) -> Array:
-    """An odd, random-looking number for each position in a row."""
+def scrambled(positions: Array) -> Array:
+    """An odd, random-looking number for each of ``positions``."""
     mixed = (positions.astype(np.uint64) + np.uint64(1)) * _GOLDEN
     mixed ^= mixed >> np.uint64(29)
     mixed *= _GOLDEN
@@ -22,8 +25,8 @@ def _multipliers(positions: Array) -> Array:
 
 
 @lru_cache(8)
-def _first_multipliers(count: int) -> Array:
-    return _multipliers(np.arange(count))
+def _first_scrambled(count: int) -> Array:
+    return scrambled(np.arange(count))
 
 
 def _bits(values: Array) -> Array:
@@ -32,21 +35,21 @@ def _bits(values: Array) -> Array:
     return bits
 
 
-def hash_rows(values: Table) -> Array:
+def hash_rows(values: Table, digest: Callable[[Any], int] = hash) -> Array:
     """A 64-bit key for each row. Zeros add nothing, so dense and sparse forms agree."""
     if not isinstance(values, np.ndarray):
         running = np.zeros(values.nnz + 1, np.uint64)
-        np.cumsum(_bits(values.data) * _multipliers(values.indices), out=running[1:])
+        np.cumsum(_bits(values.data) * scrambled(values.indices), out=running[1:])
         return np.diff(running[values.indptr])
     if values.dtype == object:
-        return np.fromiter(map(hash, values), np.int64, len(values)).view(np.uint64) * _GOLDEN
-    flat = values.reshape(len(values), -1)
-    return _bits(flat) @ _first_multipliers(flat.shape[1])
+        return np.fromiter(map(digest, values), np.int64, len(values)).view(np.uint64) * _GOLDEN
+    flat = values.reshape(len(values), math.prod(values.shape[1:]))
+    return _bits(flat) @ _first_scrambled(flat.shape[1])
 
 
-def hash_pairs(x: Table, y: Array) -> Array:
+def hash_pairs(x: Table, y: Array, digest: Callable[[Any], int] = hash) -> Array:
     label = y.astype(np.uint64) if y.ndim == 1 else hash_rows(y)
-    return (hash_rows(x) + label) * _GOLDEN
+    return (hash_rows(x, digest) + label) * _GOLDEN
 
 
 def equal_rows(left: Table, right: Table) -> Array:

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from cfsm_sklearn._rows.base import NO_SLOTS
 from cfsm_sklearn._rows.equality import equal_rows, hash_pairs, hash_rows
 from cfsm_sklearn._typing import Array, Table
 
 if TYPE_CHECKING:
-    from cfsm_sklearn._rows.store import Rows
+    from cfsm_sklearn._rows.memory import MemoryRows
 
 
-def find_ids(rows: Rows, ids: Array) -> tuple[Array, list[int]]:
-    """The slots of all rows with one of ``ids``, and the positions of the ids that have none."""
+def find_ids(rows: MemoryRows, ids: Array) -> tuple[Array, list[int]]:
     if not rows.has_ids:
         return np.empty(0, np.intp), np.sort(np.unique(ids, return_index=True)[1]).tolist()
     index, held = rows.index("id"), rows.field("id")
@@ -33,21 +33,18 @@ def find_ids(rows: Rows, ids: Array) -> tuple[Array, list[int]]:
 
 
 def find_values(
-    rows: Rows,
+    rows: MemoryRows,
     x: Table,
     y: Array,
     ids: Array | None,
     ordered: bool = True,
     field: Literal["x", "raw"] = "x",
+    taken: Array = NO_SLOTS,
 ) -> tuple[Array, list[int]]:
-    """One slot for each ``(x, y)``, the newest first, and the positions of rows that have none.
-
-    With one id for each row, in order, a match must have that id. Otherwise, any one of them.
-    """
     if ids is not None and not rows.has_ids:
         return np.empty(0, np.intp), list(range(len(y)))
     index = rows.index(field)
-    keys = hash_pairs(x, y).tolist()
+    keys, skipped = hash_pairs(x, y).tolist(), set(taken.tolist())
     allowed: list[frozenset[Any] | None]
     if ids is None or not ordered or len(ids) != len(keys):
         allowed = [None if ids is None else frozenset(ids)] * len(keys)
@@ -56,6 +53,7 @@ def find_values(
 
     def candidates(position: int) -> Iterator[int]:
         slots, wanted = index.slots(keys[position]), allowed[position]
+        slots = (slot for slot in slots if slot not in skipped) if skipped else slots
         return slots if wanted is None else (s for s in slots if rows.field("id")[s] in wanted)
 
     def equal(positions: Array | None, slots: Array) -> Array:

@@ -45,7 +45,7 @@ def csvrg_pl(objective: Objective, w: Vector, anchor: Anchor | None, stage: Stag
 
     fraction = stage.settings.refresh_fraction
     fraction = REFRESH_FRACTION if fraction is None else fraction
-    update = anchor is None or anchor.n_changed + change.size >= fraction * objective.rows.size  # 5
+    update = anchor is None or anchor.n_changed + change.size >= fraction * objective.size  # 5
     # An anchor that the last stage left at its output needs only this stage's rows added to it.
     if anchor is None or (update and anchor.n_changed):
         anchor = anchor_at(objective, w)  # 6, 7
@@ -60,7 +60,7 @@ def csvrg_pl(objective: Objective, w: Vector, anchor: Anchor | None, stage: Stag
 
 def _frequent_update(objective: Objective, w: Vector, anchor: Anchor, stage: Stage) -> Vector:
     """Algorithm 2."""
-    for batch, lr in _draws(objective, stage):  # 4, 6
+    for lr, batch in _draws(objective, stage):  # 4, 6
         w = objective.step(w, corrected_gradient(objective, w, anchor, batch), lr)  # 5, 7
     return w  # 9
 
@@ -69,7 +69,7 @@ def corrected_gradient(objective: Objective, w: Vector, anchor: Anchor, batch: B
     """``grad f_u(w) - grad f_u(anchor) + grad g(anchor)``, averaged over ``batch``."""
     # In place, since a network's vector can be hundreds of megabytes.
     direction = objective.gradient_difference(w, anchor.point, batch)
-    direction *= objective.rows.size / batch.size
+    direction *= objective.size / batch.size
     direction += anchor.gradient
     direction /= objective.total_weight
     direction += objective.penalty_gradient(w)
@@ -80,14 +80,14 @@ def sgd(objective: Objective, w: Vector, state: None, stage: Stage) -> Outcome:
     """Plain steps on rows drawn from all that are held."""
     if stage.change is None:
         return Outcome(train(objective, w, stage), None)
-    for batch, lr in _draws(objective, stage):
+    for lr, batch in _draws(objective, stage):
         w = objective.step(w, batch_gradient(objective, w, batch), lr)
     return Outcome(w, None)
 
 
 def train(objective: Objective, w: Vector, stage: Stage) -> Vector:
     """``max_epochs`` shuffled passes of SGD."""
-    settings, size = stage.settings, objective.rows.size
+    settings, size = stage.settings, objective.size
     epochs, batch_size = (
         settings.max_epochs or objective.default_epochs,
         settings.batch_size or BATCH_SIZE,
@@ -95,11 +95,11 @@ def train(objective: Objective, w: Vector, stage: Stage) -> Vector:
     n_batches = math.ceil(size / batch_size)
     lrs = iter(step_sizes(settings, epochs * n_batches, lambda: objective.default_lr(batch_size)))
     for _ in objective.epochs(epochs):
-        for ranks in np.array_split(stage.rng.permutation(size), n_batches):
+        draws = np.array_split(stage.rng.permutation(size), n_batches)
+        for batch in objective.rows.take_each(draws):
             if objective.stopped:
                 break
-            gradient = batch_gradient(objective, w, objective.rows.take(ranks))
-            w = objective.step(w, gradient, next(lrs))
+            w = objective.step(w, batch_gradient(objective, w, batch), next(lrs))
     return w
 
 
@@ -111,7 +111,7 @@ def _descend(objective: Objective, w: Vector, stage: Stage) -> Vector:
 
 def batch_gradient(objective: Objective, w: Vector, batch: Batch) -> Vector:
     direction = objective.gradient(w, batch)
-    direction *= objective.rows.size / (batch.size * objective.total_weight)
+    direction *= objective.size / (batch.size * objective.total_weight)
     direction += objective.penalty_gradient(w)
     return direction
 
@@ -123,11 +123,12 @@ def _stage_lrs(objective: Objective, stage: Stage) -> Iterator[float]:
     return itertools.takewhile(lambda _: not objective.stopped, lrs)
 
 
-def _draws(objective: Objective, stage: Stage) -> Iterator[tuple[Batch, float]]:
-    """Each inner step's rows, uniform and with replacement, and its step size."""
+def _draws(objective: Objective, stage: Stage) -> Iterator[tuple[float, Batch]]:
+    """Each inner step's step size, and its rows, uniform and with replacement."""
     batch_size = stage.settings.batch_size or BATCH_SIZE
-    for lr in _stage_lrs(objective, stage):
-        yield objective.rows.take(stage.rng.integers(objective.rows.size, size=batch_size)), lr
+    count = step_count(stage, N_STEPS)
+    draws = (stage.rng.integers(objective.size, size=batch_size) for _ in range(count))
+    return zip(_stage_lrs(objective, stage), objective.rows.take_each(draws), strict=False)
 
 
 def anchor_at(objective: Objective, w: Vector) -> Anchor:

@@ -28,7 +28,7 @@ def replay(objective: Objective, w: Vector, state: None, stage: Stage) -> Outcom
     By default each changed row buys as much work as ``fit`` spends on a row, so a whole stream
     costs about one fit.
     """
-    settings, size, epochs = stage.settings, objective.rows.size, objective.default_epochs
+    settings, size, epochs = stage.settings, objective.size, objective.default_epochs
     batch_size = settings.batch_size or BATCH_SIZE
     if stage.change is None:
         repeats = math.ceil(MIN_STEPS_AN_EPOCH / math.ceil(size / batch_size))
@@ -41,11 +41,11 @@ def replay(objective: Objective, w: Vector, state: None, stage: Stage) -> Outcom
     lrs = step_sizes(settings, count, lambda: objective.default_lr(batch_size))
     # Batch norm's statistics must describe the weights that the call ends with.
     with objective.statistics_within(max(count // 5, 2)):
-        for lr, ranks in zip(lrs, _batches(size, batch_size, count, stage.rng), strict=True):
+        batches = objective.rows.take_each(_batches(size, batch_size, count, stage.rng))
+        for lr, batch in zip(lrs, batches, strict=True):
             if objective.stopped:
                 break
-            gradient = paper.batch_gradient(objective, w, objective.rows.take(ranks))
-            w = objective.step(w, gradient, lr)
+            w = objective.step(w, paper.batch_gradient(objective, w, batch), lr)
     return Outcome(w, None)
 
 
@@ -62,7 +62,7 @@ def convex_csvrg(objective: Any, w: Vector, anchor: paper.Anchor | None, stage: 
     """For the linear module: CSVRG whose anchor moves to the optimum itself."""
     change, settings = stage.change, stage.settings
     fraction = settings.refresh_fraction
-    limit = objective.rows.size * (CONVEX_REFRESH_FRACTION if fraction is None else fraction)
+    limit = objective.size * (CONVEX_REFRESH_FRACTION if fraction is None else fraction)
     if anchor is None or change is None or anchor.n_changed + change.size >= limit:
         w = objective.minimise(settings.max_epochs or CONVEX_PASSES)
         anchor = paper.anchor_at(objective, w)

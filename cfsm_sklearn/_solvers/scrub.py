@@ -42,7 +42,7 @@ def scrub(objective: Any, w: Vector, state: object, stage: Stage) -> Outcome:
     """Removing a tenth of the rows costs a tenth of retraining, and so on down to ``MIN_STEPS``."""
     assert stage.change is not None
     assert stage.change.removed is not None
-    settings, size, removed = stage.settings, objective.rows.size, stage.change.removed
+    settings, size, removed = stage.settings, objective.size, stage.change.removed
     weight = float(objective.weights(removed).sum())
     share = weight / (weight + objective.total_weight)
     batch_size = settings.batch_size or BATCH_SIZE
@@ -63,7 +63,7 @@ def scrub(objective: Any, w: Vector, state: object, stage: Stage) -> Outcome:
     ascent /= objective.weights(climbed).mean() * n_climbed if climbed.size else 1
 
     lrs = step_sizes(settings, count, lambda: objective.default_lr(batch_size))
-    batches = _neediest(objective, min(batch_size, size), stage.rng)
+    batches = _neediest(objective, min(batch_size, size), count, stage.rng)
     for step, (lr, batch) in enumerate(zip(lrs, batches, strict=False)):
         if objective.stopped:
             break
@@ -84,7 +84,7 @@ def _rewound(objective: Any, removed: Batch, rng: np.random.Generator) -> Vector
     """Each weight goes back by about the removed rows' share in it: all the way, for a backdoor."""
     rows = objective.rows
     gone = objective.sensitivity(map(removed.select, rng.integers(removed.size, size=PROBES)))
-    held = objective.sensitivity(map(rows.take, rng.integers(rows.size, size=PROBES)))
+    held = objective.sensitivity(rows.take_each(rng.integers(rows.size, size=PROBES)))
     # A weight that no probed row uses, such as a rare word's, may still serve others.
     held += gone / math.prod(PROBES)
     return objective.rewind((held / (held + gone * (removed.size / rows.size))) ** POWER)
@@ -114,14 +114,17 @@ def _partners(
     return paired
 
 
-def _neediest(objective: Any, batch_size: int, rng: np.random.Generator) -> Iterator[Batch]:
+def _neediest(
+    objective: Any, batch_size: int, count: int, rng: np.random.Generator
+) -> Iterator[Batch]:
     """Every row once, and then mostly those that need repair. A batch's weights sum to about 1."""
-    size = objective.rows.size
+    size = objective.size
     need, ranks, chance = np.ones(size), rng.permutation(size), np.full(size, 1 / size)
     while True:
-        ranks = ranks[: len(ranks) // batch_size * batch_size]
-        for some in ranks.reshape(-1, batch_size):
-            batch = objective.rows.take(some)
+        ranks = ranks[: min(len(ranks) // batch_size, count) * batch_size]
+        draws = ranks.reshape(-1, batch_size)
+        count -= len(draws)
+        for some, batch in zip(draws, objective.rows.take_each(draws), strict=True):
             # Undoing only part of the sampling's bias repairs the hard rows sooner.
             factor = np.sqrt(size / chance[some]) / (batch_size * objective.total_weight)
             yield batch._replace(weight=factor * batch.weight)

@@ -22,7 +22,9 @@ from cfsm_sklearn._estimators.state import Fitted, Problem
 from cfsm_sklearn._estimators.targets import Labels
 from cfsm_sklearn._objectives.tally import Tally
 from cfsm_sklearn._pipeline.pipeline import IncrementalPipeline
+from cfsm_sklearn._rows import MemoryRows
 from cfsm_sklearn._solvers.curved.radius import within
+from cfsm_sklearn._typing import Array
 
 #: How near the exact optimum the coefficients, and the intercepts, are brought before the noise.
 RADII = (1e-7, 1e-4)
@@ -105,7 +107,7 @@ def certified_release(
         weights = near + 2 * radius * noise_scale(
             float(epsilon), float(delta)
         ) * rng.standard_normal(near.shape)
-    release = clone(estimator).set_params(random_state=None)
+    release = clone(estimator).set_params(random_state=None, storage=None)
     release._state = _without_history(replace(model, weights=weights), problem)
     return release
 
@@ -151,8 +153,13 @@ def _unit(problem: Problem) -> float:
     """What the radii are multiples of. Being exact, it is the same for the same rows held."""
     if isinstance(problem.targets, Labels):
         return 1.0
-    y = problem.rows.values("y")[problem.rows.values("weight") > 0]
-    return float(np.ptp(y, axis=0).max() or np.abs(y).max() or 1)
+
+    def extremes(part: MemoryRows) -> Array:
+        y = part.values("y")[part.values("weight") > 0]
+        return np.stack([y, -y]).max(axis=1, initial=-np.inf)
+
+    highest: Array = problem.rows.reduce(extremes, np.maximum, "labels")
+    return float(highest.sum(axis=0).max() or highest.max() or 1)
 
 
 def _without_history(model: LinearModel, problem: Problem) -> Fitted:

@@ -8,6 +8,8 @@ from sklearn.exceptions import NotFittedError
 
 from tests.helpers import KINDS, flat_weights, make_data, make_model, true_gap
 
+pytestmark = pytest.mark.usefixtures("storage")
+
 FORMS = {
     "array": np.asarray,
     "fortran": np.asfortranarray,

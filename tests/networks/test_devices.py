@@ -12,7 +12,7 @@ from torch import nn
 from cfsm_sklearn import CSVRGClassifier
 from cfsm_sklearn._objectives.network.objective import NetworkObjective
 from cfsm_sklearn._objectives.network.resident import mirror
-from cfsm_sklearn._rows import Rows
+from cfsm_sklearn._rows import MemoryRows
 from cfsm_sklearn.modules import MLP, Conv4
 from tests.helpers import make_data, reloaded
 
@@ -49,9 +49,9 @@ def test_the_rows_on_the_device_follow_the_store(monkeypatch):
             return True
 
     device, ones = Elsewhere("cpu"), np.ones(60)
-    rows = Rows.of(IMAGES[:40], LABELS[:40], ones[:40], None)
+    rows = MemoryRows.of(IMAGES[:40], LABELS[:40], ones[:40], None)
     resident = mirror(rows, device, None)
-    rows, _ = rows.add(IMAGES[40:], LABELS[40:], ones[40:], None)[0].drop(np.array([3, 50]))
+    rows = rows.add(IMAGES[40:], LABELS[40:], ones[40:], None)[0].without(np.array([3, 50]))
     resident = mirror(rows, device, resident)
     assert (resident.x.numpy() == np.delete(IMAGES, [3, 50], axis=0)).all()
     assert (resident.take(np.array([59, 4])).numpy() == IMAGES[[59, 4]]).all()

@@ -35,8 +35,8 @@ def test_gradient_and_hessian_match_autograd(kind, form):
     total = data_term(kind, X, y, weight)
     assert_allclose(objective.full_gradient(w), torch.func.grad(total)(torch.tensor(w)), atol=1e-11)
 
-    design, loss, centre = objective.everything.design, objective.loss, rng.normal(size=4)
-    _, local = loss.derivatives(design.scores(w), loss.targets(objective.everything.y))
+    design, loss, centre = objective.everything().design, objective.loss, rng.normal(size=4)
+    _, local = loss.derivatives(design.scores(w), loss.targets(objective.everything().y))
     sums = hessian_sum(design, loss, local, weight, centre)
     hessian = Hessian(sums, centre, objective.ridge, weight.sum())
     v -= v.mean(axis=0) * (kind == "multiclass")

@@ -14,7 +14,9 @@ from benchmarks.methods import Product
 from benchmarks.oracle import Oracle
 from cfsm_sklearn._objectives.linear import curvature
 from cfsm_sklearn._solvers.curved import anchor, geometry
-from tests.helpers import KINDS, flat_weights, make_data, make_model, reloaded, true_gap
+from tests.helpers import DEFAULTS, KINDS, flat_weights, make_data, make_model, reloaded, true_gap
+
+pytestmark = pytest.mark.usefixtures("storage")
 
 
 @pytest.fixture(params=["hessian", "rotation", "diagonal"])
@@ -47,7 +49,7 @@ STREAMS = {
 
 def worst_gap(data, stream, tol, checked=None):
     bench = Bench(data, stream, checked or range(len(stream.calls)))
-    return bench.run(Product(data, stream, tol=tol), threads=1).worst_gap
+    return bench.run(Product(data, stream, tol=tol, **DEFAULTS), threads=1).worst_gap
 
 
 @pytest.mark.parametrize("tol", [1e-4, 1e-8])
@@ -127,7 +129,8 @@ def test_a_call_costs_less_than_a_pass_and_no_more_with_more_rows(kind, regime):
 def test_the_anchors_sums_stay_exact_through_additions_and_removals():
     X, y = make_data("binary", 5000)
     model = make_model("binary").fit(X[:4800], y[:4800])
-    model.partial_fit(X[4800:], y[4800:]).partial_unfit(X[:100], y[:100])
+    model.partial_fit(X[4800:4900], y[4800:4900]).partial_unfit(X[:100], y[:100])
+    model.set_params(tol=4e-5).partial_fit(X[4900:], y[4900:])  # a tighter tol ends the coasting
     state = model._state.model.state
     rows = np.column_stack([X[100:], np.ones(4900)])
     proba = 1 / (1 + np.exp(-rows @ state.anchor.point[0]))

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.special import expit
 
-from cfsm_sklearn._rows import Rows
+from cfsm_sklearn._rows import MemoryRows
 from cfsm_sklearn._solvers.paper import corrected_gradient
 from tests.helpers import flat_weights, make_data, make_model
 
@@ -16,8 +16,10 @@ ALPHA = 0.05
 @pytest.fixture
 def draws(monkeypatch):
     """The ranks of each batch that a solver samples."""
-    seen, take = [], Rows.take
-    monkeypatch.setattr(Rows, "take", lambda rows, ranks: seen.append(ranks) or take(rows, ranks))
+    seen, take = [], MemoryRows.take
+    monkeypatch.setattr(
+        MemoryRows, "take", lambda rows, ranks: seen.append(ranks) or take(rows, ranks)
+    )
     return seen
 
 

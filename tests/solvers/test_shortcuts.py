@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 from benchmarks import streams
 from benchmarks.datasets import Dataset
-from cfsm_sklearn._rows import segments, store, threads
+from cfsm_sklearn._rows import memory, segments, threads
 from tests.helpers import KINDS, flat_weights, make_data, make_model, reloaded, true_gap
 from tests.solvers.test_curved import rare_features, worst_gap
 
@@ -108,6 +108,7 @@ def test_hashed_features_are_solved_in_the_columns_in_use(kind):
 
 def test_a_sample_is_float32_only_while_that_is_precise_enough(monkeypatch):
     monkeypatch.setattr("cfsm_sklearn._objectives.linear.curvature.MAX_HESSIAN", 0)
+    monkeypatch.setattr("cfsm_sklearn._solvers.curved.stage.SMALL_PROBLEM", 0)
     X, y = make_data("multiclass", 3000)
     X[2990, 0] = 1e9
 
@@ -141,7 +142,7 @@ def test_a_pass_keeps_to_blass_threads_and_puts_their_count_back():
 
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
 def test_many_blocks_and_segments_give_one_model_on_any_thread_count(form, monkeypatch):
-    monkeypatch.setattr(store, "BLOCK_BYTES", 1 << 17)
+    monkeypatch.setattr(memory, "BLOCK_BYTES", 1 << 17)
     monkeypatch.setattr(segments, "SEGMENT_BYTES", 1 << 16)
     (X, y), found = make_data("multiclass", 15_000), []
     for limit in (1, 2):
@@ -157,7 +158,7 @@ def test_many_blocks_and_segments_give_one_model_on_any_thread_count(form, monke
 
 
 def test_peak_memory_stays_near_the_rows_own(monkeypatch):
-    monkeypatch.setattr(store, "BLOCK_BYTES", 1 << 18)
+    monkeypatch.setattr(memory, "BLOCK_BYTES", 1 << 18)
     monkeypatch.setattr(segments, "SEGMENT_BYTES", 1 << 19)
     X, y = make_data("binary", 50_000, 40)
     X, model = X.astype(np.float32), make_model("binary")

@@ -22,12 +22,14 @@ from cfsm_sklearn._estimators.state import Problem, Report
 from cfsm_sklearn._estimators.targets import Labels
 from cfsm_sklearn._objectives.base import row_weights
 from cfsm_sklearn._objectives.linear.design import Design
-from cfsm_sklearn._objectives.linear.objective import safe_lr
+from cfsm_sklearn._objectives.linear.objective import Found, safe_lr
 from cfsm_sklearn._objectives.network.hooks import Hooks, check_callbacks
 from cfsm_sklearn._objectives.network.net import Net
 from cfsm_sklearn._objectives.network.objective import NetworkObjective
 from cfsm_sklearn._objectives.network.resident import mirror
 from cfsm_sklearn._objectives.network.scrubbing import ScrubObjective
+from cfsm_sklearn._rows import Batch
+from cfsm_sklearn._rows.base import evenly
 from cfsm_sklearn._solvers import paper, replay
 from cfsm_sklearn._solvers.base import Solver, Stage
 from cfsm_sklearn._solvers.scrub import scrub
@@ -178,8 +180,9 @@ def _trained(
     """Given the module's ``first`` state, the stage is a scrub."""
     net, module, dataset = model.net, model.net.module_.train(), None
     if estimator.callbacks:
-        y, numbers = problem.rows.values("y"), model.output_numbers(problem.targets)
-        dataset = Dataset(problem.rows.values("x"), y if numbers is None else numbers[y], len(y))
+        rows, numbers = problem.rows, model.output_numbers(problem.targets)
+        x, y, *_ = rows.take(evenly(range(rows.size), rows.max_take))
+        dataset = Dataset(x, y if numbers is None else numbers[y], len(y))
     hooks = Hooks(net, dataset)
     _load_moments(net, model.moments)
     half = model.classifies and isinstance(module, SelfSizing) and module.mixed_precision
@@ -230,9 +233,13 @@ def _linear_lr(
     module: Any, problem: Problem, smoothness: float, batch_size: int, alpha: float
 ) -> float:
     """The step size that the tuned linear path would choose."""
-    blocks, width = list(problem.rows.blocks()), module.head.in_features
-    scale = 255**2 if blocks[0].x.dtype == np.uint8 and blocks[0].x.ndim > 2 else 1
-    flat = (block.x.reshape(block.size, width) for block in blocks)
-    norms = Design(flat, width, False).squared_norms() / scale + module.bias
-    weight = np.concatenate([row_weights(block, problem.class_weight) for block in blocks])
-    return safe_lr(smoothness * norms, weight / weight.sum(), batch_size, alpha)
+    width, bias, class_weight = module.head.in_features, module.bias, problem.class_weight
+
+    def block(rows: Batch) -> Found:
+        scale = 255**2 if rows.x.dtype == np.uint8 and rows.x.ndim > 2 else 1
+        norms = Design([rows.x.reshape(rows.size, width)], width, False).squared_norms() / scale
+        weight = row_weights(rows, class_weight)
+        return Found([(norms + bias) @ weight, weight.sum()], [((norms + bias) * weight).max()])
+
+    found = problem.rows.reduce(lambda part: part.sweep(block, Found.merged), Found.merged)
+    return safe_lr(found, smoothness / found.sums[1], problem.rows.size / batch_size, alpha)

@@ -3,19 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from scipy.special import expit, kl_div, log_softmax, xlogy
 
 from cfsm_sklearn._typing import Array
-
-
-class Balance(NamedTuple):
-    #: Each row's weight in the mean. They sum to 1.
-    share: Array
-    #: How freely each row may be adjusted, in (0, 1].
-    freedom: Array
 
 
 class Loss(ABC):
@@ -46,8 +40,21 @@ class Loss(ABC):
         """Each row's Fenchel-Young gap between its scores and a ``feasible`` dual ``residual``."""
 
     @abstractmethod
-    def feasible(self, residual: Array, target: Array, balance: Balance | None) -> Array:
-        """A residual near this one in the dual's domain, with a mean of 0 if ``balance`` asks."""
+    def feasible(self, residual: Array, target: Array) -> Array:
+        """A residual near this one in the dual's domain."""
+
+    @abstractmethod
+    def imbalance(self, residual: Array, target: Array, share: Array, freedom: Array) -> list[Any]:
+        """Sums over some rows. ``share`` is each one's weight in the mean over all the rows.
+
+        ``freedom``, in (0, 1], is how freely it may be adjusted.
+        """
+
+    @abstractmethod
+    def balanced(
+        self, residual: Array, target: Array, freedom: Array, imbalance: Sequence[Any]
+    ) -> Array:
+        """Still feasible, and with a mean of 0 over the rows whose ``imbalance`` this is."""
 
     def bend(self, local: Array, delta: Array) -> Array:
         """Each row's Hessian times its column of ``delta``, which may be a stack."""
@@ -85,17 +92,52 @@ class Squared(Loss):
     def dual_gap(self, scores: Array, target: Array, residual: Array) -> Array:
         return self.value(scores - target, residual)
 
-    def feasible(self, residual: Array, target: Array, balance: Balance | None) -> Array:
-        if balance is None:
-            return residual
-        share, freedom = balance
-        return residual - np.outer(residual @ share, freedom / (freedom @ share))
+    def feasible(self, residual: Array, target: Array) -> Array:
+        return residual
+
+    def imbalance(self, residual: Array, target: Array, share: Array, freedom: Array) -> list[Any]:
+        return [residual @ share, freedom @ share]
+
+    def balanced(
+        self, residual: Array, target: Array, freedom: Array, imbalance: Sequence[Any]
+    ) -> Array:
+        return residual - np.outer(imbalance[0], freedom / imbalance[1])
 
     def reach(self, delta: Array) -> Array:
         return np.zeros(delta.shape[1])
 
 
-class Logistic(Loss):
+class _CrossEntropy(Loss):
+    """In the dual, a row's residual stands for probabilities, less 1 for its own class."""
+
+    def _by_class(self, residual: Array, target: Array) -> tuple[Array, Array]:
+        """With one line for each class, and the line of each row's own."""
+        return residual, target
+
+    def feasible(self, residual: Array, target: Array) -> Array:
+        residual, own = self._by_class(residual, target)
+        residual = _summing_to_zero(np.maximum(residual, 0), own)
+        residual /= np.maximum(-residual.min(axis=0), 1)
+        return residual[-self.n_outputs :]
+
+    def imbalance(self, residual: Array, target: Array, share: Array, freedom: Array) -> list[Any]:
+        residual, own = self._by_class(residual, target)
+        proba = residual + (np.arange(len(residual))[:, None] == own)
+        return [residual @ share, proba @ (share * freedom), share @ freedom, proba @ share]
+
+    def balanced(
+        self, residual: Array, target: Array, freedom: Array, imbalance: Sequence[Any]
+    ) -> Array:
+        """Mixes into the rows the least amount of one distribution that does it."""
+        (residual, own), (excess, mass, free, whole) = self._by_class(residual, target), imbalance
+        if (excess > mass).any():  # with full freedom, there is always enough
+            freedom, mass, free = np.ones(len(own)), whole, 1
+        amount = float(np.max(np.maximum(excess, 0) / np.maximum(mass, 1e-300)))
+        mixed = np.outer(np.maximum(amount * mass - excess, 0) / free, freedom)
+        return _summing_to_zero((1 - amount * freedom) * residual + mixed, own)[-self.n_outputs :]
+
+
+class Logistic(_CrossEntropy):
     """Two classes and one score. The target is -1 or 1."""
 
     n_outputs = 1
@@ -116,15 +158,13 @@ class Logistic(Loss):
         return -target * wrong, wrong * (1 - wrong)
 
     def dual_gap(self, scores: Array, target: Array, residual: Array) -> Array:
-        both = np.vstack([0 * scores, scores])
-        return _divergence(both, (target > 0).astype(np.intp), np.vstack([-residual, residual]))
+        return _divergence(np.vstack([0 * scores, scores]), *self._by_class(residual, target))
 
-    def feasible(self, residual: Array, target: Array, balance: Balance | None) -> Array:
-        both = np.vstack([-residual, residual])
-        return _feasible(both, (target > 0).astype(np.intp), balance)[1:]
+    def _by_class(self, residual: Array, target: Array) -> tuple[Array, Array]:
+        return np.vstack([-residual, residual]), (target > 0).astype(np.intp)
 
 
-class Multinomial(Loss):
+class Multinomial(_CrossEntropy):
     """One score a class. The target is the class's column, and ``local`` the probabilities."""
 
     smoothness = 0.5
@@ -144,13 +184,10 @@ class Multinomial(Loss):
         # The floor keeps exp away from subnormal numbers, which are many times slower.
         proba = np.exp(np.maximum(scores - scores.max(axis=0), -300))
         proba /= proba.sum(axis=0)
-        return _balanced(proba.copy(), target), proba
+        return _summing_to_zero(proba.copy(), target), proba
 
     def dual_gap(self, scores: Array, target: Array, residual: Array) -> Array:
-        return _divergence(scores, target, residual)
-
-    def feasible(self, residual: Array, target: Array, balance: Balance | None) -> Array:
-        return _feasible(residual, target, balance)
+        return _divergence(scores, residual, target)
 
     def bend(self, local: Array, delta: Array) -> Array:
         pulled = local * delta
@@ -168,7 +205,7 @@ class Multinomial(Loss):
         return np.asarray((self.diagonal(local) * moved).sum(axis=0))
 
 
-def _balanced(residual: Array, target: Array) -> Array:
+def _summing_to_zero(residual: Array, target: Array) -> Array:
     """Set each row's own class to minus the sum of the others: ``p - 1`` would round to 0."""
     own = (target, np.arange(len(target)))
     residual[own] = 0
@@ -176,24 +213,7 @@ def _balanced(residual: Array, target: Array) -> Array:
     return residual
 
 
-def _feasible(residual: Array, target: Array, balance: Balance | None) -> Array:
-    residual = _balanced(np.maximum(residual, 0), target)
-    residual /= np.maximum(-residual.min(axis=0), 1)
-    if balance is None:
-        return residual
-    # Mix into the rows the least amount of one distribution that brings the mean to 0.
-    proba = residual + (np.arange(len(residual))[:, None] == target)
-    excess = residual @ balance.share
-    for freedom in (balance.freedom, np.ones(len(target))):
-        mass = proba @ (balance.share * freedom)
-        amount = float(np.max(np.maximum(excess, 0) / np.maximum(mass, 1e-300)))
-        if amount <= 1:  # which it always is with full freedom
-            break
-    mixed = np.maximum(amount * mass - excess, 0) / (balance.share @ freedom)
-    return _balanced((1 - amount * freedom) * residual + np.outer(mixed, freedom), target)
-
-
-def _divergence(scores: Array, target: Array, residual: Array) -> Array:
+def _divergence(scores: Array, residual: Array, target: Array) -> Array:
     """KL from the probabilities that ``residual`` stands for to those of ``scores``."""
     dual = np.maximum(residual + (np.arange(len(residual))[:, None] == target), 0)
     log_proba = log_softmax(scores, axis=0)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +12,7 @@ from cfsm_sklearn._objectives.base import Objective
 from cfsm_sklearn._objectives.linear.design import Design, renumbered
 from cfsm_sklearn._objectives.linear.losses import Loss
 from cfsm_sklearn._objectives.tally import Tally
-from cfsm_sklearn._rows import Batch, Rows
+from cfsm_sklearn._rows import Batch, MemoryRows, Rows
 from cfsm_sklearn._typing import Array, Table
 
 
@@ -39,8 +38,12 @@ class Found(NamedTuple):
 
     #: These are added up over the blocks, in place.
     sums: Sequence[Any] = ()
-    #: These have one entry a row.
-    by_row: Sequence[Array] = ()
+    #: Of these, the highest is kept.
+    peaks: Sequence[float] = ()
+
+    def merged(self, other: Found) -> Found:
+        sums = list(map(operator.iadd, self.sums, other.sums))
+        return Found(sums, list(map(max, self.peaks, other.peaks)))
 
 
 class LinearObjective(Objective):
@@ -83,16 +86,12 @@ class LinearObjective(Objective):
         return other
 
     def sweep(self, work: Callable[[Terms], Found]) -> Found:
-        """A full pass, in memory for a few blocks at a time. ``work`` may run on any thread."""
-        sums: list[Any] = []
-        by_row: list[Sequence[Array]] = []
+        """A full pass, a few blocks at a time. ``work`` may run in any thread or process."""
 
-        def keep(found: Found) -> None:
-            sums[:] = map(operator.iadd, sums, found.sums) if by_row else found.sums
-            by_row.append(found.by_row)
+        def over(part: MemoryRows) -> Found:
+            return part.sweep(lambda batch: work(self.terms(batch)), Found.merged, self._scratch)
 
-        self.rows.sweep(lambda batch: work(self.terms(batch)), keep, self._scratch)
-        return Found(sums, [np.concatenate(parts) for parts in zip(*by_row, strict=True)])
+        return self.rows.reduce(over, Found.merged)
 
     def terms(self, batch: Batch) -> Terms:
         return Terms(self.design([batch.x]), *batch[1:])
@@ -112,15 +111,14 @@ class LinearObjective(Objective):
     def gathered(self, ranks: Array, single: bool) -> Terms:
         """A copy of these rows, in blocks small enough for one to be replaced at little cost."""
         step = self.rows.block_rows()
-        starts = range(0, len(ranks) or 1, step)
-        return self.joined((self.rows.take(ranks[i : i + step]) for i in starts), single)
+        draws = (ranks[i : i + step] for i in range(0, len(ranks) or 1, step))
+        return self._joined(self.rows.take_each(draws), single)
 
-    @cached_property
-    def everything(self) -> Terms:
+    def everything(self, single: bool = False) -> Terms:
         """All the rows held. These may be views of the store, and must not outlive the call."""
-        return self.joined(self.rows.blocks(), False)
+        return self._joined(self.rows.since(0), single)
 
-    def joined(self, batches: Iterable[Batch], single: bool) -> Terms:
+    def _joined(self, batches: Iterable[Batch], single: bool) -> Terms:
         rest = []
 
         def blocks() -> Iterator[Table]:  # one at a time, since each may be converted
@@ -138,6 +136,16 @@ class LinearObjective(Objective):
     def full_gradient(self, w: Array) -> Array:
         self.count(self.rows.size)
         return self.sweep(lambda terms: Found([self._gradient(w, terms)])).sums[0]
+
+    def hessian_product(self, w: Array, direction: Array) -> Array:
+        """The Hessian of ``g`` at ``w``, times ``direction``."""
+
+        def block(terms: Terms) -> Found:
+            bent = self.loss.bend(self.derivatives(w, terms)[1], terms.design.scores(direction))
+            return Found([terms.design.pull(bent * self.weights(terms))])
+
+        self.count(self.size)
+        return self.sweep(block).sums[0] / self.total_weight + self.ridge * direction
 
     def derivatives(self, w: Array, terms: Terms) -> tuple[Array, Array]:
         return self.loss.derivatives(terms.design.scores(w), self.loss.targets(terms.y))
@@ -177,19 +185,21 @@ class LinearObjective(Objective):
         return w, float(self.unit + mean @ mean) / 2
 
     def default_lr(self, batch_size: int) -> float:
-        found = self.sweep(
-            lambda terms: Found((), [terms.design.squared_norms(), self.weights(terms)])
-        )
-        norms, weight = found.by_row
-        smoothness = self.loss.smoothness * (norms + self.intercept)
-        return safe_lr(smoothness, weight / self.total_weight, batch_size, self.alpha)
+        def block(terms: Terms) -> Found:
+            each = (terms.design.squared_norms() + self.intercept) * self.weights(terms)
+            return Found([each.sum()], [each.max()])
+
+        scale = self.loss.smoothness / self.total_weight
+        return safe_lr(self.sweep(block), scale, self.size / batch_size, self.alpha)
 
     def norm(self, vector: Array) -> float:
         return float(np.linalg.norm(vector))
 
 
-def safe_lr(smoothness: Array, share: Array, batch_size: int, alpha: float) -> float:
-    """The inverse of a bound on a batch's expected smoothness, given each row's own."""
-    each = smoothness * share
-    bound = each.sum() + len(each) * each.max() / batch_size + alpha
+def safe_lr(norms: Found, scale: float, n_batches: float, alpha: float) -> float:
+    """The inverse of a bound on a batch's expected smoothness.
+
+    ``norms`` has the sum and the peak of the rows' weighted squared norms.
+    """
+    bound = scale * (norms.sums[0] + n_batches * norms.peaks[0]) + alpha
     return 1 / float(bound) if bound else 1.0

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,22 @@ class Net(NeuralNet):
     @property
     def _default_callbacks(self) -> list[tuple[str, Any]]:
         return [("train_loss", PassthroughScoring(name="train_loss", on_train=True))]
+
+    def portable(self) -> Callable[[], Net]:
+        """What builds this net in another process, without its optimizer's state or callbacks."""
+        kind, known = type(self), (self.records_, self.ending_)
+        module, criterion = (_tensors.copy_module(m).cpu() for m in (self.module_, self.criterion_))
+        device, batch_size = "auto" if self.device.type == "cuda" else "cpu", self.batch_size
+
+        def rebuild() -> Net:
+            where = _tensors.resolve_device(device)
+            net = kind(
+                module, criterion=criterion, device=where, batch_size=batch_size
+            ).initialize()
+            net.records_, net.ending_ = known
+            return net
+
+        return rebuild
 
     def to_input(self, rows: Any) -> Any:
         """A batch from the store, or of its kind, as the module takes it."""

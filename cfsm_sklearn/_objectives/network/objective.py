@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from cfsm_sklearn._objectives.network.losses import row_losses
 from cfsm_sklearn._objectives.network.net import Net
 from cfsm_sklearn._objectives.network.resident import Resident
 from cfsm_sklearn._objectives.tally import Tally
-from cfsm_sklearn._rows import Batch, Rows
+from cfsm_sklearn._rows import Batch, MemoryRows, Rows
 from cfsm_sklearn._typing import Array
 
 DIVERGED = (
@@ -33,6 +33,19 @@ class Prepared(NamedTuple):
     weight: Tensor
     #: Fixes the dropout masks, so that two gradients on this batch can share them.
     seed: int
+
+
+class Total(NamedTuple):
+    """The weighted sum of some rows' losses, and its gradient."""
+
+    gradient: Tensor
+    loss: Tensor
+
+    def add(self, other: Total) -> Total:
+        return Total(self.gradient.add_(other.gradient), self.loss.add_(other.loss))
+
+    def like(self, w: Tensor) -> Total:
+        return Total(self.gradient.to(w), self.loss.to(w))
 
 
 class NetworkObjective(Objective):
@@ -52,6 +65,7 @@ class NetworkObjective(Objective):
         augment: Callable[[Any], Any] | None = None,
         resident: Resident | None = None,
         mixed_precision: bool = False,
+        with_frozen: bool = False,
     ) -> None:
         super().__init__(rows, tally, class_weight, alpha)
         self.net, self.rng, self.augment, self.resident = net, rng, augment, resident
@@ -59,7 +73,7 @@ class NetworkObjective(Objective):
         #: Classifier: the output number of each class code.
         self.output_of = output_of
         # A callback may unfreeze a parameter at any time, so then the vector covers them all.
-        every = self.hooks.dataset is not None
+        self._with_frozen = every = with_frozen or self.hooks.dataset is not None
         self.parameters = [p for p in net.module_.parameters() if p.requires_grad or every]
         self._sizes = [p.numel() for p in self.parameters]
         self._norms = _tensors.batch_norms(net.module_)
@@ -94,26 +108,27 @@ class NetworkObjective(Objective):
             raise ValueError(DIVERGED)
 
     def gradient(self, w: Tensor, batch: Batch) -> Tensor:
-        return self._gradient(w, self._prepare(batch), stepping=True, mixed=self.mixed_precision)
+        return self._evaluate(w, self._prepare(batch), True, self.mixed_precision).gradient
 
     def gradient_difference(self, w: Tensor, anchor: Tensor, batch: Batch) -> Tensor:
         # Never in mixed precision: the two nearly cancel.
         prepared = self._prepare(batch)
-        return self._gradient(w, prepared, stepping=True).sub_(self._gradient(anchor, prepared))
+        here = self._evaluate(w, prepared, stepping=True).gradient
+        return here.sub_(self._evaluate(anchor, prepared).gradient)
 
     def full_gradient(self, w: Tensor) -> Tensor:
-        return self._sum(w, self._shuffled())
+        return self._pass(w).gradient
 
     def mean_gradient(self, w: Tensor) -> Tensor:
-        total = self._sum(w, self._shuffled(), stepping=self.net.module_.training)
+        total = self._pass(w, stepping=self.net.module_.training).gradient
         return total / self.total_weight + self.penalty_gradient(w)
 
     def change_gradient(self, w: Tensor, batch: Batch) -> Tensor:
         # Under batch norm, a batch of one class is nothing like the batches of a full pass. So
         # each is filled up with held rows, which count for nothing but the statistics.
         size = max(self.net.batch_size // 4, 1) if self._norms else self.net.batch_size
-        parts = (batch.select(part) for part in self._split(np.arange(batch.size), size))
-        return self._sum(w, map(self._with_company, parts) if self._norms else parts)
+        parts = [batch.select(part) for part in self._split(np.arange(batch.size), size)]
+        return self._sum(w, self._with_company(parts) if self._norms else parts).gradient
 
     def penalty_gradient(self, w: Tensor) -> Tensor:
         penalised = [p.requires_grad and p.ndim > 1 for p in self.parameters]
@@ -146,18 +161,12 @@ class NetworkObjective(Objective):
             history_size=30,
             line_search_fn="strong_wolfe",
         )
-        batches = [self._prepare(block) for block in self._in_order()]
 
         def evaluate() -> Tensor:
             self.current = w = self._flat(self.parameters)
-            gradient, value = self.penalty_gradient(w), w.new_zeros(())
-            value += gradient @ w / 2
-            for prepared in batches:
-                total, _ = self._loss(prepared, False)
-                gradient += self._backward(total) / self.total_weight
-                value += total.detach() / self.total_weight
-            self._set_gradients(gradient)
-            return value
+            penalty, (gradient, loss) = self.penalty_gradient(w), self._pass(w, in_order=True)
+            self._set_gradients(penalty + gradient / self.total_weight)
+            return penalty @ w / 2 + loss / self.total_weight
 
         optimizer.step(evaluate)  # type: ignore[no-untyped-call]
         self.current = self._flat(self.parameters)
@@ -198,9 +207,9 @@ class NetworkObjective(Objective):
     def _weighted_sum(self, losses: Tensor, scores: Tensor, prepared: Prepared) -> Tensor:
         return losses @ prepared.weight.to(losses.dtype)
 
-    def _gradient(
+    def _evaluate(
         self, w: Tensor, prepared: Prepared, stepping: bool = False, mixed: bool = False
-    ) -> Tensor:
+    ) -> Total:
         """Only a gradient that is ``stepping`` moves batch norm's statistics or calls hooks."""
         batch = (prepared.x, prepared.target)
         if stepping and self._step is None:
@@ -211,31 +220,59 @@ class NetworkObjective(Objective):
         if stepping:
             loss = total.detach() / prepared.weight.sum().clamp(min=1e-30)
             self._step = batch, loss, scores.detach()
-        return gradient
+        return Total(gradient, total.detach())
 
     def _backward(self, total: Tensor) -> Tensor:
         trainable = [p for p in self.parameters if p.requires_grad]
         found = iter(torch.autograd.grad(total, trainable, materialize_grads=True))
         return self._flat([next(found) if p.requires_grad else 0 * p for p in self.parameters])
 
-    def _sum(self, w: Tensor, batches: Any, stepping: bool = False) -> Tensor:
-        total = torch.zeros_like(w, dtype=torch.float32 if w.is_mps else torch.float64)
+    def _sum(self, w: Tensor, batches: Iterable[Batch], stepping: bool = False) -> Total:
+        gradient = torch.zeros_like(w, dtype=torch.float32 if w.is_mps else torch.float64)
+        total = Total(gradient, gradient.new_zeros(()))
         for batch in batches:
-            total += self._gradient(w, self._prepare(batch), stepping)
-        return total.to(w.dtype)
+            total.add(self._evaluate(w, self._prepare(batch), stepping))
+        return total.like(w)
 
-    def _shuffled(self) -> Iterator[Batch]:
-        # Rows arrive sorted by class, and batch norm would hide such a batch's class.
-        return map(
-            self.rows.take, self._split(self.rng.permutation(self.rows.size), self.net.batch_size)
-        )
+    def _pass(self, w: Tensor, stepping: bool = False, in_order: bool = False) -> Total:
+        """Over all the rows. They arrive sorted by class, which batch norm would then hide."""
+        if isinstance(self.rows, MemoryRows):
+            ranks = np.arange(self.size) if in_order else self.rng.permutation(self.size)
+            draws = self._split(ranks, 4096 if in_order else self.net.batch_size)
+            return self._sum(w, self.rows.take_each(draws), stepping)
+        work = self._portable_pass(w, in_order)
+        total = self.rows.reduce(work, Total.add, "mixed rows" if self._norms else "rows")
+        self.count(self.size)
+        if stepping:  # the statistics and the hooks are here, and make do with one batch
+            self.gradient(
+                w, self.rows.take(self.rng.integers(self.size, size=int(self.net.batch_size)))
+            )
+        return total.like(w)
 
-    def _in_order(self) -> Iterator[Batch]:
-        return map(self.rows.take, self._split(np.arange(self.rows.size), 4096))
+    def _portable_pass(self, w: Tensor, in_order: bool) -> Callable[[MemoryRows], Total]:
+        """``_pass`` over some of the rows, in a function that another process can run."""
+        with self._at(w):
+            rebuild = self.net.portable()
+        seed, sums = int(self.rng.integers(2**62)), (self.tally, self.class_weight, self.alpha)
+        rest = {
+            "output_of": self.output_of,
+            "augment": self.augment,
+            "with_frozen": self._with_frozen,
+        }
 
-    def _with_company(self, batch: Batch) -> Batch:
-        held = self.rows.take(self.rng.integers(self.rows.size, size=3 * batch.size))
-        return batch.joined(held._replace(weight=0 * held.weight))
+        def work(part: MemoryRows) -> Total:
+            net, rng = rebuild(), np.random.default_rng([seed, int(part.field("serial")[0])])
+            objective = NetworkObjective(part, *sums, net=net, rng=rng, **rest)  # type: ignore[arg-type]
+            with _tensors.seeded(seed, net.device), torch.enable_grad():
+                total = objective._pass(objective.current, in_order=in_order)
+            return Total(total.gradient.cpu(), total.loss.cpu())
+
+        return work
+
+    def _with_company(self, batches: list[Batch]) -> Iterator[Batch]:
+        draws = (self.rng.integers(self.size, size=3 * batch.size) for batch in batches)
+        for batch, held in zip(batches, self.rows.take_each(draws), strict=True):
+            yield batch.joined(held._replace(weight=0 * held.weight))
 
     @staticmethod
     def _split(ranks: Array, size: int) -> list[Array]:

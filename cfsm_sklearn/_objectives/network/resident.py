@@ -27,8 +27,10 @@ class Resident(NamedTuple):
 
 def mirror(rows: Rows, device: torch.device, old: Resident | None) -> Resident | None:
     """The rows held, sending only those that ``old`` lacks. None where they don't suit or fit."""
+    if device.type in ("cpu", "mps") or rows.size > rows.max_take:
+        return None
     first = rows.take(np.zeros(1, np.intp)).x
-    if device.type in ("cpu", "mps") or not isinstance(first, np.ndarray) or first.dtype == object:
+    if not isinstance(first, np.ndarray) or first.dtype == object:
         return None
     # Three copies are alive while they are joined, and training needs room as well.
     if device.type == "cuda" and 6 * first.nbytes * rows.size > torch.cuda.mem_get_info(device)[0]:

@@ -82,8 +82,8 @@ class ScrubObjective(NetworkObjective):
         for layer, _ in own:
             layer.train().momentum = None
             layer.reset_running_stats()
-        for part in self._split(ranks, STATISTICS_BATCH):
-            self.net.infer(self._prepare(self.rows.take(part)).x)
+        for batch in self.rows.take_each(self._split(ranks, STATISTICS_BATCH)):
+            self.net.infer(self._prepare(batch).x)
         self.count(len(ranks))
         for layer, momentum in own:
             layer.momentum = momentum

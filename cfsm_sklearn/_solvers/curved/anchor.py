@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cfsm_sklearn._objectives.linear.objective import Found, LinearObjective, Terms
-from cfsm_sklearn._solvers.curved.geometry import Geometry, inclusion, threshold_for
+from cfsm_sklearn._solvers.curved.geometry import Geometry
+from cfsm_sklearn._solvers.curved.sampling import Lottery, inclusion, new_seed
 from cfsm_sklearn._typing import Array
 
 MIN_SAMPLE = 768
@@ -71,10 +72,10 @@ def place(
     geometry: Geometry | None,
     rng: np.random.Generator,
     effort: float,
-    tol: float = 0,
+    tol: float,
 ) -> tuple[Anchor, Geometry]:
-    """An anchor at ``w``. With infinite ``effort``, its sample is every row."""
-    loss, size = objective.loss, objective.rows.size
+    """An anchor at ``w``."""
+    loss, size = objective.loss, objective.size
     if geometry is None:
         geometry = Geometry.of(objective, w, rng)
     elif geometry.exact:
@@ -90,7 +91,7 @@ def place(
         return read_rows(objective, terms, w, probes, geometry.held_share(terms.design))
 
     def whole() -> tuple[Anchor, Geometry]:
-        terms = objective.joined(objective.rows.blocks(), True) if single else objective.everything
+        terms = objective.everything(single)
         return Anchor(w, None, None, terms, read(terms), probes, 0.0, effort, size), geometry
 
     def survey(terms: Terms) -> Found:
@@ -98,22 +99,22 @@ def place(
         held = _curvature_held(objective, readings, weight)
         sums = [terms.design.pull(readings.residual * (weight * readings.share)), held.sum()]
         least = _least_chance(objective, readings, weight, effort * AT_LEAST[exact] * held, exact)
-        return Found(sums, [_importance(objective, readings, weight, exact), least])
+        importance = _importance(objective, readings, weight, exact)
+        return Found([*sums, Lottery(terms.serial, importance, least, seed, limit)])
 
-    if effort == np.inf or (not exact and effort * MIN_SAMPLE > MAX_SAMPLE * size):
+    if not exact and effort * MIN_SAMPLE > MAX_SAMPLE * size:
         return whole()
-    (gradient, held), (importance, least) = objective.sweep(survey)
+    # The rows cannot pin down more dimensions than there are, but the estimate of them can.
+    seed, limit = new_seed(rng), effort * max(MIN_SAMPLE, 4 * OVERSAMPLING[exact] * probes[0].size)
+    gradient, held, lottery = objective.sweep(survey).sums
     wanted = effort * max(MIN_SAMPLE, OVERSAMPLING[exact] * held)
     if not exact and wanted > MAX_SAMPLE * size:
         return whole()
 
-    threshold = threshold_for(importance, wanted)
-    chance = np.maximum(inclusion(importance, threshold), least, out=least)
-    # Each row is drawn on its own chance, so that rows can join and leave without a bias.
-    ranks = np.flatnonzero(rng.random(size) < chance)
-    sample = objective.gathered(ranks, single)
-    readings = read(sample)._replace(chance=chance[ranks])
-    most = 2 * max(int(wanted), len(ranks))
+    serial, chance, threshold = lottery.drawn(wanted)
+    sample = objective.gathered(objective.rows.ranks_of(serial), single)
+    readings = read(sample)._replace(chance=chance)
+    most = 2 * max(int(wanted), len(serial))
     anchor = Anchor(
         w, gradient, objective.class_weight, sample, readings, probes, threshold, effort, most
     )
@@ -181,5 +182,5 @@ def _importance(
     if not exact:
         return weight * bend * leverage
     # The remainder is then of second order, and grows exponentially with a large move.
-    move = np.sqrt(leverage / objective.rows.size)
+    move = np.sqrt(leverage / objective.size)
     return weight * bend * (leverage * np.sqrt(leverage)) * np.exp(2 * np.minimum(move, 2))

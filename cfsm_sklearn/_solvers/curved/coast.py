@@ -88,7 +88,7 @@ def coast(
     if tol < before.tol / 2 or not objective.weighs_like(before.class_weight):
         return None
     count, lines = len(probes), np.concatenate([w, probes.reshape(-1, w.shape[1])])
-    gradient, stale, leverage, seen = 0.0, before.stale, before.leverage, []
+    gradient, stale, leverage, seen = np.zeros(w.shape), before.stale, before.leverage, []
     for terms, sign in changes:
         weight, scores = objective.weights(terms) / hessian.total_weight, terms.design.scores(lines)
         residual, local = loss.derivatives(scores[: len(w)], loss.targets(terms.y))
@@ -98,11 +98,10 @@ def coast(
         stale = stale + bent @ probed.reshape(count, -1).T
         if sign > 0 and not loss.quadratic:
             flat = scores[len(w) :]
-            leverage = max(leverage, float(np.vecdot(flat, flat, axis=0).max()) / len(flat))
+            leverage = max(leverage, float(np.vecdot(flat.T, flat.T).max()) / len(flat))
         seen.append((terms.design, local, weight))
         objective.count(len(weight))
 
-    gradient = np.asarray(gradient)
     step, reach, along = hessian.solve(gradient), 0.0, 0.0
     for design, local, weight in seen:
         delta = design.scores(step)

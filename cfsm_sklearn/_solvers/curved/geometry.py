@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,6 +18,9 @@ from cfsm_sklearn._objectives.linear.curvature import (
 )
 from cfsm_sklearn._objectives.linear.design import Design
 from cfsm_sklearn._objectives.linear.objective import Found, LinearObjective, Terms
+from cfsm_sklearn._rows import MemoryRows
+from cfsm_sklearn._rows.base import evenly
+from cfsm_sklearn._solvers.curved.sampling import Lottery, new_seed
 from cfsm_sklearn._typing import Array
 
 #: A row is a giant if its squared distance from the median is this many times a typical row's.
@@ -25,6 +29,8 @@ GIANT = 1e4
 MAX_DRIFT = 20.0
 #: Rows that a rotation is estimated from.
 ROTATION_ROWS = 3000
+#: Rows that the median is estimated from.
+TYPICAL_ROWS = 128
 
 
 @dataclass(frozen=True)
@@ -51,11 +57,13 @@ class Geometry:
     @classmethod
     def of(cls, objective: LinearObjective, w: Array, rng: np.random.Generator) -> Geometry:
         """Built on all the rows, with their curvature at ``w``."""
-        loss, size, ridge = objective.loss, objective.rows.size, objective.ridge
+        loss, size, ridge = objective.loss, objective.size, objective.ridge
         n_features, total = objective.n_features, objective.total_weight
         (median, giant_distance), has_giants = _typical(objective), True
         small = has_small_hessian(loss, len(ridge))
         rotate = n_features <= (MAX_HESSIAN if objective.rows.is_sparse else MAX_ROTATION)
+
+        seed = new_seed(rng)
 
         def read(terms: Terms) -> tuple[Array, Array]:
             """The rows' curvature, and their weights in the sums."""
@@ -68,7 +76,9 @@ class Geometry:
             local, weight = read(terms)
             mass = loss.diagonal(local).sum(axis=0) * weight
             sums = [terms.design.pull(mass[None])[0], (weight < objective.weights(terms)).sum()]
-            return Found(sums, [mass] if rotate and not small else [])
+            if rotate and not small:
+                sums.append(Lottery(terms.serial, mass, 0 * mass, seed, ROTATION_ROWS))
+            return Found(sums)
 
         centre, first = np.zeros(n_features), objective.sweep(masses)
         has_giants = bool(first.sums[1])
@@ -90,10 +100,10 @@ class Geometry:
         if small:
             curvature = Hessian(sums[0], centre, ridge, total)
         elif rotate:
-            chance = inclusion(first.by_row[0], threshold_for(first.by_row[0], ROTATION_ROWS))
-            ranks = np.flatnonzero(rng.random(size) < chance)
+            serial, chance, _ = first.sums[2].drawn(ROTATION_ROWS)
+            ranks = objective.rows.ranks_of(serial)
             local, weight = read(some := objective.terms(objective.rows.take(ranks)))
-            weights = loss.diagonal(local) * (weight / (chance[ranks] * total))
+            weights = loss.diagonal(local) * (weight / (chance * total))
             curvature = Factored.rotated(some.design, loss, weights, centre, ridge)
             cost += (len(ranks) + 5 * len(ridge)) * len(ridge) / (3 * loss.n_outputs)
         else:
@@ -104,7 +114,7 @@ class Geometry:
 
     def moved(self, objective: LinearObjective, w: Array, rng: np.random.Generator) -> Geometry:
         """With the exact Hessian at ``w``. The rest is kept if the rows are much the same."""
-        if self.remembers_removed or self.n_changed >= objective.rows.size / 2:
+        if self.remembers_removed or self.n_changed >= objective.size / 2:
             return self.of(objective, w, rng)
         centre = self.curvature.centre
 
@@ -114,7 +124,7 @@ class Geometry:
             return Found([hessian_sum(terms.design, objective.loss, local, weight, centre)])
 
         (sums,), _ = objective.sweep(block)
-        objective.count(objective.rows.size)
+        objective.count(objective.size)
         hessian = Hessian(sums, centre, objective.ridge, objective.total_weight)
         if not hessian.accurate:
             return self.of(objective, w, rng)
@@ -153,30 +163,19 @@ class Geometry:
         return self.has_paid and self.n_changed >= n_rows / 10
 
 
-def threshold_for(importance: Array, size: float) -> float:
-    """The importance from which rows are certain, if ``size`` rows are to be drawn in all."""
-    positive = importance[importance > 0]
-    if len(positive) <= size:
-        return 0.0
-    count = int(size)
-    split = np.partition(positive, len(positive) - count)
-    largest = np.sort(split[-count:])
-    # The threshold if all rows above each of the largest were certain; the first that fits is it.
-    candidates = (split[:-count].sum() + np.cumsum(largest)) / (size - np.arange(count)[::-1])
-    return float(candidates[np.flatnonzero(candidates >= largest)[-1]])
-
-
-def inclusion(importance: Array, threshold: float) -> Array:
-    return np.minimum(importance / threshold, 1) if threshold else 1.0 * (importance > 0)
-
-
 def _typical(objective: LinearObjective) -> tuple[Array, float]:
     """The median row, and the squared distance from it at which giants begin."""
-    rows, weight = objective.rows, objective.rows.values("weight")
-    if objective.class_weight is not None:
-        weight *= objective.class_weight[rows.values("y")]
-    counted = np.flatnonzero(weight)
-    design = objective.design([rows.take(counted[:: len(counted) // 128 + 1]).x])
+    rows = objective.rows
+
+    def some(part: MemoryRows) -> Array:
+        weight = part.values("weight")
+        if objective.class_weight is not None:
+            weight *= objective.class_weight[part.values("y")]
+        share = math.ceil(TYPICAL_ROWS * part.size / objective.size)
+        return part.values("serial")[evenly(np.flatnonzero(weight), share)]
+
+    serials = evenly(rows.reduce(some, np.append, "labels"), TYPICAL_ROWS)
+    design = objective.design([rows.take(rows.ranks_of(serials)).x])
     median = design.median()
     distance = np.sort(_distance(design, median))
     distance = distance[distance > 1e-14 * (median @ median)]

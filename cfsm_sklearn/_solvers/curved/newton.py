@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from cfsm_sklearn._objectives.linear.curvature import Factored
+from cfsm_sklearn._objectives.linear.curvature import Curvature, Factored
+from cfsm_sklearn._objectives.linear.objective import LinearObjective
 from cfsm_sklearn._solvers.curved.surrogate import Point, Surrogate
 from cfsm_sklearn._typing import Array
 
@@ -48,10 +50,11 @@ def descend(
     point = model.at(w)
     gradient, noise = model.gradient(point)
     solved = model.curvature.solve(gradient)
-    decrease = 0.0
+    decrease, metric = 0.0, (model.curvature, model.objective.alpha)
     while True:
         target = goal if noise <= max_noise else max(goal, noise / 2)
-        step = newton_step(model, point, gradient, solved, target, stretch, max_products)
+        product = partial(model.product, point)
+        step = newton_step(product, *metric, gradient, solved, target, stretch, max_products)
         stretch, max_products = step.stretch, max_products - step.n_products
         if not step.energy:
             unsolved = step.unsolved
@@ -75,7 +78,7 @@ def descend(
         solved = model.curvature.solve(gradient)
         # The gap before the step bounds the gap after it, which rounding in a giant may obscure.
         before = step.energy / 2 + step.unsolved
-        unsolved = min(before, _gap(model, gradient, float(np.vdot(gradient, solved)), stretch))
+        unsolved = min(before, _gap(*metric, gradient, float(np.vdot(gradient, solved)), stretch))
         if blocked:
             unsolved = np.inf
         hopeless = noise > max_noise and min(unsolved, decrease) <= noise
@@ -89,9 +92,28 @@ def descend(
     return Descent(w, unsolved, noise, decrease, stretch)
 
 
+def swept_step(
+    objective: LinearObjective,
+    curvature: Curvature,
+    w: Array,
+    gradient: Array,
+    max_products: int,
+    forcing: float,
+) -> Array:
+    """A Newton step on ``g`` itself, at a full pass for each product."""
+
+    def product(direction: Array) -> tuple[Array, float]:
+        return objective.hessian_product(w, direction), 0.0
+
+    start = gradient, curvature.solve(gradient)
+    step = newton_step(product, curvature, objective.alpha, *start, 0, 1, max_products, forcing)
+    return step.direction
+
+
 def newton_step(
-    model: Surrogate,
-    point: Point,
+    times_hessian: Callable[[Array], tuple[Array, Any]],
+    curvature: Curvature,
+    alpha: float,
     gradient: Array,
     solved: Array,
     goal: float,
@@ -100,26 +122,27 @@ def newton_step(
     forcing: float = 0.1,
 ) -> Step:
     """Solve to ``goal``, or until the unsolved part is ``forcing`` times the solved one."""
-    direction, delta = np.zeros_like(gradient), np.zeros_like(point.scores)
+    direction = np.zeros_like(gradient)
+    delta: Any = 0.0
     residual, search = gradient.copy(), -solved
     first = size = float(np.vdot(gradient, solved))
     sizes, gains = np.empty(0), np.empty(0)
-    unsolved = _gap(model, residual, size, stretch)
+    unsolved = _gap(curvature, alpha, residual, size, stretch)
     while size > 0 and len(gains) < max(max_products, 1):
-        product, scores = model.product(point, search)
-        curvature = float(np.vdot(search, product))
-        if not curvature > 0:
+        product, scores = times_hessian(search)
+        bend = float(np.vdot(search, product))
+        if not bend > 0:
             break
-        length = size / curvature
+        length = size / bend
         direction += length * search
         delta += length * scores
         residual += length * product
         # Each residual so far has turned out to be worth at least its gain.
         sizes, gains = np.append(sizes, size), np.append(gains, 0) + length * size
         stretch = max(stretch, float((gains / sizes).max()))
-        solved = model.curvature.solve(residual)
+        solved = curvature.solve(residual)
         previous, size = size, float(np.vdot(residual, solved))
-        unsolved = _gap(model, residual, size, stretch)
+        unsolved = _gap(curvature, alpha, residual, size, stretch)
         # Every call takes effect: the gradient must shrink even if it began within the goal.
         if unsolved <= forcing * gains[0] / 2 or (unsolved <= goal / 2 and size <= first / 10):
             break
@@ -128,9 +151,8 @@ def newton_step(
     return Step(direction, delta, energy, unsolved, stretch, len(gains))
 
 
-def _gap(model: Surrogate, gradient: Array, size: float, stretch: float) -> float:
+def _gap(curvature: Curvature, alpha: float, gradient: Array, size: float, stretch: float) -> float:
     """Estimate ``gradient' H^-1 gradient / 2`` from ``size``, the same under the stand-in."""
-    curvature, alpha = model.curvature, model.objective.alpha
     if not isinstance(curvature, Factored) or curvature.rotation is not None:
         return max(size, 0) * stretch
     # A diagonal misses correlations by any factor, so only the penalty's bound is safe. The guess

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from cfsm_sklearn._objectives.linear.curvature import Hessian, has_small_hessian, hessian_sum
-from cfsm_sklearn._objectives.linear.objective import LinearObjective
+from cfsm_sklearn._objectives.linear.objective import Found, LinearObjective, Terms
 from cfsm_sklearn._typing import Array
 
 
@@ -13,25 +15,42 @@ def has_no_minimum(objective: LinearObjective, w: Array) -> bool:
     """``w`` is nearly optimal."""
     if objective.alpha or objective.loss.quadratic:
         return False
-    terms, loss = objective.everything, objective.loss
-    design, target, weight = terms.design, loss.targets(terms.y), objective.weights(terms)
-    scores = design.scores(w)
-    if (loss.value(scores, target)[weight > 0] < np.log(2)).all():
+    loss = objective.loss
+
+    def worst(measure: Callable[[Terms], Array]) -> float:
+        def block(terms: Terms) -> Found:
+            return Found((), [measure(terms)[objective.weights(terms) > 0].max(initial=0)])
+
+        return objective.sweep(block).peaks[0]
+
+    if worst(lambda terms: loss.value(terms.design.scores(w), loss.targets(terms.y))) < np.log(2):
         return True  # every row is on its own side
     if not has_small_hessian(loss, w.shape[1]):
         return False
-    # Near a minimum, Newton's steps shrink at once. Along a separating direction, they never do.
-    centre = np.zeros(design.n_features)
-    if design.intercept:
-        centre = design.pull(weight[None])[0, :-1] / weight.sum()
-    for _ in range(5):
-        residual, local = loss.derivatives(scores, target)
-        hessian = Hessian(
-            hessian_sum(design, loss, local, weight, centre), centre, objective.ridge, 1
+    centre = np.zeros(objective.n_features)
+    if objective.intercept:
+        found = objective.sweep(
+            lambda terms: Found([terms.design.pull(objective.weights(terms)[None])])
         )
-        delta = design.scores(hessian.solve(design.pull(residual * weight)))
-        objective.count(2 * design.size)
-        if not loss.reach(delta)[weight > 0].max() > 0.1:
+        centre = found.sums[0][0, :-1] / objective.total_weight
+
+    def newton_step(w: Array) -> tuple[Array, float]:
+        """The step, and the most that it moves a row's scores."""
+
+        def block(terms: Terms) -> Found:
+            (residual, local), weight = objective.derivatives(w, terms), objective.weights(terms)
+            hessian = hessian_sum(terms.design, loss, local, weight, centre)
+            return Found([terms.design.pull(residual * weight), hessian])
+
+        gradient, hessian = objective.sweep(block).sums
+        step = Hessian(hessian, centre, objective.ridge, 1).solve(gradient)
+        objective.count(2 * objective.size)
+        return step, worst(lambda terms: loss.reach(terms.design.scores(step)))
+
+    # Near a minimum, Newton's steps shrink at once. Along a separating direction, they never do.
+    for _ in range(5):
+        step, reach = newton_step(w)
+        if not reach > 0.1:
             return False
-        scores = scores - delta
+        w = w - step
     return True

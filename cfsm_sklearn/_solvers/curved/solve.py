@@ -10,7 +10,7 @@ import numpy as np
 from cfsm_sklearn._objectives.linear.curvature import has_small_hessian
 from cfsm_sklearn._objectives.linear.objective import Found, LinearObjective, Terms
 from cfsm_sklearn._objectives.tally import Tally
-from cfsm_sklearn._rows import Rows
+from cfsm_sklearn._rows import MemoryRows
 from cfsm_sklearn._solvers.curved.anchor import MIN_SAMPLE, Anchor, place
 from cfsm_sklearn._solvers.curved.geometry import Geometry
 from cfsm_sklearn._solvers.curved.newton import Descent, descend, line_search
@@ -37,7 +37,7 @@ class Goals(NamedTuple):
         tol, unit = tol * objective.unit, objective.unit
         if has_small_hessian(objective.loss, len(objective.ridge)):
             # One row moves the optimum by about 1 / n², and that must not be lost in what is left.
-            return cls(tol / 25, tol / 12, min(tol / 100, 10 * unit / objective.rows.size**2))
+            return cls(tol / 25, tol / 12, min(tol / 100, 10 * unit / objective.size**2))
         return cls(tol / 4, tol / 5, tol / 4)
 
     def met(self, descent: Descent) -> bool:
@@ -48,11 +48,11 @@ class Goals(NamedTuple):
 
 def from_fewer_rows(objective: LinearObjective, w: Array, rng: np.random.Generator) -> Array:
     """A start for a large fit: the rough optimum of a sample, found in the same way."""
-    size = objective.rows.size // THINNING
+    size = min(objective.size // THINNING, objective.rows.max_take)
     if size < MIN_SAMPLE * 2 or objective.loss.quadratic or not objective.alpha:
         return w
-    ranks = np.sort(rng.choice(objective.rows.size, size, replace=False))
-    rows = Rows.of(*objective.rows.take(ranks)[:3], None)
+    ranks = np.sort(rng.choice(objective.size, size, replace=False))
+    rows = MemoryRows.of(*objective.rows.take(ranks)[:3], None)
     tally = Tally.of(rows, len(objective.tally.held))
     if ((tally.weighted_count > 0) != (objective.tally.weighted_count > 0)).any():
         return w
@@ -113,6 +113,20 @@ def solve(
             geometry = None
 
 
+def polished(
+    objective: LinearObjective,
+    w: Array,
+    geometry: Geometry | None,
+    tol: float,
+    wish: float,
+    rng: np.random.Generator,
+) -> tuple[Array, Geometry]:
+    """``solve`` with no limit from the user, and the curvature where it ends."""
+    max_evals = objective.n_evals + MAX_EPOCHS * objective.size
+    descent, _, geometry = solve(objective, w, geometry, tol, wish, max_evals, rng)
+    return descent.w, geometry.moved(objective, descent.w, rng) if geometry.exact else geometry
+
+
 def descend_from(
     objective: LinearObjective,
     w: Array,
@@ -143,11 +157,11 @@ def _best_between(objective: LinearObjective, w: Array, other: Array) -> Array:
             scores = terms.design.scores(w) + length * delta
             residual, _ = loss.derivatives(scores, loss.targets(terms.y))
             pulled = np.vdot(delta * objective.weights(terms), residual)
-            return Found([pulled], [loss.reach(delta).max(keepdims=True)])
+            return Found([pulled], [loss.reach(delta).max()])
 
-        (pulled,), (reaches,) = objective.sweep(block)
+        (pulled,), (reach,) = objective.sweep(block)
         penalty = np.vdot(direction, objective.penalty_gradient(w + length * direction))
-        return float(pulled / objective.total_weight + penalty), float(reaches.max())
+        return float(pulled / objective.total_weight + penalty), float(reach)
 
     initial, reach = look(0)
     if not initial < 0:

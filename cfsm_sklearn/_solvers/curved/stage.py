@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from cfsm_sklearn._objectives.linear.objective import LinearObjective
+from cfsm_sklearn._objectives.linear.objective import LinearObjective, Terms
 from cfsm_sklearn._solvers.base import Outcome, Stage
 from cfsm_sklearn._solvers.curved.anchor import Anchor
 from cfsm_sklearn._solvers.curved.coast import LEFT, Coast, coast
@@ -88,9 +89,10 @@ def _stage(
     if step and step.enough:
         return Outcome(w, CurvedState(geometry, anchor, step.coast, unsummed, n_changed))
 
-    new = [terms for terms, sign in changes if sign > 0]
-    if not new or new[0].serial[0] != unsummed:
-        new = objective.split(rows.since(unsummed))
+    added = [terms for terms, sign in changes if sign > 0]
+    new: Iterable[Terms] = added
+    if not added or added[0].serial[0] != unsummed:
+        new = (terms for batch in rows.since(unsummed) for terms in objective.split(batch))
     for terms in new:
         anchor, geometry = follow(objective, anchor, geometry, terms, 1, stage)
     anchor, sound = still_sound(objective, anchor, geometry, tol)
@@ -131,12 +133,12 @@ def _moved(
 
 
 def _budget(objective: LinearObjective, stage: Stage) -> int:
-    return objective.rows.size * (stage.settings.max_epochs or MAX_EPOCHS)
+    return objective.size * (stage.settings.max_epochs or MAX_EPOCHS)
 
 
 def _fit_tol(objective: LinearObjective, w: Array, tol: float) -> float:
     """``fit`` goes past ``tol`` where that is cheap."""
-    if objective.rows.size * w.size <= SMALL_PROBLEM and objective.alpha:
+    if objective.size * w.size <= SMALL_PROBLEM and objective.alpha:
         return min(tol, 100 * ROUNDING)
     return tol
 

@@ -47,7 +47,7 @@ def from_plain(plain: Plain, rows: Rows) -> CurvedState:
     if coast is not None:
         coast = Coast(**{**coast, "hessian": geometry.curvature})
     fields = plain["anchor"]
-    batch, blocks, start = rows.take_serials(fields["terms"]["serial"]), [], 0
+    batch, blocks, start = rows.take(rows.ranks_of(fields["terms"]["serial"])), [], 0
     if columns is not None:
         batch = batch._replace(x=renumbered(batch.x, columns.column, len(columns.feature)))
     for stop, is_sparse in fields["terms"]["blocks"]:

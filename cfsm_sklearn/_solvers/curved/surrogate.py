@@ -54,7 +54,7 @@ class Surrogate:
             self._hessian = self.curvature
             # A second-order remainder can lie in a few rows that the sample missed. Rows that are
             # certain add no error themselves, but a large remainder in one warns of others like it.
-            unsampled = 1 - self.design.size / objective.rows.size
+            unsampled = 1 - self.design.size / objective.size
             self._doubt = np.maximum(self._doubt, 0.3 * unsampled * (anchor.readings.share == 1))
 
     def at(self, w: Array, scores: Array | None = None) -> Point:
@@ -98,7 +98,7 @@ class Surrogate:
 
     @property
     def is_sampled(self) -> bool:
-        return self.design.size < self.objective.rows.size
+        return self.design.size < self.objective.size
 
     @property
     def has_own_hessian(self) -> bool:

@@ -1,0 +1,113 @@
+"""Dask arrays and frames as input, one block of rows at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Set
+from typing import Any
+
+import numpy as np
+
+from cfsm_sklearn._typing import Array
+
+#: A larger block of a dense array is split.
+BLOCK_BYTES = 128 << 20
+
+
+def is_lazy(values: Any) -> bool:
+    return hasattr(values, "__dask_graph__")
+
+
+def blocks_of(client: Any, X: Any, **columns: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Each block of ``X`` that has rows, with those rows of each of ``columns``, however split."""
+    import dask
+
+    readers = {name: _Reader(name, values, client) for name, values in columns.items()}
+    for block in _delayed(X):
+        # Together, since they often come from the same task.
+        hungry = [reader for reader in readers.values() if reader.is_hungry]
+        x, *parts = dask.compute(block, *(one.waiting.pop() for one in hungry), scheduler=client)
+        for reader, part in zip(hungry, parts, strict=True):
+            reader.ready = np.asarray(part)
+        if x.shape[0]:
+            yield x, {name: reader.read(x.shape[0]) for name, reader in readers.items()}
+    for reader in readers.values():
+        reader.check_finished()
+
+
+def n_rows(X: Any) -> int:
+    import dask
+
+    known = isinstance(X.shape[0], int)
+    return X.shape[0] if known else sum(dask.compute(*(one.shape[0] for one in _delayed(X))))
+
+
+def mapped(work: Callable[[Any, Any], Array], model: Any, X: Any, empty: Array) -> Any:
+    """A Dask array of ``work(model, block)``, which is ``empty`` for a block with no rows."""
+    import dask.array
+
+    def on_block(model: Any, block: Any) -> Array:
+        return work(model, block) if block.shape[0] else empty
+
+    X, sent, task = _by_rows(X), dask.delayed(model, traverse=False), dask.delayed(on_block)
+    sizes = X.chunks[0] if hasattr(X, "chunks") else [np.nan] * X.npartitions
+    outputs = [
+        dask.array.from_delayed(task(sent, block), (size, *empty.shape[1:]), meta=empty)
+        for block, size in zip(_delayed(X), sizes, strict=True)
+    ]
+    return dask.array.concatenate(outputs)
+
+
+class _Reader:
+    """Hands out the next rows of one column, which may be lazy, or not given by row."""
+
+    def __init__(self, name: str, values: Any, client: Any) -> None:
+        self.name, self.values, self.client = name, values, client
+        self.by_row = not (values is None or np.isscalar(values) or isinstance(values, Set))
+        self.waiting = _delayed(values)[::-1] if is_lazy(values) else []
+        self.ready = np.empty(0)
+        if self.by_row and not is_lazy(values):
+            # NumPy would turn a list of numbers and strings into strings without a word.
+            self.ready = np.asarray(values, object if isinstance(values, list | tuple) else None)
+
+    @property
+    def is_hungry(self) -> bool:
+        return bool(self.waiting) and not len(self.ready)
+
+    def read(self, count: int) -> Any:
+        if not self.by_row:
+            return self.values
+        self._fill(count)
+        if len(self.ready) < count:
+            raise ValueError(f"Inconsistent numbers of samples: {self.name} has fewer rows than X.")
+        part, self.ready = self.ready[:count], self.ready[count:]
+        return part
+
+    def check_finished(self) -> None:
+        self._fill(1)
+        if len(self.ready):
+            raise ValueError(f"Inconsistent numbers of samples: {self.name} has more rows than X.")
+
+    def _fill(self, count: int) -> None:
+        while len(self.ready) < count and self.waiting:
+            part = np.asarray(self.waiting.pop().compute(scheduler=self.client))
+            self.ready = np.concatenate([self.ready, part]) if len(self.ready) else part
+
+
+def _by_rows(values: Any) -> Any:
+    """An array in blocks of whole rows."""
+    if not hasattr(values, "chunks"):
+        return values
+    chunks: dict[int, Any] = dict.fromkeys(range(1, values.ndim), -1)
+    row_bytes = values.dtype.itemsize * np.prod(values.shape[1:])
+    if isinstance(values._meta, np.ndarray) and max(values.chunks[0]) * row_bytes > BLOCK_BYTES:
+        chunks[0] = max(int(BLOCK_BYTES // row_bytes), 1)
+    return values.rechunk(chunks)
+
+
+def _delayed(values: Any) -> list[Any]:
+    if not hasattr(values, "shape") or not hasattr(values, "to_delayed") or not values.ndim:
+        raise ValueError(
+            f"Of Dask's collections, only arrays and frames are taken, got {values!r}."
+        )
+    blocks = _by_rows(values).to_delayed()
+    return blocks.ravel().tolist() if isinstance(blocks, np.ndarray) else list(blocks)

@@ -1,0 +1,152 @@
+"""What the rest of the package asks of the rows held, wherever they are."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar
+
+import numpy as np
+
+from cfsm_sklearn._rows.batch import Batch
+from cfsm_sklearn._typing import Array, Table
+
+if TYPE_CHECKING:
+    from cfsm_sklearn._rows.memory import MemoryRows
+
+Result = TypeVar("Result")
+#: Some rows by field: those of ``Batch``, and perhaps "id" and "raw".
+Fields: TypeAlias = dict[str, Table]
+NO_SLOTS = np.empty(0, np.intp)
+
+
+def fields_of(
+    x: Table, y: Array, weight: Array, ids: Array | None, raw: Array | None = None, serial: int = 0
+) -> Fields:
+    fields = {"x": x, "y": y, "weight": weight, "serial": np.arange(serial, serial + len(y))}
+    return fields | {name: part for name, part in (("id", ids), ("raw", raw)) if part is not None}
+
+
+class Storage(ABC):
+    """A place for rows. Users pass one, and never call it."""
+
+    @abstractmethod
+    def _hold(self, blocks: Iterable[Fields], next_serial: int) -> Rows:
+        """A new store with a copy of these rows."""
+
+    @abstractmethod
+    def _holds(self, rows: Rows) -> bool: ...
+
+    def _connected(self) -> Any:
+        """The Dask client that has the rows, if one does."""
+        return None
+
+
+class Rows(ABC):
+    """The rows held at one moment, oldest first.
+
+    ``add`` and ``without`` return a new snapshot and leave this one valid, so a call that fails has
+    nothing to undo. ``settle``, on the snapshot that is kept, ends all the others.
+
+    A *rank* is a row's place among the rows held. A *slot* is the store's own name for it, good for
+    one snapshot, and a newer row has a higher one. A *serial* names it for as long as it is held.
+    """
+
+    size: int
+    next_serial: int
+    has_ids: bool
+
+    @property
+    @abstractmethod
+    def is_sparse(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def max_take(self) -> int:
+        """How many rows this process should have a copy of at once."""
+
+    @abstractmethod
+    def block_rows(self, scratch: int = 0) -> int:
+        """Rows in a block of a few megabytes, if the work on each needs ``scratch`` bytes."""
+
+    @abstractmethod
+    def add(
+        self, x: Table, y: Array, weight: Array, ids: Array | None, raw: Array | None = None
+    ) -> tuple[Self, Batch]: ...
+
+    @abstractmethod
+    def without(self, slots: Array) -> Self: ...
+
+    @abstractmethod
+    def settle(self) -> None:
+        """Erase the rows that only other snapshots have. Safe to interrupt and repeat."""
+
+    @abstractmethod
+    def oldest(self, count: int) -> Array:
+        """The slots of the oldest rows."""
+
+    @abstractmethod
+    def find_ids(self, ids: Array) -> tuple[Array, list[int]]:
+        """The slots of all rows with one of ``ids``, and the positions of ids that have none."""
+
+    @abstractmethod
+    def find_values(
+        self,
+        x: Table,
+        y: Array,
+        ids: Array | None,
+        ordered: bool = True,
+        field: Literal["x", "raw"] = "x",
+        taken: Array = NO_SLOTS,
+    ) -> tuple[Array, list[int]]:
+        """One slot for each ``(x, y)``, the newest first, and the positions of rows that have none.
+
+        If ``ids`` is ``ordered`` and has one for each row, a match must have that id. Otherwise,
+        any one of them. No slot is one of ``taken``.
+        """
+
+    @abstractmethod
+    def at(self, slots: Array) -> Batch: ...
+
+    @abstractmethod
+    def take(self, ranks: Array) -> Batch: ...
+
+    def take_each(self, draws: Iterable[Array]) -> Iterator[Batch]:
+        """``take`` for each of ``draws``, which may be read ahead."""
+        return map(self.take, draws)
+
+    @abstractmethod
+    def ranks_of(self, serials: Array) -> Array: ...
+
+    @abstractmethod
+    def since(self, serial: int) -> Iterator[Batch]:
+        """The rows held from this serial number on, in batches of bounded size."""
+
+    @abstractmethod
+    def fields(self) -> Iterator[Fields]:
+        """All that is held of every row, in order, in blocks of bounded size."""
+
+    @abstractmethod
+    def values(self, name: str) -> Table:
+        """A copy of one field of all the rows held."""
+
+    @abstractmethod
+    def reduce(
+        self,
+        work: Callable[[MemoryRows], Result],
+        merge: Callable[[Result, Result], Result],
+        needs: Literal["labels", "rows", "mixed rows"] = "rows",
+    ) -> Result:
+        """Run ``work`` where the rows are, on each part of them, and ``merge`` results in order.
+
+        ``merge`` may change its first argument. With "labels", a part may lack its features. With
+        "mixed rows", each part has old and new rows alike.
+        """
+
+    @abstractmethod
+    def to_plain(self) -> object: ...
+
+
+def evenly(values: Sequence[int] | Array, count: int) -> Array:
+    """At most ``count`` of ``values``, evenly spaced."""
+    return np.asarray(values[:: len(values) // (count + 1) + 1], np.intp)

@@ -1,0 +1,272 @@
+"""The rows held, as a list of shards. A slot is the same as a rank."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, Literal, NoReturn, TypeVar
+
+import numpy as np
+
+from cfsm_sklearn._rows.base import NO_SLOTS, Fields, Result, Rows, fields_of
+from cfsm_sklearn._rows.batch import Batch, stacked
+from cfsm_sklearn._rows.memory import BLOCK_BYTES, MemoryRows, rows_within
+from cfsm_sklearn._rows.sharded import shard as parts
+from cfsm_sklearn._rows.sharded.cluster import Cluster, Shard
+from cfsm_sklearn._rows.sharded.shard import Form, Part
+from cfsm_sklearn._typing import Array, Table
+
+Item = TypeVar("Item")
+SHARD_BYTES = 32 << 20
+#: The most rows that this process fetches at once, in bytes.
+TAKE_BYTES = 64 << 20
+#: Shards whose rows are mixed for a pass that needs it.
+COHORT = 8
+
+
+@dataclass(eq=False)
+class ShardedRows(Rows):
+    cluster: Cluster
+    shards: tuple[Shard, ...]
+    size: int
+    next_serial: int
+    form: Form
+    #: What a row takes, going by the first ones.
+    row_bytes: float
+    has_ids: bool = False
+    #: Whether rows have left, and the workers have not yet been seen to free them.
+    erasing: bool = False
+
+    @classmethod
+    def copying(cls, cluster: Cluster, blocks: Iterable[Fields], next_serial: int) -> ShardedRows:
+        first = next(blocks := iter(blocks))
+        sample = parts.selected(first, slice(1024))
+        row_bytes = parts.n_bytes({name: sample[name] for name in Batch._fields}) / len(sample["y"])
+        empty = cls(cluster, (), 0, 0, Form.of(first["x"]), row_bytes)
+        return empty._extended(itertools.chain([first], blocks), next_serial)
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.form.is_sparse
+
+    @property
+    def max_take(self) -> int:
+        return rows_within(TAKE_BYTES, self.row_bytes)
+
+    def block_rows(self, scratch: int = 0) -> int:
+        return rows_within(BLOCK_BYTES, max(self.row_bytes, scratch))
+
+    def add(
+        self, x: Table, y: Array, weight: Array, ids: Array | None, raw: Array | None = None
+    ) -> tuple[ShardedRows, Batch]:
+        self.cluster.check(self.shards)
+        new = fields_of(x, y, weight, ids, serial=self.next_serial)
+        rows = self._extended([new], self.next_serial + len(y))
+        return rows._rewritten({}), Batch(x, y, weight, new["serial"])
+
+    def without(self, slots: Array) -> ShardedRows:
+        leaving = {shard: places for shard, _, places in self._located(slots)}
+        return replace(self._rewritten(leaving), size=self.size - len(slots), erasing=True)
+
+    def settle(self) -> None:
+        self.cluster.release_all_but(self.shards, wait=self.erasing)
+        self.erasing = False
+
+    def oldest(self, count: int) -> Array:
+        return np.arange(count)
+
+    def find_ids(self, ids: Array) -> tuple[Array, list[int]]:
+        ranks = self._having("id", parts.keys_of(ids))
+        slots, missing = self._candidates(ranks, ("y", "id")).find_ids(ids)
+        return ranks[slots], missing
+
+    def find_values(
+        self,
+        x: Table,
+        y: Array,
+        ids: Array | None,
+        ordered: bool = True,
+        field: Literal["x", "raw"] = "x",
+        taken: Array = NO_SLOTS,
+    ) -> tuple[Array, list[int]]:
+        ranks = np.setdiff1d(self._having("x", parts.keys_of(x, y)), taken)
+        slots, missing = self._candidates(ranks, ("x", "y", "id")).find_values(x, y, ids, ordered)
+        return ranks[slots], missing
+
+    def at(self, slots: Array) -> Batch:
+        return Batch(**self._fetched(slots, Batch._fields))
+
+    def take(self, ranks: Array) -> Batch:
+        return self.at(ranks)
+
+    def take_each(self, draws: Iterable[Array]) -> Iterator[Batch]:
+        for group in _grouped(draws, len, self.max_take):
+            ranks, places = np.unique(np.concatenate(group), return_inverse=True)
+            fetched, ends = self.take(ranks), np.cumsum([len(draw) for draw in group])
+            yield from map(fetched.select, np.split(places, ends[:-1]))
+
+    def ranks_of(self, serials: Array) -> Array:
+        numbers = np.searchsorted([one.first_serial for one in self.shards], serials, "right") - 1
+        groups, ranks = _groups(numbers), self._starts[numbers]
+        jobs = [(self.shards[number], serials[where]) for number, where in groups]
+        found = self.cluster.map(parts.places_of, jobs, "summary")
+        for (_, where), places in zip(groups, found, strict=True):
+            ranks[where] += places
+        return ranks
+
+    def since(self, serial: int) -> Iterator[Batch]:
+        first = self.ranks_of(np.array([serial]))[0] if serial > self.shards[0].first_serial else 0
+        step = self.max_take
+        return (
+            self.take(np.arange(i, min(i + step, self.size))) for i in range(first, self.size, step)
+        )
+
+    def fields(self) -> Iterator[Fields]:
+        for start, stop in itertools.pairwise(self._starts):
+            yield self._fetched(np.arange(start, stop), (*Batch._fields, "id"))
+
+    def values(self, name: str) -> Table:
+        of = "summary" if name in ("y", "weight", "serial") else "rows"
+        work = partial(parts.taken, names=(name, "serial"))
+        found = self.cluster.map(work, [(shard, slice(None)) for shard in self.shards], of)
+        fields = self.form.widened(parts.joined([part.fields for part in found]))
+        return fields[name] if name in fields else np.full(self.size, None)
+
+    def reduce(
+        self,
+        work: Callable[[MemoryRows], Result],
+        merge: Callable[[Result, Result], Result],
+        needs: Literal["labels", "rows", "mixed rows"] = "rows",
+    ) -> Result:
+        form, count = self.form, len(self.shards)
+        count = -(-count // COHORT) if needs == "mixed rows" else count
+
+        def on_worker(some: list[Part]) -> Result:
+            blocks = [{k: p.fields[k] for k in Batch._fields if k in p.fields} for p in some]
+            return work(_local(form.widened(parts.joined(blocks) if blocks[1:] else blocks[0])))
+
+        cohorts = [self.shards[start::count] for start in range(count)]
+        return self.cluster.reduce(
+            on_worker, merge, cohorts, "summary" if needs == "labels" else "rows"
+        )
+
+    def to_plain(self) -> ShardedRows:
+        """``save_sharded`` picks this out of the pickle, and any other pickler refuses it."""
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "This estimator's rows are on a Dask cluster, so it cannot be pickled. Save it with "
+            "cfsm_sklearn.distributed.save_sharded, or pickle its without_data() copy."
+        )
+
+    def __deepcopy__(self, memo: Any) -> ShardedRows:
+        twin = replace(self, cluster=Cluster(self.cluster.client, self.cluster.n_replicas))
+        plans = [(Shard(one.size, one.first_serial), [one], NO_SLOTS) for one in self.shards]
+        twin.cluster.rewrite(plans)
+        twin.shards = tuple(shard for shard, _, _ in plans)
+        return twin
+
+    @property
+    def _length(self) -> int:
+        """Rows in a full shard."""
+        return rows_within(SHARD_BYTES, self.row_bytes)
+
+    @cached_property
+    def _starts(self) -> Array:
+        return np.cumsum([0, *(shard.size for shard in self.shards)])
+
+    def _extended(self, blocks: Iterable[Fields], next_serial: int) -> ShardedRows:
+        shards, form, has_ids = list(self.shards), self.form, self.has_ids
+        for fields in parts.recut(blocks, self._length):
+            shard = Shard(parts.n_rows(fields), int(fields["serial"][0]))
+            # Beside the last one, if the two may yet be merged.
+            near = shards[-1] if shards and shards[-1].size + shard.size <= self._length else None
+            shards.append(self.cluster.put(shard, Part(fields), near))
+            form, has_ids = Form.of(fields["x"], form), has_ids or "id" in fields
+        size = sum(shard.size for shard in shards)
+        changes = {"size": size, "next_serial": next_serial, "form": form, "has_ids": has_ids}
+        return replace(self, shards=tuple(shards), **changes)  # type: ignore[arg-type]
+
+    def _rewritten(self, leaving: dict[Shard, Array]) -> ShardedRows:
+        """Without these rows, and with small neighbours merged.
+
+        A shard takes in a later one of half its size or more, so a row is copied only a few times.
+        """
+        runs: list[tuple[int, list[Shard]]] = []
+        for shard in self.shards:
+            size, run = shard.size - len(leaving.get(shard, ())), [shard]
+            while runs and runs[-1][0] <= min(2 * size, self._length - size):
+                earlier, sources = runs.pop()
+                size, run = earlier + size, sources + run
+            runs += [(size, run)] if size else []
+        shards, plans = [], []
+        for size, run in runs:
+            if size == run[0].size and not run[1:]:
+                shards.append(run[0])
+                continue
+            starts = np.cumsum([0, *(one.size for one in run)])
+            places = [leaving.get(one, NO_SLOTS) + i for one, i in zip(run, starts, strict=False)]
+            shards.append(Shard(size, run[0].first_serial))
+            plans.append((shards[-1], run, np.concatenate(places)))
+        if plans:
+            self.cluster.rewrite(plans)
+        return replace(self, shards=tuple(shards))
+
+    def _located(self, ranks: Array) -> list[tuple[Shard, Array, Array]]:
+        """Each shard that has some of ``ranks``, their places in ``ranks``, and in it."""
+        groups = _groups(np.searchsorted(self._starts, ranks, "right") - 1)
+        return [(self.shards[n], where, ranks[where] - self._starts[n]) for n, where in groups]
+
+    def _fetched(self, ranks: Array, names: Sequence[str]) -> Fields:
+        located = self._located(ranks) or [(self.shards[0], NO_SLOTS, NO_SLOTS)]
+        work = partial(parts.taken, names={*names, "serial"})
+        found = self.cluster.map(work, [(shard, _compact(places)) for shard, _, places in located])
+        fields, order = parts.joined([p.fields for p in found]), stacked([w for _, w, _ in located])
+        if self.has_ids and "id" in names:
+            fields.setdefault("id", np.full(len(ranks), None))
+        in_order = (np.diff(order) > 0).all()
+        return self.form.widened(fields if in_order else parts.selected(fields, np.argsort(order)))
+
+    def _having(self, kind: str, keys: Array) -> Array:
+        """The ranks of the rows that have one of these keys."""
+        work = partial(parts.having, wanted=np.unique(keys))
+        found = self.cluster.map(work, [(shard, kind) for shard in self.shards], "summary")
+        return stacked([places + i for places, i in zip(found, self._starts, strict=False)])
+
+    def _candidates(self, ranks: Array, names: Sequence[str]) -> MemoryRows:
+        """The few rows whose keys match, to be searched as rows in memory are."""
+        return _local(self._fetched(ranks, names))
+
+
+def _local(fields: Fields) -> MemoryRows:
+    return MemoryRows.around({"x": np.empty((parts.n_rows(fields), 0)), **fields}, 0)
+
+
+def _compact(places: Array) -> Array | slice:
+    unbroken = len(places) > 1 and (np.diff(places) == 1).all()
+    return slice(int(places[0]), int(places[-1]) + 1) if unbroken else places
+
+
+def _groups(numbers: Array) -> list[tuple[int, Array]]:
+    """Each distinct number, and where it is."""
+    order = np.argsort(numbers, kind="stable")
+    distinct, starts = np.unique(numbers[order], return_index=True)
+    return list(zip(distinct.tolist(), np.split(order, starts[1:]), strict=False))
+
+
+def _grouped(
+    items: Iterable[Item], size: Callable[[Item], int], limit: int
+) -> Iterator[list[Item]]:
+    group: list[Item] = []
+    total = 0
+    for item in items:
+        if group and total + size(item) > limit:
+            yield group
+            group, total = [], 0
+        group.append(item)
+        total += size(item)
+    if group:
+        yield group

@@ -1,0 +1,80 @@
+import dask.array as da
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
+
+from cfsm_sklearn._estimators import blocks, calls
+from tests.helpers import make_data, make_model, true_gap
+
+X, Y = make_data("multiclass", 900)
+X, Y = X[np.argsort(Y)], np.array(list("abc"))[np.sort(Y)]
+FRAME = pd.DataFrame(X, columns=list("pqrst")).assign(y=Y, id=[f"row {i}" for i in range(900)])
+
+
+def lazy(form, rows):
+    """``X``, ``y`` and ids, whose blocks don't line up."""
+    part = FRAME.iloc[rows]
+    if form == "frame":
+        # The filter leaves partitions of unknown size, and perhaps empty.
+        table = dd.from_pandas(FRAME.assign(kept=FRAME.index.isin(part.index)), 4)
+        table = table[table["kept"]]
+        return table[list("pqrst")], table["y"], table["id"]
+    x = da.from_array(X[rows], (250, 3))
+    x = x.rechunk({1: -1}).map_blocks(sparse.csr_matrix) if form == "sparse" else x
+    return x, da.from_array(Y[rows], 170), part["id"].tolist()
+
+
+@pytest.mark.parametrize("form", ["array", "sparse", "frame"])
+def test_every_method_takes_them(form, storage):
+    model, (x, y, ids) = make_model("multiclass"), lazy(form, slice(600))
+    model.fit(x, y, sample_ids=ids)
+    x, y, ids = lazy(form, slice(600, None))
+    model.partial_fit(x, y, sample_ids=ids)
+    x, y, ids = lazy(form, slice(0, None, 3))
+    model.partial_unfit(x, y, sample_ids=ids)
+    kept = np.arange(900) % 3 > 0
+    assert model.sample_ids_.tolist() == FRAME["id"][kept].tolist()
+    assert [call["n_samples"] for call in model.history_] == [600, 900, 600]
+    assert sum(call["n_grad_evals"] for call in model.history_) == model.n_grad_evals_
+    assert true_gap(model, X[kept], Y[kept]) <= 1e-4
+
+    local = x.compute()
+    assert_array_equal(model.predict(x).compute(), model.predict(local))
+    for method in (model.predict_proba, model.predict_log_proba, model.decision_function):
+        assert_allclose(method(x).compute(), method(local))
+    assert model.score(x, y) == model.score(local, Y[::3])
+
+
+@pytest.mark.parametrize("kind", ["regression", "multioutput"])
+def test_the_client_has_one_block_at_a_time_and_the_window_holds(kind, on_dask, monkeypatch):
+    (X, y), sizes, checked = make_data(kind, 1000), [], calls.checked
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 300 * 5 * 8)
+    monkeypatch.setattr(calls, "checked", lambda *a: sizes.append(len(a[2])) or checked(*a))
+    model = make_model(kind, max_samples=450).fit(da.from_array(X), y, da.arange(1000))
+    assert sizes == [300, 300, 300, 100]
+    assert true_gap(model, X[550:], y[550:], np.arange(550, 1000)) <= 1e-4
+    assert model.predict(da.from_array(X)).shape == y.shape
+
+
+def test_equal_rows_in_two_blocks_remove_two_rows(storage):
+    model = make_model("regression").fit([[1], [1], [2]], [0, 0, 5])
+    with pytest.raises(ValueError, match=r"1 of the 3 rows .* row 2 of X"):
+        model.partial_unfit(da.ones((3, 1), chunks=1), da.zeros(3))
+    assert model.partial_unfit(da.ones((2, 1), chunks=1), [0, 0]).n_samples_ == 1
+
+
+def test_a_fault_in_a_late_block_undoes_the_whole_call(on_dask):
+    model, spoilt = make_model("multiclass").fit(X[::9], Y[::9]), X.copy()
+    state, spoilt[700, 0] = model._state, np.nan
+    for x, y, words in [
+        (spoilt, Y, "(?s)NaN.*begins at row 600"),
+        (X, Y[:-1], "y has fewer rows"),
+        (X[:600], Y, "y has more rows"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            model.partial_fit(da.from_array(x, 300), da.from_array(y, 400))
+    assert model.partial_fit(da.zeros((0, 5)), [])._state is state
+    assert model.partial_fit(X[:1], Y[:1]).n_samples_ == 101

@@ -79,8 +79,8 @@ def make(request):
 @pytest.mark.parametrize("name", CALLS)
 def test_a_fault_at_any_line_leaves_the_state_before_or_after_and_the_next_call_works(make, name):
     call, places = CALLS[name], []
-    run_with_hook(call, make(), places.append)
     outcomes = [(seen(model), then_goes_on(model)) for model in (make(), call(make()))]
+    run_with_hook(call, make(), places.append)  # second, now that any cache has been filled
     # Every line that can write to shared state is in the first two; the rest is sampled.
     first = {place: number for number, place in reversed(list(enumerate(places)))}
     shared = [

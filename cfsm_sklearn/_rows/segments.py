@@ -37,6 +37,8 @@ class Segments:
             parts = [part.extended(n, values[:0]) for part, n in zip(parts, sizes, strict=True)]
         while done < count:
             if filled == length:
+                if not isinstance(parts[-1], DenseColumn):  # it has no more use for room to grow
+                    parts[-1] = column_of(parts[-1].take(slice(0, length)).copy())
                 parts.append(self._next(parts[0]))
                 filled = 0
             step = min(length - filled, count - done)

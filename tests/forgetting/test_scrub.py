@@ -62,13 +62,13 @@ def test_scrub_removes_a_backdoor():
     assert model.score(X[1000:], Y[1000:]) > 0.9
 
 
-def test_removing_half_of_a_class_leaves_the_class():
-    model = CSVRGClassifier(MLP, solver="sgd", forget="scrub", lr=0.3, random_state=0).fit(
-        X[:600], Y[:600]
-    )
+@pytest.mark.parametrize("seed", range(3))
+def test_removing_most_of_a_class_costs_the_class_no_more_than_retraining_does(seed):
+    model = CSVRGClassifier(MLP, solver="sgd", forget="scrub", lr=0.3, random_state=seed)
     rows, later = np.flatnonzero(Y[:600] == 3)[:40], np.flatnonzero(Y == 3)[70:]
-    before = model.score(X[later], Y[later])
-    assert model.partial_unfit(X[rows], Y[rows]).score(X[later], Y[later]) > before - 0.3
+    model.fit(X[:600], Y[:600]).partial_unfit(X[rows], Y[rows])
+    retrained = clone(model).fit(np.delete(X[:600], rows, 0), np.delete(Y[:600], rows))
+    assert model.score(X[later], Y[later]) >= retrained.score(X[later], Y[later])
 
 
 def test_scrub_undoes_wrong_targets_in_a_regressor():

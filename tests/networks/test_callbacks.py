@@ -21,9 +21,8 @@ def test_a_partial_call_is_one_epoch_and_a_step_is_one_batch(solver):
     fired, spy = [], callbacks.Callback()
     for name in [*HOOKS, "train_end"]:
         setattr(spy, f"on_{name}", lambda *_, name=name, **__: fired.append(name))
-    model_with(spy, solver=solver, n_steps=2, batch_size=8).partial_fit(X, Y).partial_unfit(
-        X[:3], Y[:3]
-    )
+    model = model_with(spy, solver=solver, n_steps=2, batch_size=8, forget="descend")
+    model.partial_fit(X, Y).partial_unfit(X[:3], Y[:3])
     assert fired == 2 * [*HOOKS[:2], *HOOKS[2:5] * 2, "epoch_end", "train_end"]
 
 

@@ -12,6 +12,7 @@ from torch import nn
 from cfsm_sklearn import CSVRGClassifier
 from cfsm_sklearn._objectives.network.objective import NetworkObjective
 from cfsm_sklearn._objectives.network.resident import mirror
+from cfsm_sklearn._objectives.network.scrubbing import ScrubObjective
 from cfsm_sklearn._rows import MemoryRows
 from cfsm_sklearn.modules import MLP, Conv4
 from tests.helpers import make_data, reloaded
@@ -38,6 +39,8 @@ def test_no_tensor_strays_from_the_device_and_no_step_reads_one_back(solver, mon
     assert counts == [3, 6, 9]  # a call's loss and its checks for divergence, whatever its steps
     held = [*model.module_.state_dict().values(), state.resident.x, *(state.anchor or ())[:2]]
     assert all(tensor.is_meta for tensor in held)
+    # A scrub does read the rows' losses back, once a pass.
+    monkeypatch.setattr(ScrubObjective, "misfits", lambda *_: 0.5)
     model.partial_unfit(IMAGES[:2], LABELS[:2]).partial_fit(IMAGES[:1], [3])
 
 

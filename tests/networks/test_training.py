@@ -110,7 +110,7 @@ def test_both_gradients_of_a_step_share_dropout_and_augmentation(monkeypatch):
 
     def spy(self, w, anchor, batch):
         differences.append(original(self, w, anchor, batch))
-        return differences[-1]
+        return differences[-1].clone()  # the solver changes it in place
 
     monkeypatch.setattr(NetworkObjective, "gradient_difference", spy)
     model = CSVRGClassifier(noisy_net, solver="csvrg-pl", augment=v2.GaussianNoise(), n_steps=2)

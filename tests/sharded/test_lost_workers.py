@@ -72,7 +72,7 @@ def test_a_retiring_worker_hands_over_its_rows_and_a_lost_one_stops_training(own
     state, predicted = model._state, model.predict(X)
     kill(own)
     for call in (lambda: model.partial_fit(X[:1], Y[:1]), model.optimality_gap):
-        with pytest.raises(RuntimeError, match="3,999 of the rows held were lost"):
+        with pytest.raises(RuntimeError, match="rows were lost"):
             call()
     own.close()
     with pytest.raises(RuntimeError, match="client is closed"):

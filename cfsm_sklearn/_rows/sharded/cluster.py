@@ -222,7 +222,7 @@ class Cluster:
             shard.replicas = sound or sources[:1]
         if n_lost:
             raise RuntimeError(
-                f"{n_lost:,} of the rows held were lost with the Dask workers that had them. "
+                f"At least {n_lost:,} rows were lost with the Dask workers that had them. "
                 f"{_UNDONE} {_RELOAD}"
             )
         await self._adopt(made, keep=lambda replica: replica.rows.key not in doubtful)

@@ -44,6 +44,8 @@ def follow(
             part = hessian_sum(design, objective.loss, local, sign * weight, curvature.centre)
             sums = (np.add if sign > 0 else np.subtract)(curvature.sums, part, out=part)
             curvature = Hessian(sums, curvature.centre, objective.ridge, objective.total_weight)
+        if sample.design.size > anchor.max_sample:
+            anchor = None
     spread, n_changed = geometry.spread + moments, geometry.n_changed + design.size
     giants = geometry.has_giants or (sign > 0 and bool(np.min(share) < 1))
     return anchor, evolved(
@@ -58,7 +60,7 @@ def still_sound(
     curvature = geometry.curvature
     if geometry.has_drifted(objective):
         return None, None
-    if anchor is None or anchor.terms.design.size > anchor.max_sample:
+    if anchor is None:
         return None, geometry
     if anchor.terms.design.single and not geometry.allows_single(objective, tol):
         return None, geometry

@@ -3,19 +3,37 @@ DATA ?=
 BENCH = $(if $(DATA),--data $(DATA))
 
 # The package takes ranges. Development uses one pair that is known to work on each processor.
+OLDEST_TORCH = torch==2.9.1 torchvision==0.24.1
 ifeq ($(shell uname -m),aarch64)
-TORCH = torch==2.9.1 torchvision==0.24.1
+TORCH = $(OLDEST_TORCH)
 else
 TORCH = torch==2.14.1 torchvision==0.29.1
 endif
 
-.PHONY: demo test lint bench gaps continual routine forgetting meta gpu-check
+.PHONY: demo test test-dask test-oldest test-install lint docs
+.PHONY: bench gaps continual routine forgetting meta cluster gpu-check
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py
 
 test: .venv/installed
 	OMP_NUM_THREADS=1 .venv/bin/python -m pytest -q -n 2
+
+test-dask: .venv/installed
+	OMP_NUM_THREADS=1 .venv/bin/python -m pytest -q -n 2 -k dask --every-dask-case
+
+test-oldest:
+	$(PYTHON) -m venv .venv-oldest
+	grep -oE '[a-z-]+(\[[a-z,]+\])?>=[0-9.]+' pyproject.toml | grep -vE '^(torch|setuptools)' \
+	    | sed -E 's/\[.*\]//; s/>=/==/' > .venv-oldest/lowest.txt
+	.venv-oldest/bin/python -m pip install -q -c .venv-oldest/lowest.txt $(OLDEST_TORCH) -e ".[test]"
+	OMP_NUM_THREADS=1 .venv-oldest/bin/python -m pytest -q -n 2
+
+test-install:
+	PYTHON=$(PYTHON) tests/install.sh $(TORCH)
+
+docs: .venv/installed
+	.venv/bin/python -m sphinx -q -W --keep-going docs build/docs
 
 lint: .venv/installed
 	.venv/bin/ruff check .
@@ -24,8 +42,9 @@ lint: .venv/installed
 	.venv/bin/lint-imports --no-cache
 
 bench: .venv/installed
-	.venv/bin/python -m benchmarks.speed a9a --repeats 2 $(BENCH)
-	.venv/bin/python -m benchmarks.speed mnist --checks 20 --solvers newton-cg $(BENCH)
+	.venv/bin/python -m benchmarks.speed $(BENCH)
+	.venv/bin/python -m benchmarks.scale $(BENCH)
+	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.complexity $(BENCH)
 	.venv/bin/python -m benchmarks.overhead
 
 gaps: .venv/installed
@@ -47,6 +66,9 @@ meta: .venv/installed
 	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.omniglot paper $(BENCH)
 	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.omniglot transfer $(BENCH)
 	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.sines
+
+cluster: .venv/installed
+	.venv/bin/python -m benchmarks.cluster
 
 gpu-check: .venv/installed
 	.venv/bin/python -c "import torch; assert torch.cuda.is_available(), 'gpu-check needs CUDA'"

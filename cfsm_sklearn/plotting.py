@@ -23,6 +23,14 @@ def plot_history(estimator: Any) -> Figure:
     -------
     matplotlib.figure.Figure
         Two panels over the calls in ``estimator.history_``.
+
+    Examples
+    --------
+    >>> from cfsm_sklearn import CSVRGRegressor
+    >>> from cfsm_sklearn.plotting import plot_history
+    >>> model = CSVRGRegressor().partial_fit([[0], [1]], [0, 1]).partial_fit([[2]], [2])
+    >>> plot_history(model).axes[0].get_ylabel()
+    'rows held'
     """
     plt = require("matplotlib.pyplot")
     history = estimator.history_

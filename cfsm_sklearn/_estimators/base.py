@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from dataclasses import replace
 from typing import Any, ClassVar, Literal, Self
@@ -13,11 +12,13 @@ from sklearn.exceptions import ConvergenceWarning
 
 from cfsm_sklearn._estimators import calls, stored
 from cfsm_sklearn._estimators.blocks import blocks_of, is_lazy, mapped, n_rows
-from cfsm_sklearn._estimators.contents import Contents, Request, asks_for_nothing, find
+from cfsm_sklearn._estimators.contents import Contents
+from cfsm_sklearn._estimators.feedback import warn
 from cfsm_sklearn._estimators.inputs import check_ids, has_no_rows
 from cfsm_sklearn._estimators.linear import LinearModel
-from cfsm_sklearn._estimators.params import RULES, Rule, check_linear_params, outside_this_package
-from cfsm_sklearn._estimators.shell import Estimator
+from cfsm_sklearn._estimators.params import RULES, Rule, check_linear_params
+from cfsm_sklearn._estimators.protocol import Estimator
+from cfsm_sklearn._estimators.removal import Request, asks_for_nothing, find
 from cfsm_sklearn._estimators.state import Fitted, Model, Problem, Training
 from cfsm_sklearn._estimators.targets import Targets
 from cfsm_sklearn._rows import Storage
@@ -291,7 +292,7 @@ class CSVRGEstimator(Estimator[Fitted]):
 
     def _commit(self, result: calls.Result) -> Self:
         if result.warning:  # first, so that a warning turned into an error undoes the call
-            warnings.warn(result.warning, ConvergenceWarning, stacklevel=outside_this_package())
+            warn(result.warning, ConvergenceWarning)
         self._state = result.state
         if result.state is not None:
             self._training().rows.settle()

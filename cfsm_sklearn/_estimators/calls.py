@@ -5,8 +5,7 @@ None of them changes the state that it is given, so a call that fails has nothin
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
@@ -14,8 +13,10 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from sklearn.utils import check_random_state
 
-from cfsm_sklearn._estimators.contents import Contents, Removal
+from cfsm_sklearn._estimators.contents import Contents
+from cfsm_sklearn._estimators.feedback import progress_bar
 from cfsm_sklearn._estimators.inputs import check_length, check_magnitude
+from cfsm_sklearn._estimators.removal import Removal
 from cfsm_sklearn._estimators.state import (
     HISTORY_LENGTH,
     Fitted,
@@ -270,17 +271,3 @@ def _logged(
     counts = call.n_added, n_removed, call.n_missing, n_samples, report.n_evals
     record = Record(number, call.method, *counts, report.anchor_moved)
     return history[1 - HISTORY_LENGTH :] + (record,)  # noqa: RUF005
-
-
-def progress_bar(
-    verbose: int, method: str, unit: str = "gradients"
-) -> AbstractContextManager[Callable[[int], Any] | None]:
-    return _bar(method, unit, delay=int(verbose == 1)) if verbose else nullcontext()
-
-
-@contextmanager
-def _bar(method: str, unit: str, delay: int) -> Iterator[Callable[[int], Any]]:
-    from tqdm.auto import tqdm
-
-    with tqdm(desc=method, unit=f" {unit}", unit_scale=True, delay=delay) as bar:
-        yield bar.update

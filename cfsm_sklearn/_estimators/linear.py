@@ -12,9 +12,9 @@ import numpy as np
 from cfsm_sklearn._estimators.inputs import Features, check_table
 from cfsm_sklearn._estimators.state import Problem, Report
 from cfsm_sklearn._estimators.targets import Labels, Targets
+from cfsm_sklearn._frozen import evolved
 from cfsm_sklearn._objectives.linear.losses import Logistic, Loss, Multinomial, Squared
 from cfsm_sklearn._objectives.linear.objective import LinearObjective
-from cfsm_sklearn._records import evolved
 from cfsm_sklearn._rows import Batch, Change, Rows
 from cfsm_sklearn._solvers import paper
 from cfsm_sklearn._solvers.base import Solver, Stage

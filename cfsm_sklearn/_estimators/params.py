@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Callable, Mapping
 from numbers import Integral, Real
 from typing import Any, NamedTuple
@@ -100,11 +99,3 @@ def check_params(estimator: object, rules: Mapping[str, Rule], owner: str = "") 
                 f"The {name!r} parameter of {owner or type(estimator).__name__} must be "
                 f"{rule.description}. Got {value!r} instead."
             )
-
-
-def outside_this_package() -> int:
-    """The ``stacklevel`` of the user's own call."""
-    frame, level = sys._getframe(1), 1
-    while frame.f_back and frame.f_globals["__name__"].startswith("cfsm_sklearn."):
-        frame, level = frame.f_back, level + 1
-    return level

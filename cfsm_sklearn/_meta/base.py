@@ -11,9 +11,10 @@ import numpy as np
 from cfsm_sklearn._estimators import calls
 from cfsm_sklearn._estimators.base import CSVRGEstimator
 from cfsm_sklearn._estimators.contents import Contents
+from cfsm_sklearn._estimators.feedback import progress_bar
 from cfsm_sklearn._estimators.inputs import has_no_rows
 from cfsm_sklearn._estimators.params import BOOLEAN, COUNT, POSITIVE, RULES, Rule
-from cfsm_sklearn._estimators.shell import Estimator
+from cfsm_sklearn._estimators.protocol import Estimator
 from cfsm_sklearn._estimators.state import Fitted
 from cfsm_sklearn._estimators.targets import Labels, Targets
 from cfsm_sklearn._meta import tasks as splitting
@@ -132,7 +133,7 @@ class OnlineMetaEstimator(Estimator[Learnt]):
         from cfsm_sklearn._meta import rounds
 
         tasks = (own_task(*pair, targets, state.declared) for pair in pairs)
-        with calls.progress_bar(self.verbose, method, "tasks") as progress:
+        with progress_bar(self.verbose, method, "tasks") as progress:
             after = rounds.play(self, state, tasks, progress)
         task = own_task(latest, latest, targets, state.declared)
         self._state = replace(after, latest=Latest(task, self._adaptation))

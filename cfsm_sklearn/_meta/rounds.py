@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,10 +15,10 @@ from sklearn.metrics import r2_score
 from torch import Tensor
 
 from cfsm_sklearn import _tensors
+from cfsm_sklearn._estimators.feedback import warn
 from cfsm_sklearn._estimators.network import NetworkModel, start
 from cfsm_sklearn._estimators.network.outputs import mixing
 from cfsm_sklearn._estimators.network.parts import Recipe
-from cfsm_sklearn._estimators.params import outside_this_package
 from cfsm_sklearn._estimators.targets import Labels
 from cfsm_sklearn._meta.learner import Learner
 from cfsm_sklearn._meta.state import HISTORY_LENGTH, Adaptation, Learnt, Round, Seen
@@ -80,12 +79,11 @@ def _round(estimator: Any, state: Learnt, task: Task) -> Learnt:
     if not math.isfinite(regret + float(loss)):
         raise ValueError(DIVERGED)
     if state.n_rounds >= 3 and regret > SPIKE * (estimator.b1**2 + state.regret):
-        warnings.warn(
+        warn(
             f"Task {state.n_rounds + 1} has a far larger gradient than all before it, which "
             "shortens every later update. Check its scale. To recover, start a new learner from "
             "module_.",
             ConvergenceWarning,
-            stacklevel=outside_this_package(),
         )
     step = estimator.eta / math.hypot(estimator.b1, math.sqrt(regret))
     with torch.no_grad():
@@ -127,7 +125,7 @@ def adapted(state: Learnt, task: Task, adaptation: Adaptation) -> NetworkModel:
         lines = mixing(model.outputs, labels, len(model.outputs), linear=False)
         if model.is_linear and len(labels) < 3:
             lines = (lines[1:] - lines[:1]) * (len(labels) - 1)
-        module.mix_outputs(torch.from_numpy(lines))
+        module._mix_outputs(torch.from_numpy(lines))
         model = replace(model, outputs=labels)
     return model.around(module)
 
@@ -168,7 +166,7 @@ def _with_outputs(
                 "Give it more outputs, or use one of cfsm_sklearn.modules."
             )
         old, new = tuple(range(size)), tuple(range(max(len(labels), 2)))
-        module.mix_outputs(torch.from_numpy(mixing(old, new, module.head.out_features, False)))
+        module._mix_outputs(torch.from_numpy(mixing(old, new, module.head.out_features, False)))
         model = replace(model, outputs=(None,) * len(new))
     # Where tasks share their labels, one that lacks a class must not shift the others' outputs.
     if set(labels) <= set(known):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import re
-import warnings
 from collections.abc import Callable
 from typing import Any, Literal, Self
 
@@ -19,9 +18,11 @@ from sklearn.utils.metaestimators import available_if
 
 from cfsm_sklearn._estimators import calls, stored
 from cfsm_sklearn._estimators.base import CSVRGEstimator
-from cfsm_sklearn._estimators.contents import Contents, Request, asks_for_nothing, find
+from cfsm_sklearn._estimators.contents import Contents
+from cfsm_sklearn._estimators.feedback import warn
 from cfsm_sklearn._estimators.inputs import has_no_rows
 from cfsm_sklearn._estimators.params import NONE, POSITIVE, check_params, one_of
+from cfsm_sklearn._estimators.removal import Request, asks_for_nothing, find
 from cfsm_sklearn._pipeline import raw
 from cfsm_sklearn._typing import Array, Plain
 
@@ -299,10 +300,9 @@ class IncrementalPipeline(Pipeline):
         after = max(rows.next_serial - n_fitted + n_added, rows.next_serial - rows.size + n_removed)
         keeps_network = self.refit_fraction == "auto" and self.steps[-1][1].module is not None
         if keeps_network and before < 10 * n_fitted <= after and len(self.steps) > 1:
-            warnings.warn(
+            warn(
                 f"The transformers were fitted on only {n_fitted} rows. refit() would fit them on "
                 "all that are held, and train the network afresh.",
-                stacklevel=3,
             )
         return self._fraction is not None and after >= self._fraction * n_fitted
 
@@ -407,7 +407,7 @@ class IncrementalPipeline(Pipeline):
             message = (
                 f"The rows are held, but the transformers cannot be fitted on {len(y)}: {error}"
             )
-            warnings.warn(message, stacklevel=4)
+            warn(message)
             # An estimator with no features to learn from keeps the rows meanwhile.
             steps, last, features = self._clones(), type(last)(), np.zeros((len(y), 1))
             held |= {"n_fitted": 0, "holder": last, "why": str(error)}
@@ -450,6 +450,22 @@ def _is_step(step: Any) -> bool:
 def make_incremental_pipeline(*steps: Any, **params: Any) -> IncrementalPipeline:
     """An :class:`IncrementalPipeline` whose steps are named after their classes.
 
-    ``params`` are the pipeline's own, such as ``refit_fraction``.
+    Parameters
+    ----------
+    *steps : estimators
+        Any transformers, and then a ``CSVRGClassifier`` or ``CSVRGRegressor``.
+    **params
+        The pipeline's own, such as ``refit_fraction``.
+
+    Returns
+    -------
+    IncrementalPipeline
+
+    Examples
+    --------
+    >>> from sklearn.preprocessing import StandardScaler
+    >>> from cfsm_sklearn import CSVRGRegressor, make_incremental_pipeline
+    >>> list(make_incremental_pipeline(StandardScaler(), CSVRGRegressor()).named_steps)
+    ['standardscaler', 'csvrgregressor']
     """
     return IncrementalPipeline(make_pipeline(*steps).steps, **params)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 from scipy import sparse
 
+from cfsm_sklearn._rows.base import grouped
 from cfsm_sklearn._rows.columns import Column, DenseColumn, column_of
 from cfsm_sklearn._typing import Array, Table
 
@@ -90,7 +91,4 @@ class Segments:
             number = int(slots[0]) // self.length if len(slots) else 0
             return [(self.parts[number], slice(None), slots - number * self.length)]
         numbers, own = np.divmod(slots, self.length)
-        order = np.argsort(numbers, kind="stable")
-        ends = (np.flatnonzero(np.diff(numbers[order])) + 1).tolist()
-        runs = (order[a:b] for a, b in zip([0, *ends], [*ends, len(order)], strict=True))
-        return [(self.parts[numbers[run[0]]], run, own[run]) for run in runs]
+        return [(self.parts[number], run, own[run]) for number, run in grouped(numbers)]

@@ -37,12 +37,9 @@ def save_sharded(estimator: Any, path: str | os.PathLike[str]) -> None:
     --------
     >>> from distributed import Client
     >>> from cfsm_sklearn import CSVRGRegressor
-    >>> from cfsm_sklearn.distributed import DaskStorage, load_sharded, save_sharded
+    >>> from cfsm_sklearn.distributed import DaskStorage, save_sharded
     >>> with Client(processes=False, dashboard_address=None):
-    ...     model = CSVRGRegressor(storage=DaskStorage()).fit([[0], [1]], [0, 2])
-    ...     save_sharded(model, "memory://model")
-    ...     load_sharded("memory://model").partial_fit([[2]], [4]).n_samples_
-    3
+    ...     save_sharded(CSVRGRegressor(storage=DaskStorage()).fit([[0]], [1]), "memory://model")
     """
     if not isinstance(estimator, BaseEstimator):
         raise ValueError(f"estimator must be a scikit-learn estimator, got {estimator!r}.")
@@ -83,6 +80,18 @@ def load_sharded(path: str | os.PathLike[str], client: Any = None) -> Any:
     Returns
     -------
     estimator
+
+    Examples
+    --------
+    >>> from distributed import Client
+    >>> from cfsm_sklearn import CSVRGRegressor
+    >>> from cfsm_sklearn.distributed import DaskStorage, load_sharded, save_sharded
+    >>> with Client(processes=False, dashboard_address=None):
+    ...     model = CSVRGRegressor(storage=DaskStorage()).fit([[0], [1]], [0, 2])
+    ...     save_sharded(model, "memory://saved")
+    >>> with Client(processes=False, dashboard_address=None) as other:
+    ...     load_sharded("memory://saved", other).partial_fit([[2]], [4]).n_samples_
+    3
     """
     folder = Folder(path)
     if not folder.fs.exists(f"{folder.root}/{MODEL}"):

@@ -12,13 +12,13 @@ class SelfSizing(nn.Module):
     """A body that is built for the first rows it sees, and a linear ``head`` that starts at 0."""
 
     #: What the estimators use where ``lr`` and ``max_epochs`` are None: for Adam, for plain SGD.
-    adam_lr = 3e-3
-    sgd_lr = 0.05
-    epochs = 30
+    _adam_lr = 3e-3
+    _sgd_lr = 0.05
+    _epochs = 30
     #: Under the default Adam, how much faster the head learns, since it starts from 0.
-    head_lr_factor = 1.0
+    _head_lr_factor = 1.0
     #: Whether bfloat16 is precise enough for an ordinary step on CUDA.
-    mixed_precision = False
+    _mixed_precision = False
 
     head: nn.Linear
 
@@ -26,37 +26,37 @@ class SelfSizing(nn.Module):
         super().__init__()
         self.n_outputs = n_outputs
         #: All that the body was built from, in built-in types. None until it is built.
-        self.blueprint: dict[str, Any] | None = None
+        self._blueprint: dict[str, Any] | None = None
 
-    def describe(self, x: Any) -> dict[str, Any]:
+    def _describe(self, x: Any) -> dict[str, Any]:
         """The blueprint for rows like ``x``."""
         if not isinstance(x, Tensor):
             raise ValueError(f"{type(self).__name__} takes numbers, not strings or a dict.")
         dtype = "float64" if x.dtype == torch.float64 else "float32"
         return {"shape": list(x.shape[1:]), "dtype": dtype}
 
-    def make_body(self, blueprint: dict[str, Any]) -> int:
+    def _make_body(self, blueprint: dict[str, Any]) -> int:
         """Create the layers before the head, and return how many features they give."""
         raise NotImplementedError
 
-    def features(self, x: Any) -> Tensor:
+    def _features(self, x: Any) -> Tensor:
         raise NotImplementedError
 
-    def start(self, x: Any, n_outputs: int) -> None:
+    def _start(self, x: Any, n_outputs: int) -> None:
         """Build the layers, with their initial weights, for rows like ``x``."""
-        self.build(self.describe(x), n_outputs)
+        self._build(self._describe(x), n_outputs)
 
-    def build(self, blueprint: dict[str, Any], n_outputs: int) -> None:
-        n_features = self.head.in_features if self.blueprint else self.make_body(blueprint)
+    def _build(self, blueprint: dict[str, Any], n_outputs: int) -> None:
+        n_features = self.head.in_features if self._blueprint else self._make_body(blueprint)
         self.head = _zero_head(n_features, n_outputs, self._has_bias())
         self.to(getattr(torch, blueprint["dtype"]))
-        self.blueprint, self.n_outputs = blueprint, n_outputs
+        self._blueprint, self.n_outputs = blueprint, n_outputs
 
-    def normalised_weights(self) -> list[str]:
+    def _normalised_weights(self) -> list[str]:
         """The names of the weights whose scale a normalisation undoes."""
         return []
 
-    def mix_outputs(self, mixing: Tensor) -> None:
+    def _mix_outputs(self, mixing: Tensor) -> None:
         """Replace the outputs by ``mixing`` times them. A line of zeros adds a new output."""
         for name, old in list(self.head.named_parameters()):
             mixed = mixing.to(old) @ old.detach()
@@ -64,12 +64,12 @@ class SelfSizing(nn.Module):
         self.n_outputs = self.head.out_features = len(mixing)
 
     def forward(self, x: Any) -> Tensor:
-        if self.blueprint is None:
+        if self._blueprint is None:
             if self.n_outputs is None:
                 raise ValueError(f"Outside an estimator, {type(self).__name__} needs n_outputs.")
-            self.start(x, self.n_outputs)
+            self._start(x, self.n_outputs)
             self.to(getattr(x, "device", None))
-        return self.head(self.features(x))
+        return self.head(self._features(x))
 
     def _has_bias(self) -> bool:
         return True

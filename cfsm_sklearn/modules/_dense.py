@@ -21,18 +21,27 @@ class Linear(SelfSizing):
     bias : bool, default=True
     n_outputs : int, optional
         Only for use outside the estimators, which set it themselves.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from cfsm_sklearn import CSVRGRegressor
+    >>> from cfsm_sklearn.modules import Linear
+    >>> model = CSVRGRegressor(Linear, criterion=torch.nn.HuberLoss)
+    >>> model.fit([[0], [1], [2]], [0, 2, 4]).coef_.round(1).tolist()
+    [2.0]
     """
 
-    adam_lr = 0.03
+    _adam_lr = 0.03
 
     def __init__(self, bias: bool = True, n_outputs: int | None = None) -> None:
         super().__init__(n_outputs)
         self.bias = bias
 
-    def make_body(self, blueprint: dict[str, Any]) -> int:
+    def _make_body(self, blueprint: dict[str, Any]) -> int:
         return math.prod(blueprint["shape"])
 
-    def features(self, x: Tensor) -> Tensor:
+    def _features(self, x: Tensor) -> Tensor:
         return self._floats(x).reshape(len(x), -1)
 
     def _has_bias(self) -> bool:
@@ -49,6 +58,14 @@ class MLP(SelfSizing):
     dropout : float, default=0
     n_outputs : int, optional
         Only for use outside the estimators, which set it themselves.
+
+    Examples
+    --------
+    >>> from cfsm_sklearn import CSVRGClassifier
+    >>> from cfsm_sklearn.modules import MLP
+    >>> X, y = [[0, 0], [0, 1], [1, 0], [1, 1]], [0, 1, 1, 0]
+    >>> CSVRGClassifier(MLP, module__hidden=64, random_state=0).fit(X, y).score(X, y)
+    1.0
     """
 
     def __init__(
@@ -58,12 +75,12 @@ class MLP(SelfSizing):
         self.hidden = list(hidden) if isinstance(hidden, Sequence) else [hidden]
         self.dropout = dropout
 
-    def make_body(self, blueprint: dict[str, Any]) -> int:
+    def _make_body(self, blueprint: dict[str, Any]) -> int:
         self.body, width = nn.Sequential(), math.prod(blueprint["shape"])
         for size in self.hidden:
             self.body.extend([nn.Linear(width, size), nn.ReLU(), nn.Dropout(self.dropout)])
             width = size
         return width
 
-    def features(self, x: Tensor) -> Tensor:
+    def _features(self, x: Tensor) -> Tensor:
         return self.body(self._floats(x).reshape(len(x), -1))

@@ -80,7 +80,7 @@ class FrozenEncoder(TransformerMixin, BaseEstimator):
             for chunk in _tensors.chunks(rows, self.batch_size):
                 x = _tensors.to_input(chunk, device, dtype)
                 if isinstance(network, BertClassifier) and not isinstance(self.model, nn.Module):
-                    output = network.features(x)
+                    output = network._features(x)
                 else:
                     output = _tensors.main_output(
                         network(**x) if isinstance(x, dict) else network(x)
@@ -118,7 +118,7 @@ class FrozenEncoder(TransformerMixin, BaseEstimator):
             elif isinstance(self.model, str | os.PathLike):
                 network = BertClassifier(os.fspath(self.model), self.max_length)
                 with _tensors.seeded(0, torch.device("cpu")):
-                    network.start(None, 1)
+                    network._start(None, 1)
             else:
                 raise ValueError(f"model must be a name or a torch module, got {self.model!r}.")
             network.to(_tensors.resolve_device(self.device)).eval()

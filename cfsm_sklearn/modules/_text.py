@@ -30,13 +30,22 @@ class BertClassifier(SelfSizing):
         Strings are cut to this many tokens.
     n_outputs : int, optional
         Only for use outside the estimators, which set it themselves.
+
+    Examples
+    --------
+    The model is downloaded by the first ``fit`` or ``partial_fit`` on a list of strings.
+
+    >>> from cfsm_sklearn import CSVRGClassifier
+    >>> from cfsm_sklearn.modules import BertClassifier
+    >>> name = "sentence-transformers/all-MiniLM-L6-v2"
+    >>> model = CSVRGClassifier(BertClassifier, module__name=name, module__max_length=64)
     """
 
-    adam_lr = 5e-5
-    sgd_lr = 0.01
-    epochs = 3
-    head_lr_factor = 20.0
-    mixed_precision = True
+    _adam_lr = 5e-5
+    _sgd_lr = 0.01
+    _epochs = 3
+    _head_lr_factor = 20.0
+    _mixed_precision = True
 
     def __init__(
         self,
@@ -47,7 +56,7 @@ class BertClassifier(SelfSizing):
         super().__init__(n_outputs)
         self.name, self.max_length = str(name), max_length
 
-    def describe(self, x: Any) -> dict[str, Any]:
+    def _describe(self, x: Any) -> dict[str, Any]:
         transformers = require("transformers")
         config = transformers.AutoConfig.from_pretrained(self.name)
         tokenizer = transformers.AutoTokenizer.from_pretrained(self.name)
@@ -59,13 +68,13 @@ class BertClassifier(SelfSizing):
             "dtype": "float32",
         }
 
-    def start(self, x: Any, n_outputs: int) -> None:
+    def _start(self, x: Any, n_outputs: int) -> None:
         self.encoder = require("transformers").AutoModel.from_pretrained(
             self.name, dtype=torch.float32
         )
-        super().start(x, n_outputs)
+        super()._start(x, n_outputs)
 
-    def make_body(self, blueprint: dict[str, Any]) -> int:
+    def _make_body(self, blueprint: dict[str, Any]) -> int:
         transformers = require("transformers")
         from tokenizers import Tokenizer
 
@@ -83,8 +92,8 @@ class BertClassifier(SelfSizing):
     def forward(self, x: Any = None, **tokens: Tensor) -> Tensor:
         return super().forward(tokens or x)
 
-    def features(self, x: Any) -> Tensor:
-        assert self.blueprint is not None
+    def _features(self, x: Any) -> Tensor:
+        assert self._blueprint is not None
         if isinstance(x, Tensor):
             if x.is_floating_point() or x.ndim != 2:
                 raise ValueError("BertClassifier takes strings, token ids or a tokenizer's dict.")
@@ -102,7 +111,7 @@ class BertClassifier(SelfSizing):
         tokens = {
             k: v.to(device, torch.long, non_blocking=True) for k, v in x.items() if k in accepted
         }
-        mask = tokens.setdefault("attention_mask", tokens["input_ids"] != self.blueprint["pad"])
+        mask = tokens.setdefault("attention_mask", tokens["input_ids"] != self._blueprint["pad"])
         config = self.encoder.config
         if config.model_type in _TAKE_READY_MASKS and config._attn_implementation == "sdpa":
             # Given a plain mask, transformers would wait for the device to see if it is all ones.

@@ -12,8 +12,8 @@ from cfsm_sklearn.modules._base import SelfSizing
 
 
 class _ForImages(SelfSizing):
-    head_lr_factor = 6.0
-    mixed_precision = True
+    _head_lr_factor = 6.0
+    _mixed_precision = True
     _channels_last_on_cpu = True
     body: nn.Sequential
 
@@ -21,7 +21,7 @@ class _ForImages(SelfSizing):
         super().__init__(n_outputs)
         self.width = width
 
-    def describe(self, x: Any) -> dict[str, Any]:
+    def _describe(self, x: Any) -> dict[str, Any]:
         shape = list(getattr(x, "shape", []))
         channels_last = len(shape) == 4 and shape[3] in (1, 3, 4) and shape[1] > 4
         if len(shape) not in (3, 4) or (channels_last and shape[2] > 4):
@@ -32,10 +32,10 @@ class _ForImages(SelfSizing):
             )
         return {"shape": shape[1:] if len(shape) == 4 else [1, *shape[1:]], "dtype": "float32"}
 
-    def normalised_weights(self) -> list[str]:
+    def _normalised_weights(self) -> list[str]:
         return [name for name, weight in self.body.named_parameters("body") if weight.ndim == 4]
 
-    def features(self, x: Tensor) -> Tensor:
+    def _features(self, x: Tensor) -> Tensor:
         images = self._floats(x[:, None] if x.ndim == 3 else x)
         fast = images.is_cuda or self._channels_last_on_cpu
         layout = torch.channels_last if fast else torch.contiguous_format
@@ -51,12 +51,22 @@ class Conv4(_ForImages):
         Channels in each block.
     n_outputs : int, optional
         Only for use outside the estimators, which set it themselves.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from cfsm_sklearn import CSVRGClassifier
+    >>> from cfsm_sklearn.modules import Conv4
+    >>> images = np.arange(4 * 8 * 8, dtype=np.uint8).reshape(4, 8, 8)
+    >>> model = CSVRGClassifier(Conv4, module__width=4).partial_fit(images, list("aabc"))
+    >>> model.predict_proba(images).shape
+    (4, 3)
     """
 
     def __init__(self, width: int = 64, n_outputs: int | None = None) -> None:
         super().__init__(width, n_outputs)
 
-    def make_body(self, blueprint: dict[str, Any]) -> int:
+    def _make_body(self, blueprint: dict[str, Any]) -> int:
         channels, height, breadth = blueprint["shape"]
         self.body = nn.Sequential()
         for _ in range(4):
@@ -77,16 +87,23 @@ class PreActResNet18(_ForImages):
         Channels in the first of the four groups of blocks. Each later group doubles them.
     n_outputs : int, optional
         Only for use outside the estimators, which set it themselves.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from cfsm_sklearn.modules import PreActResNet18
+    >>> PreActResNet18(width=4, n_outputs=10)(torch.zeros(2, 3, 32, 32)).shape
+    torch.Size([2, 10])
     """
 
-    adam_lr = 2e-3
+    _adam_lr = 2e-3
     # In that faster layout, a narrow one's backward pass corrupts memory (torch 2.14, x86).
     _channels_last_on_cpu = False
 
     def __init__(self, width: int = 64, n_outputs: int | None = None) -> None:
         super().__init__(width, n_outputs)
 
-    def make_body(self, blueprint: dict[str, Any]) -> int:
+    def _make_body(self, blueprint: dict[str, Any]) -> int:
         channels = self.width
         self.body = nn.Sequential(_convolution(blueprint["shape"][0], channels))
         for stride in (1, 1, 2, 1, 2, 1, 2, 1):

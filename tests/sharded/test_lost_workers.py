@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from cfsm_sklearn._rows.sharded import cluster
+from cfsm_sklearn._rows.sharded.workers import Workers
 from cfsm_sklearn.distributed import DaskStorage
 from tests.conftest import start_cluster
 from tests.helpers import make_data, make_model, true_gap
@@ -46,14 +46,14 @@ def test_a_stream_outlives_both_of_its_workers_in_turn(own):
 
 def test_a_worker_that_dies_in_the_middle_of_a_rewrite_or_a_pass_costs_no_row(own, monkeypatch):
     model = make_model("multiclass", storage=DaskStorage(own)).fit(X, Y)
-    pids, submit = [], cluster.Cluster._map
+    pids, submit = [], Workers.map
 
-    def submit_and_kill(self, job, inputs):
+    def submit_and_kill(self, work, inputs):
         if pids and len(inputs) > 4:
             os.kill(pids.pop(), signal.SIGKILL)
-        return submit(self, job, inputs)
+        return submit(self, work, inputs)
 
-    monkeypatch.setattr(cluster.Cluster, "_map", submit_and_kill)
+    monkeypatch.setattr(Workers, "map", submit_and_kill)
     rows, (pid, _) = rows_of(model), own.run(os.getpid).values()
     pids.append(pid)
     fewer = rows.without(rows.oldest(4000)[::2])

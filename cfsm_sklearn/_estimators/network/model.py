@@ -155,6 +155,6 @@ def linear_net(coef: Array, intercept: Array, classify: bool) -> Net:
     """A net with the tuned linear path's weights."""
     module, cpu = Linear(), torch.device("cpu")
     with _tensors.seeded(0, cpu):
-        module.build({"shape": [coef.shape[1]], "dtype": "float64"}, len(coef))
+        module._build({"shape": [coef.shape[1]], "dtype": "float64"}, len(coef))
     module.head.load_state_dict({"weight": torch.tensor(coef), "bias": torch.tensor(intercept)})
     return parts.make_net(module.eval(), classify, cpu, Recipe(None, {}))

@@ -97,7 +97,7 @@ def hint(module: nn.Module, name: str) -> Any:
         return getattr(module, name)
     if any(type(part).__module__.startswith("transformers.") for part in module.modules()):
         return getattr(BertClassifier, name)
-    return {"adam_lr": 1e-3, "sgd_lr": 0.01, "epochs": SelfSizing.epochs}[name]
+    return {"_adam_lr": 1e-3, "_sgd_lr": 0.01, "_epochs": SelfSizing._epochs}[name]
 
 
 def make_net(
@@ -152,12 +152,12 @@ def optimizer_arguments(
 
 def tuned_adam(module: SelfSizing, lr: float | None, batch_size: int, n_rows: int) -> Recipe:
     """The default optimizer under "auto", for one of our modules that did not come trained."""
-    normalised, default = module.normalised_weights(), module.adam_lr
+    normalised, default = module._normalised_weights(), module._adam_lr
     if normalised:  # such a network can take the longer steps that larger batches allow
         default *= min(max(batch_size / replay.BATCH_SIZE, 1), 4)
     steps = max(SHRINK_PASSES * n_rows / batch_size, SHRINK_STEPS)
     decay = {"weight_decay": 1 / (default * steps), "decoupled_weight_decay": True}
-    head = {"lr": (lr or default) * module.head_lr_factor}
+    head = {"lr": (lr or default) * module._head_lr_factor}
     groups = [*((name, decay) for name in normalised), ("head.*", head)]
     return Recipe(None, {"param_groups": groups} | ({} if lr else {"lr": default}))
 
@@ -165,8 +165,8 @@ def tuned_adam(module: SelfSizing, lr: float | None, batch_size: int, n_rows: in
 def _default_lr(optimizer: Any, module: nn.Module) -> float:
     name = getattr(getattr(optimizer, "func", optimizer), "__name__", "")
     if "SGD" in name:
-        return hint(module, "sgd_lr")
+        return hint(module, "_sgd_lr")
     default = getattr(inspect.signature(optimizer).parameters.get("lr"), "default", None)
     if isinstance(default, float) and "Adam" not in name and name != "RMSprop":
         return default
-    return hint(module, "adam_lr")
+    return hint(module, "_adam_lr")

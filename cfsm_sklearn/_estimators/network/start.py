@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -10,9 +9,9 @@ import numpy as np
 import torch
 
 from cfsm_sklearn import _tensors
+from cfsm_sklearn._estimators.feedback import warn
 from cfsm_sklearn._estimators.network import parts
 from cfsm_sklearn._estimators.network.parts import Recipe
-from cfsm_sklearn._estimators.params import outside_this_package
 from cfsm_sklearn._estimators.state import Problem
 from cfsm_sklearn._estimators.targets import Labels
 from cfsm_sklearn._objectives.network.net import Net, ending_of
@@ -28,7 +27,7 @@ def device_of(estimator: Any) -> torch.device:
     device, continuing = estimator.device, estimator.__sklearn_is_fitted__()
     if continuing and str(device).startswith("cuda") and not torch.cuda.is_available():
         message = f"device is {device!r}, but there is no CUDA here: using the CPU."
-        warnings.warn(message, stacklevel=outside_this_package())
+        warn(message)
         return torch.device("cpu")
     return _tensors.resolve_device(device)
 
@@ -54,9 +53,9 @@ def started(
     n_targets = 0 if target_mean is None else len(target_mean)
     with _tensors.seeded(seed, cpu):
         module = parts.make_module(model.recipe)
-        resizes = isinstance(module, SelfSizing) and module.blueprint is None
+        resizes = isinstance(module, SelfSizing) and module._blueprint is None
         if isinstance(module, SelfSizing) and resizes:
-            module.start(_tensors.to_input(model.as_given(x), cpu, None), n_targets or 1)
+            module._start(_tensors.to_input(model.as_given(x), cpu, None), n_targets or 1)
             if n_targets and not isinstance(module, Linear):
                 module.head.bias.data[:] = torch.from_numpy(target_mean)
         if not parts.trainable(module):
@@ -81,7 +80,7 @@ def first_state(model: NetworkModel, problem: Problem) -> dict[str, torch.Tensor
         fresh = started(model.restarted(), *first_rows(problem), model.criterion, model.seed, cpu)
     except OSError as error:  # a saved text model works without its files, and so must a deletion
         message = f"The first weights cannot be loaded, so this scrub forgets less: {error}"
-        warnings.warn(message, stacklevel=outside_this_package())
+        warn(message)
         return {}
     # A head that has changed its outputs since counts as having begun with zeros.
     return {

@@ -28,9 +28,9 @@ def to_plain(model: NetworkModel) -> Plain:
     assert model.layout is not None
     module, anchor = model.net.module_, model.anchor
     sizing = {
-        name: [part.blueprint, part.n_outputs]
+        name: [part._blueprint, part.n_outputs]
         for name, part in module.named_modules()
-        if isinstance(part, SelfSizing) and part.blueprint
+        if isinstance(part, SelfSizing) and part._blueprint
     }
     tensors = {
         "weights": dict(module.state_dict()),
@@ -57,7 +57,7 @@ def from_plain(plain: Plain, classify: bool, device: Any) -> NetworkModel:
     with _tensors.seeded(plain["seed"], _CPU):
         module = parts.make_module(recipe)
         for name, sizes in plain["sizing"].items():
-            cast(SelfSizing, module.get_submodule(name)).build(*sizes)
+            cast(SelfSizing, module.get_submodule(name))._build(*sizes)
     module.load_state_dict(_mapped(plain["weights"], np.ndarray, torch.tensor))
     for parameter, flag in zip(module.parameters(), plain["requires_grad"], strict=True):
         parameter.requires_grad_(flag)

@@ -105,7 +105,7 @@ def _for_classes(model: NetworkModel, module: nn.Module, problem: Problem) -> Ne
         old, new = tuple(range(len(model.outputs))), tuple(range(len(outputs)))
     if old != new and isinstance(module, SelfSizing):
         lines = mixing(old, new, module.head.out_features, model.is_linear)
-        module.mix_outputs(torch.from_numpy(lines))
+        module._mix_outputs(torch.from_numpy(lines))
         moments = {k: v for k, v in model.moments.items() if not k.startswith("head.")}
         model = replace(model, moments=moments, anchor=None)
     return replace(model, outputs=outputs, active=active)
@@ -185,7 +185,7 @@ def _trained(
         dataset = Dataset(x, y if numbers is None else numbers[y], len(y))
     hooks = Hooks(net, dataset)
     _load_moments(net, model.moments)
-    half = model.classifies and isinstance(module, SelfSizing) and module.mixed_precision
+    half = model.classifies and isinstance(module, SelfSizing) and module._mixed_precision
     half = half and net.device.type == "cuda" and torch.cuda.is_bf16_supported(False)
     objective = model.objective(
         problem,
@@ -196,7 +196,7 @@ def _trained(
         resident=model.resident,
         mixed_precision=half,
     )
-    objective.on_progress, objective.default_epochs = progress, parts.hint(module, "epochs")
+    objective.on_progress, objective.default_epochs = progress, parts.hint(module, "_epochs")
     hooks.train_hook("on_train_begin")
     moved, anchor = False, None
     # A partial call is one epoch. It begins here, so that a callback can freeze parameters before

@@ -11,29 +11,20 @@ from __future__ import annotations
 import asyncio
 import copy
 import functools
-import pickle
 import uuid
 import weakref
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
-from concurrent.futures import CancelledError
-from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import cloudpickle
-import distributed
 from distributed.comm import get_address_host
 
 from cfsm_sklearn._rows.base import Result
 from cfsm_sklearn._rows.sharded.shard import Part, rewritten, summary, taken
+from cfsm_sklearn._rows.sharded.workers import RELOAD, UNDONE, Workers
 from cfsm_sklearn._typing import Array
 
-ATTEMPTS = 5
-#: Seconds between looks at which workers are left, and the most to wait for one to be ready.
-POLL, PATIENCE = 0.5, 120
-#: A function up to this many bytes travels with each task, which saves a round trip.
-INLINE_BYTES = 1 << 15
 #: Results that one task merges.
 FAN_IN = 16
 
@@ -55,22 +46,20 @@ class Shard:
     replicas: list[Replica] = field(default_factory=list)
 
 
-class _WorkerLeft(Exception):
-    pass
-
-
 class Cluster:
     """One store's shards on one client. Dask frees a shard once nothing refers to it."""
 
     def __init__(self, client: Any, n_replicas: int) -> None:
         self.client, self.n_replicas = client, n_replicas
         self._made: weakref.WeakSet[Shard] = weakref.WeakSet()
-        self._workers: list[str] = []
+        self._workers = Workers(client)
 
     def put(self, shard: Shard, part: Part, near: Shard | None = None) -> Shard:
         async def attempt() -> None:
             places = [one.worker for one in near.replicas] if near else self._places([])
-            rows = await asyncio.gather(*(self._scatter(part, [worker]) for worker in places))
+            rows = await asyncio.gather(
+                *(self._workers.scatter(part, [worker]) for worker in places)
+            )
             await self._adopt([(shard, *pair) for pair in zip(places, rows, strict=True)])
 
         self._retry([near] if near else [], attempt)
@@ -80,12 +69,14 @@ class Cluster:
         """Have the workers ``read`` each shard by its name."""
 
         async def attempt() -> None:
-            job, load, made = await self._job(read, inline=False), self._load(), []
+            load, places = self._load(), []
             for shard in shards:
                 for worker in self._places([], load):
                     load[worker] += shard.size
-                    made.append((shard, worker, self._submit(worker, _call, job, shard.name)))
-            await self._adopt(made)
+                    places.append((shard, worker))
+            inputs = [(worker, shard.name) for shard, worker in places]
+            rows = await self._workers.map(read, inputs, scatter=True)
+            await self._adopt([(*place, one) for place, one in zip(places, rows, strict=True)])
 
         self._retry([], attempt)
 
@@ -97,7 +88,9 @@ class Cluster:
             for shard, sources, leaving in plans:
                 for worker, *_ in sources[0].replicas:
                     parts = [_nearest(source, worker).rows for source in sources]
-                    made.append((shard, worker, self._submit(worker, rewritten, parts, leaving)))
+                    made.append(
+                        (shard, worker, self._workers.submit(worker, rewritten, parts, leaving))
+                    )
             await self._adopt(made)
 
         self._retry([source for _, sources, _ in plans for source in sources], attempt)
@@ -112,7 +105,7 @@ class Cluster:
             inputs = [
                 (r.worker, getattr(r, of), job[1]) for r, job in zip(replicas, jobs, strict=True)
             ]
-            return await self.client.gather(self._map(await self._job(work), inputs))
+            return await self.client.gather(await self._workers.map(work, inputs))
 
         return self._retry([shard for shard, _ in jobs], attempt)
 
@@ -129,7 +122,7 @@ class Cluster:
             replicas, inputs = iter(_balanced(one for some in cohorts for one in some)), []
             for cohort in cohorts:
                 inputs += self._dealt(cohort, [next(replicas) for _ in cohort], of)
-            results = self._map(await self._job(work), inputs)
+            results = await self._workers.map(work, inputs)
             while len(results) > FAN_IN:
                 groups = [results[i : i + FAN_IN] for i in range(0, len(results), FAN_IN)]
                 results = self.client.map(_merged, groups, merge=merge, pure=False)
@@ -152,52 +145,24 @@ class Cluster:
                     keys.append(future.key)
                     future.release()
             self._made.discard(shard)
-        # The call has been committed by now, so trouble with the cluster is left for the next.
-        if keys and wait and self.client.status == "running":
-            with suppress(OSError):
-                self.client.run(_until_freed, keys, on_error="ignore")
+        if keys and wait:
+            self._workers.wait_until_freed(keys)
 
     def _retry(self, shards: Sequence[Shard], attempt: Callable[[], Awaitable[Result]]) -> Result:
-        async def watched() -> Result:
-            for _ in range(ATTEMPTS):
-                await self._find_workers(wait=not shards)
-                with suppress(_WorkerLeft, CancelledError):
-                    await self._unless_one_leaves(self._repair(shards))
-                    return await self._unless_one_leaves(attempt())
-                await asyncio.sleep(POLL)
-            raise RuntimeError(f"Dask workers were lost in each of {ATTEMPTS} attempts. {_UNDONE}")
+        async def on_sound_shards() -> Result:
+            await self._repair(shards)
+            return await attempt()
 
-        if self.client.status != "running":
-            raise RuntimeError(f"The Dask client is {self.client.status}. {_UNDONE} {_RELOAD}")
-        with _off_the_task_pool():
-            return self.client.sync(watched)
-
-    async def _find_workers(self, wait: bool) -> None:
-        self._workers = sorted(await self.client.nthreads())
-        if wait and not self._workers:
-            await self.client.wait_for_workers(1, timeout=PATIENCE)
-            await self._find_workers(wait)
-
-    async def _unless_one_leaves(self, work: Awaitable[Result]) -> Result:
-        """A task that is pinned to a worker that has left would wait for ever."""
-        task = asyncio.ensure_future(work)
-        try:
-            while not (await asyncio.wait([task], timeout=POLL))[0]:
-                if not set(await self.client.nthreads()).issuperset(self._workers):
-                    raise _WorkerLeft
-            if task.cancelled():
-                raise _WorkerLeft
-            return task.result()
-        finally:
-            task.cancel()
+        return self._workers.run(on_sound_shards, wait_for_one=not shards)
 
     async def _repair(self, shards: Sequence[Shard]) -> None:
-        alive, wanted = set(self._workers), min(self.n_replicas, len(self._workers))
+        alive = set(self._workers.addresses)
+        wanted = min(self.n_replicas, len(alive))
         doubtful = {
             replica.rows.key: replica.rows
             for shard in shards
             for replica in shard.replicas
-            if replica.worker not in alive or replica.rows.status != "finished"
+            if replica.worker not in alive or any(one.status != "finished" for one in replica[1:])
         }
         moved = [future for future in doubtful.values() if future.status == "finished"]
         found = await self.client.who_has(moved) if moved else {}
@@ -215,35 +180,36 @@ class Cluster:
                 continue
             load = load or self._load()
             # Through a copy, lest the memory manager keep the source on its new worker alone.
-            passing = self._submit(sources[0].worker, copy.copy, sources[0].rows)
+            passing = self._workers.submit(sources[0].worker, copy.copy, sources[0].rows)
             for worker in self._places([one.worker for one in sound], load):
                 load[worker] += shard.size
-                made.append((shard, worker, self._submit(worker, copy.copy, passing)))
+                made.append((shard, worker, self._workers.submit(worker, copy.copy, passing)))
             shard.replicas = sound or sources[:1]
         if n_lost:
             raise RuntimeError(
                 f"At least {n_lost:,} rows were lost with the Dask workers that had them. "
-                f"{_UNDONE} {_RELOAD}"
+                f"{UNDONE} {RELOAD}"
             )
-        await self._adopt(made, keep=lambda replica: replica.rows.key not in doubtful)
+        replicas = await self._summarised(made)
+        for shard, _ in replicas:
+            shard.replicas = [one for one in shard.replicas if one.rows.key not in doubtful]
+        for shard, replica in replicas:
+            shard.replicas.append(replica)
 
-    async def _adopt(
-        self,
-        made: Sequence[tuple[Shard, str, Any]],
-        keep: Callable[[Replica], bool] = lambda _: False,
-    ) -> None:
-        """Give each shard its new replicas, once all of them are there."""
-        if not made:
-            return
-        summaries = self._map(pickle.dumps(summary), [(worker, rows) for _, worker, rows in made])
-        for one in summaries:
-            await one.exception()  # waits for it, and leaves it where it is
-        await self.client.gather([one for one in summaries if one.status != "finished"])
-        for shard, _, _ in made:
-            shard.replicas = list(filter(keep, shard.replicas))
-        for (shard, worker, rows), summarised in zip(made, summaries, strict=True):
-            shard.replicas.append(Replica(worker, rows, summarised))
+    async def _adopt(self, made: Sequence[tuple[Shard, str, Any]]) -> None:
+        """Take on new shards, given each one's rows on each of its workers."""
+        for shard, replica in await self._summarised(made):
+            shard.replicas.append(replica)
             self._made.add(shard)
+
+    async def _summarised(
+        self, made: Sequence[tuple[Shard, str, Any]]
+    ) -> list[tuple[Shard, Replica]]:
+        summaries = await self._workers.map(summary, [one[1:] for one in made])
+        await self._workers.finish(summaries)
+        return [
+            (one[0], Replica(*one[1:], found)) for one, found in zip(made, summaries, strict=True)
+        ]
 
     def _load(self) -> Counter[str]:
         load: Counter[str] = Counter()
@@ -254,9 +220,9 @@ class Cluster:
     def _places(self, taken: list[str], load: Counter[str] | None = None) -> list[str]:
         """Workers for a shard's other replicas: on other machines, and then the emptiest."""
         load, places = self._load() if load is None else load, list(taken)
-        while len(places) < min(self.n_replicas, len(self._workers)):
+        while len(places) < min(self.n_replicas, len(self._workers.addresses)):
             hosts = set(map(get_address_host, places))
-            free = (worker for worker in self._workers if worker not in places)
+            free = (worker for worker in self._workers.addresses if worker not in places)
             places.append(min(free, key=lambda one: (get_address_host(one) in hosts, load[one])))
         return places[len(taken) :]
 
@@ -267,57 +233,16 @@ class Cluster:
             return [(replicas[0].worker, parts)]
         hands = (slice(start, None, count) for start in range(count))
         return [
-            (holder.worker, [self._submit(one.worker, taken, one.rows, hand) for one in replicas])
+            (
+                holder.worker,
+                [self._workers.submit(one.worker, taken, one.rows, hand) for one in replicas],
+            )
             for holder, hand in zip(replicas, hands, strict=False)
         ]
-
-    async def _scatter(self, value: Any, workers: list[str]) -> Any:
-        options = {"broadcast": len(workers) > 1, "hash": False, "timeout": PATIENCE}
-        try:
-            return (await self.client.scatter([value], workers, **options))[0]
-        except (OSError, KeyError) as error:
-            raise _WorkerLeft from error
-
-    async def _job(self, work: Callable[..., Any], inline: bool = True) -> Any:
-        """As bytes, so that each task has a copy of its own."""
-        job = cloudpickle.dumps(work)
-        return (
-            job if inline and len(job) <= INLINE_BYTES else await self._scatter(job, self._workers)
-        )
-
-    def _submit(self, worker: str, work: Callable[..., Any], *arguments: Any) -> Any:
-        return self.client.submit(work, *arguments, workers=[worker], pure=False)
-
-    def _map(self, job: Any, inputs: Sequence[tuple[Any, ...]]) -> list[Any]:
-        """One task for each worker and arguments, sent in one message a worker."""
-        futures: dict[int, Any] = {}
-        for worker in {one[0] for one in inputs}:
-            numbers = [number for number, one in enumerate(inputs) if one[0] == worker]
-            columns = map(
-                list, zip(*((job, *inputs[number][1:]) for number in numbers), strict=True)
-            )
-            found = self.client.map(_call, *columns, workers=[worker], pure=False)
-            futures |= dict(zip(numbers, found, strict=True))
-        return [futures[number] for number in range(len(inputs))]
-
-
-_UNDONE = "The model is unchanged, and still predicts."
-_RELOAD = "To go on training, call load_sharded on a saved copy, or fit."
-
-
-def _call(job: bytes, *arguments: Any) -> Any:
-    return pickle.loads(job)(*arguments)
 
 
 def _merged(results: list[Result], merge: Callable[[Result, Result], Result]) -> Result:
     return functools.reduce(merge, results[1:], copy.deepcopy(results[0]))
-
-
-async def _until_freed(keys: list[str], dask_worker: Any) -> None:
-    for _ in range(2000):
-        if not any(key in dask_worker.data for key in keys):
-            return
-        await asyncio.sleep(0.005)
 
 
 def _nearest(shard: Shard, worker: str) -> Replica:
@@ -332,9 +257,3 @@ def _balanced(shards: Iterable[Shard]) -> list[Replica]:
         chosen.append(min(shard.replicas, key=lambda replica: load[replica.worker]))
         load[chosen[-1].worker] += shard.size
     return chosen
-
-
-def _off_the_task_pool() -> AbstractContextManager[Any]:
-    """A fit that is itself a task, as in a search, must not hold the thread that it waits for."""
-    in_task = hasattr(distributed.worker.thread_state, "key")
-    return distributed.worker_client() if in_task else nullcontext()

@@ -10,7 +10,7 @@ from typing import Any, Literal, NoReturn, TypeVar
 
 import numpy as np
 
-from cfsm_sklearn._rows.base import NO_SLOTS, Fields, Result, Rows, fields_of
+from cfsm_sklearn._rows.base import NO_SLOTS, Fields, Result, Rows, fields_of, grouped
 from cfsm_sklearn._rows.batch import Batch, stacked
 from cfsm_sklearn._rows.memory import BLOCK_BYTES, MemoryRows, rows_within
 from cfsm_sklearn._rows.sharded import shard as parts
@@ -102,14 +102,14 @@ class ShardedRows(Rows):
         return self.at(ranks)
 
     def take_each(self, draws: Iterable[Array]) -> Iterator[Batch]:
-        for group in _grouped(draws, len, self.max_take):
+        for group in _batched(draws, len, self.max_take):
             ranks, places = np.unique(np.concatenate(group), return_inverse=True)
             fetched, ends = self.take(ranks), np.cumsum([len(draw) for draw in group])
             yield from map(fetched.select, np.split(places, ends[:-1]))
 
     def ranks_of(self, serials: Array) -> Array:
         numbers = np.searchsorted([one.first_serial for one in self.shards], serials, "right") - 1
-        groups, ranks = _groups(numbers), self._starts[numbers]
+        groups, ranks = grouped(numbers), self._starts[numbers]
         jobs = [(self.shards[number], serials[where]) for number, where in groups]
         found = self.cluster.map(parts.places_of, jobs, "summary")
         for (_, where), places in zip(groups, found, strict=True):
@@ -217,7 +217,7 @@ class ShardedRows(Rows):
 
     def _located(self, ranks: Array) -> list[tuple[Shard, Array, Array]]:
         """Each shard that has some of ``ranks``, their places in ``ranks``, and in it."""
-        groups = _groups(np.searchsorted(self._starts, ranks, "right") - 1)
+        groups = grouped(np.searchsorted(self._starts, ranks, "right") - 1)
         return [(self.shards[n], where, ranks[where] - self._starts[n]) for n, where in groups]
 
     def _fetched(self, ranks: Array, names: Sequence[str]) -> Fields:
@@ -250,14 +250,7 @@ def _compact(places: Array) -> Array | slice:
     return slice(int(places[0]), int(places[-1]) + 1) if unbroken else places
 
 
-def _groups(numbers: Array) -> list[tuple[int, Array]]:
-    """Each distinct number, and where it is."""
-    order = np.argsort(numbers, kind="stable")
-    distinct, starts = np.unique(numbers[order], return_index=True)
-    return list(zip(distinct.tolist(), np.split(order, starts[1:]), strict=False))
-
-
-def _grouped(
+def _batched(
     items: Iterable[Item], size: Callable[[Item], int], limit: int
 ) -> Iterator[list[Item]]:
     group: list[Item] = []

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from cfsm_sklearn._frozen import evolved
 from cfsm_sklearn._objectives.base import row_weights
 from cfsm_sklearn._objectives.linear.curvature import Hessian, hessian_sum
 from cfsm_sklearn._objectives.linear.objective import LinearObjective, Terms
-from cfsm_sklearn._records import evolved
 from cfsm_sklearn._solvers.base import Stage
 from cfsm_sklearn._solvers.curved.anchor import Anchor, Readings, chance_on_arrival, read_rows
 from cfsm_sklearn._solvers.curved.geometry import Geometry

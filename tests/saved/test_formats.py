@@ -1,0 +1,44 @@
+"""Files that earlier versions wrote. They are never made again."""
+
+import json
+import pickle
+
+import pytest
+from numpy.testing import assert_allclose
+
+from cfsm_sklearn._estimators.stored import FORMAT
+from cfsm_sklearn.distributed import load_sharded
+from tests.helpers import true_gap
+from tests.saved.make import HERE, SAVED, models, predictions, rows
+
+# The pipeline's encoder is scikit-learn's own.
+pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+
+
+@pytest.mark.parametrize("name", [*models(), "sharded"])
+@pytest.mark.parametrize("number", range(1, FORMAT + 1))
+def test_it_loads_predicts_as_it_did_and_goes_on_training(number, name, request):
+    folder, (X, y) = HERE / f"format-{number}", rows(name)
+    if name == "sharded":
+        model = load_sharded(folder / name, request.getfixturevalue("client"))
+    else:
+        model = pickle.loads((folder / f"{name}.pkl").read_bytes())
+    expected = json.loads((folder / "predictions.json").read_text())[name]
+    assert_allclose(predictions(name, model), expected, atol=1e-5)
+
+    model.partial_fit(X[SAVED:], y[SAVED:])
+    assert predictions(name, model) != expected
+    if name == "meta-learner":
+        assert model.history_[-1]["round"] == 102
+        assert model.adapt(X, y).classes_.tolist() == ["high", "low", "mid"]
+        return
+    model.partial_unfit(X[:1], y[:1]).partial_unfit(sample_ids=[1])
+    assert model.sample_ids_.tolist() == [*range(2, SAVED), *[None] * (60 - SAVED)]
+    assert [call["call"] for call in model.history_] == [1, 2, 3, 4, 5]
+    X, y = X[2:], y[2:]
+    if name == "pipeline":
+        model, X = model[-1], model[0].transform(X)
+    if "network" not in name:
+        balanced = name == "linear-classifier"
+        weight = [1 / (y == label).sum() if balanced else 1 for label in y]
+        assert true_gap(model, X, y, weight) <= 1e-4

@@ -1,0 +1,122 @@
+"""The public names. A program written against them must keep working, so only add to this."""
+
+import inspect
+import pkgutil
+import re
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+from sklearn.base import BaseEstimator
+from sklearn.pipeline import Pipeline
+from torch import nn
+
+import cfsm_sklearn
+
+CSVRG = (
+    "module=None, *, criterion=None, optimizer=None, alpha=0.0001, fit_intercept=True, {}"
+    "max_samples=None, solver='auto', tol=0.0001, max_epochs=None, n_steps=None, batch_size=None, "
+    "lr=None, lr_schedule='linear', refresh_fraction=None, forget='auto', augment=None, "
+    "device='auto', callbacks=None, storage=None, random_state=None, verbose=0, **torch_params"
+)
+META = (
+    "module=None, *, inner_lr=0.1, inner_steps=1, window=1, eta=1.0, b1=1.0, first_order=False, "
+    "query_statistics=False, n_tasks=100, device='auto', random_state=None, verbose=0, "
+    "**torch_params"
+)
+NAMES = {
+    "CSVRGClassifier": CSVRG.format("class_weight=None, "),
+    "CSVRGRegressor": CSVRG.format(""),
+    "IncrementalPipeline": (
+        "steps, *, refit_fraction='auto', transform_input=None, memory=None, verbose=False"
+    ),
+    "make_incremental_pipeline": "*steps, **params",
+    "OnlineMetaClassifier": META,
+    "OnlineMetaRegressor": META,
+    "distributed.DaskStorage": "client=None, *, replicas=2",
+    "distributed.load_sharded": "path, client=None",
+    "distributed.save_sharded": "estimator, path",
+    "forgetting.audit_removal": "estimator, X_removed, y_removed, X_test, y_test, *, before=None",
+    "forgetting.certified_release": "estimator, epsilon, delta, random_state=None",
+    "modules.BertClassifier": "name='google-bert/bert-base-uncased', max_length=128, n_outputs=None",
+    "modules.Conv4": "width=64, n_outputs=None",
+    "modules.FrozenEncoder": (
+        "model='sentence-transformers/all-MiniLM-L6-v2', *, normalize=False, batch_size=64, "
+        "max_length=128, device='auto'"
+    ),
+    "modules.Linear": "bias=True, n_outputs=None",
+    "modules.MLP": "hidden=(100,), dropout=0, n_outputs=None",
+    "modules.PreActResNet18": "width=64, n_outputs=None",
+    "plotting.plot_history": "estimator",
+    "theory.pl_parameters": "L, mu, K, D, epsilon",
+}
+
+PREDICTS = {"predict(X)", "score(X, y, sample_weight=None)", "history_", "module_"}
+PREDICTS |= {"n_features_in_", "feature_names_in_"}
+CLASSIFIES = {"predict_proba(X)", "predict_log_proba(X)", "decision_function(X)", "classes_"}
+HOLDS_ROWS = {"without_data()", "n_samples_", "sample_ids_", "history_"}
+HOLDS_ROWS |= {"partial_unfit(X=None, y=None, *, sample_ids=None, missing='raise')"}
+ADDS = "partial_fit(X, y, classes=None, sample_weight=None, *, sample_ids=None{})"
+LINEAR = {"coef_", "intercept_", "n_grad_evals_", "net_", "optimality_gap()", "gradient_norm()"}
+LINEAR |= {"fit(X, y, sample_weight=None, *, classes=None, sample_ids=None)", ADDS.format("")}
+ADAPTS = {"adapt(X, y)", "local_regret_", *PREDICTS}
+MEMBERS = {
+    "CSVRGClassifier": PREDICTS | HOLDS_ROWS | LINEAR | CLASSIFIES,
+    "CSVRGRegressor": PREDICTS | HOLDS_ROWS | LINEAR,
+    "IncrementalPipeline": {"refit()", ADDS.format(", **params"), *HOLDS_ROWS},
+    "OnlineMetaClassifier": {
+        "fit(X, y, tasks=None, *, classes=None)",
+        "partial_fit(X, y, classes=None, *, query=None)",
+        *ADAPTS,
+        *CLASSIFIES,
+    },
+    "OnlineMetaRegressor": {"fit(X, y, tasks=None)", "partial_fit(X, y, *, query=None)", *ADAPTS},
+    "modules.FrozenEncoder": {
+        "fit(X=None, y=None)",
+        "transform(X)",
+        "fit_transform(X, y=None, **fit_params)",
+        "get_feature_names_out(input_features=None)",
+    },
+}
+
+
+def found(name):
+    module, _, last = f"cfsm_sklearn.{name}".rpartition(".")
+    return getattr(import_module(module), last)
+
+
+def parameters(function):
+    bare = [
+        parameter.replace(annotation=parameter.empty)
+        for parameter in inspect.signature(function).parameters.values()
+        if parameter.name != "self"
+    ]
+    return str(inspect.Signature(bare))
+
+
+def test_the_modules_export_these_names_and_the_reference_has_them_all():
+    exported = set(cfsm_sklearn.__all__)
+    for _, name, _ in pkgutil.iter_modules(cfsm_sklearn.__path__):
+        if not name.startswith("_"):
+            module = import_module(f"cfsm_sklearn.{name}")
+            exported |= {f"{name}.{one}" for one in module.__all__}
+            inner = pkgutil.iter_modules(getattr(module, "__path__", []))
+            assert all(one.name.startswith("_") for one in inner)
+    reference = (Path(__file__).parent.parent / "docs" / "api.md").read_text()
+    assert exported == set(NAMES) == set(re.findall(r":: cfsm_sklearn\.(\S+)", reference))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_each_has_these_parameters_and_members_and_an_example(name):
+    public = found(name)
+    assert parameters(public) == f"({NAMES[name]})"
+    assert ">>>" in public.__doc__
+    if inspect.isclass(public):
+        assert "._" not in public.__module__  # or a pickle would name a private module
+        base = next(
+            one for one in (Pipeline, BaseEstimator, nn.Module, object) if issubclass(public, one)
+        )
+        own = set(dir(public)) - set(dir(base))
+        own = {one: getattr(public, one) for one in own if not one.startswith(("_", "set_"))}
+        members = {k + (parameters(v) if callable(v) else "") for k, v in own.items()}
+        assert members == MEMBERS.get(name, set())

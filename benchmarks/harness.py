@@ -16,6 +16,7 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
+from matplotlib.ticker import LogLocator
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from benchmarks.datasets import Dataset
@@ -226,6 +227,9 @@ def plot(runs: list[Run], tol: float, title: str, path: Path) -> None:
         axes.loglog(run.seconds, max(run.worst_gap, 1e-10), marker, ms=size, label=run.name)
     axes.axhline(tol, color="grey", linestyle=":", label="tol")
     axes.set(xlabel="seconds for the whole stream", ylabel="worst gap to the optimum", title=title)
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_minor_formatter("")
     figure.legend(loc="outside right center", frameon=False)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=100)

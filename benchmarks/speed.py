@@ -46,7 +46,7 @@ def _once(n_rows: int) -> Stream:
 
 _CHURN = partial(streams.churning, size=100, n_calls=500)
 WORK = {
-    "a9a": Work(datasets.a9a, solvers=SOLVERS[::-1], repeats=2),
+    "a9a": Work(datasets.a9a, solvers=SOLVERS[::-1], repeats=3),
     "mnist-10k": Work(datasets.mnist, places=6, solvers=WIDE),
     "mnist": Work(_mnist, places=5, solvers=WIDE),
     "mnist-by-class": Work(partial(_mnist, by_class=True), places=5, solvers=WIDE),

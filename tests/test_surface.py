@@ -38,7 +38,9 @@ NAMES = {
     "distributed.save_sharded": "estimator, path",
     "forgetting.audit_removal": "estimator, X_removed, y_removed, X_test, y_test, *, before=None",
     "forgetting.certified_release": "estimator, epsilon, delta, random_state=None",
-    "modules.BertClassifier": "name='google-bert/bert-base-uncased', max_length=128, n_outputs=None",
+    "modules.BertClassifier": (
+        "name='google-bert/bert-base-uncased', max_length=128, n_outputs=None"
+    ),
     "modules.Conv4": "width=64, n_outputs=None",
     "modules.FrozenEncoder": (
         "model='sentence-transformers/all-MiniLM-L6-v2', *, normalize=False, batch_size=64, "

@@ -1,4 +1,4 @@
-"""Save small models in today's format: ``python -m tests.saved.make``. Never run it twice for one."""
+"""Save small models in today's format: ``python -m tests.saved.make``. Run it once a format."""
 
 import json
 import pickle

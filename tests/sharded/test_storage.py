@@ -7,6 +7,7 @@ import joblib
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy import sparse
 from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV
 from sklearn.preprocessing import StandardScaler
@@ -14,6 +15,7 @@ from sklearn.preprocessing import StandardScaler
 from cfsm_sklearn import CSVRGClassifier, make_incremental_pipeline
 from cfsm_sklearn._rows.sharded import store
 from cfsm_sklearn._rows.sharded.cluster import Cluster
+from cfsm_sklearn._rows.sharded.shard import Part
 from cfsm_sklearn.distributed import DaskStorage
 from cfsm_sklearn.forgetting import audit_removal, certified_release
 from cfsm_sklearn.modules import MLP, Conv4, Linear
@@ -172,6 +174,16 @@ def test_a_new_storage_moves_the_rows_at_the_next_call(on_dask, client):
     model.set_params(storage=None).partial_unfit(sample_ids=range(10))
     eventually(lambda: not workers_keys(client))
     assert true_gap(pickle.loads(pickle.dumps(model)), X[10:], Y[10:]) <= 1e-4
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_rows_that_arrive_at_an_odd_offset_are_aligned_for_blas(form):
+    buffers = []
+    header = pickle.dumps(Part({"x": form(X)}), 5, buffer_callback=buffers.append)
+    odd = [memoryview(b"." + bytes(buffer))[1:] for buffer in buffers]
+    x = pickle.loads(header, buffers=odd).fields["x"]
+    assert (x.data if sparse.issparse(x) else x).flags.aligned
+    assert (sparse.csr_array(x).toarray() == X).all()
 
 
 def test_mistakes_get_clear_errors(client):

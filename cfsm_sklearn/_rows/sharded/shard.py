@@ -25,6 +25,19 @@ class Part:
     def __sizeof__(self) -> int:
         return self.n_bytes
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Arrays arrive as views of a message, at any offset. BLAS cannot use one that is unaligned.
+        self.fields, self.n_bytes = _aligned(state["fields"]), state["n_bytes"]
+        for values in filter(sparse.issparse, self.fields.values()):
+            vars(values).update(_aligned(vars(values)))
+
+
+def _aligned(values: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: np.require(value, requirements="A") if isinstance(value, np.ndarray) else value
+        for name, value in values.items()
+    }
+
 
 class Form(NamedTuple):
     """The widest form of the features. A shard keeps its own, and is widened when it is read."""

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 
 import pytest
 from numpy.testing import assert_allclose
@@ -9,7 +10,7 @@ from numpy.testing import assert_allclose
 from cfsm_sklearn._estimators.stored import FORMAT
 from cfsm_sklearn.distributed import load_sharded
 from tests.helpers import true_gap
-from tests.saved.make import HERE, SAVED, models, predictions, rows
+from tests.saved.make import HERE, SAVED, models, predictions, rows, trained
 
 # The pipeline's encoder is scikit-learn's own.
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
@@ -32,7 +33,7 @@ def test_it_loads_predicts_as_it_did_and_goes_on_training(number, name, request)
         assert model.history_[-1]["round"] == 102
         assert model.adapt(X, y).classes_.tolist() == ["high", "low", "mid"]
         return
-    model.partial_unfit(X[:1], y[:1]).partial_unfit(sample_ids=[1])
+    model.partial_unfit(X[:1], y[:1], sample_ids=[0]).partial_unfit(sample_ids=[1])
     assert model.sample_ids_.tolist() == [*range(2, SAVED), *[None] * (60 - SAVED)]
     assert [call["call"] for call in model.history_] == [1, 2, 3, 4, 5]
     X, y = X[2:], y[2:]
@@ -42,3 +43,8 @@ def test_it_loads_predicts_as_it_did_and_goes_on_training(number, name, request)
         balanced = name == "linear-classifier"
         weight = [1 / (y == label).sum() if balanced else 1 for label in y]
         assert true_gap(model, X, y, weight) <= 1e-4
+
+
+@pytest.mark.parametrize("name", models())
+def test_what_is_saved_today_names_no_private_module(name):
+    assert not re.search(rb"cfsm_sklearn[\w.]*\._", pickle.dumps(trained(name, models()[name])))

@@ -11,6 +11,7 @@ from __future__ import annotations
 import asyncio
 import copy
 import functools
+import itertools
 import uuid
 import weakref
 from collections import Counter
@@ -18,15 +19,18 @@ from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 from distributed.comm import get_address_host
 
-from cfsm_sklearn._rows.base import Result
+from cfsm_sklearn._rows.base import Result, grouped
 from cfsm_sklearn._rows.sharded.shard import Part, rewritten, summary, taken
 from cfsm_sklearn._rows.sharded.workers import RELOAD, UNDONE, Workers
 from cfsm_sklearn._typing import Array
 
 #: Results that one task merges.
 FAN_IN = 16
+#: A look at a summary costs far less than a task does.
+SUMMARIES_A_TASK = 16
 
 
 class Replica(NamedTuple):
@@ -100,12 +104,23 @@ class Cluster:
     ) -> list[Result]:
         """``work(part, argument)`` for each job, on the shard's "rows" or its "summary"."""
 
+        def several(numbers: list[int], parts: list[Part], arguments: list[Any]) -> Any:
+            return list(zip(numbers, map(work, parts, arguments), strict=True))
+
         async def attempt() -> list[Result]:
-            replicas = _balanced(shard for shard, _ in jobs)
-            inputs = [
-                (r.worker, getattr(r, of), job[1]) for r, job in zip(replicas, jobs, strict=True)
-            ]
-            return await self.client.gather(await self._workers.map(work, inputs))
+            replicas, inputs = _balanced(shard for shard, _ in jobs), []
+            step = SUMMARIES_A_TASK if of == "summary" else 1
+            for _, numbers in grouped(
+                np.unique([r.worker for r in replicas], return_inverse=True)[1]
+            ):
+                for some in (numbers[i : i + step].tolist() for i in range(0, len(numbers), step)):
+                    parts, arguments = (
+                        [getattr(replicas[n], of) for n in some],
+                        [jobs[n][1] for n in some],
+                    )
+                    inputs.append((replicas[some[0]].worker, some, parts, arguments))
+            found = await self.client.gather(await self._workers.map(several, inputs))
+            return list(map(dict(itertools.chain(*found)).__getitem__, range(len(jobs))))
 
         return self._retry([shard for shard, _ in jobs], attempt)
 

@@ -14,15 +14,14 @@ import functools
 import itertools
 import uuid
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
 from distributed.comm import get_address_host
 
-from cfsm_sklearn._rows.base import Result, grouped
+from cfsm_sklearn._rows.base import Result
 from cfsm_sklearn._rows.sharded.shard import Part, rewritten, summary, taken
 from cfsm_sklearn._rows.sharded.workers import RELOAD, UNDONE, Workers
 from cfsm_sklearn._typing import Array
@@ -104,23 +103,22 @@ class Cluster:
     ) -> list[Result]:
         """``work(part, argument)`` for each job, on the shard's "rows" or its "summary"."""
 
-        def several(numbers: list[int], parts: list[Part], arguments: list[Any]) -> Any:
-            return list(zip(numbers, map(work, parts, arguments), strict=True))
+        def several(some: list[tuple[int, Part, Any]]) -> list[tuple[int, Result]]:
+            return [(number, work(part, argument)) for number, part, argument in some]
 
         async def attempt() -> list[Result]:
-            replicas, inputs = _balanced(shard for shard, _ in jobs), []
+            by_worker = defaultdict(list)
+            for number, replica in enumerate(_balanced(shard for shard, _ in jobs)):
+                by_worker[replica.worker].append((number, getattr(replica, of), jobs[number][1]))
             step = SUMMARIES_A_TASK if of == "summary" else 1
-            for _, numbers in grouped(
-                np.unique([r.worker for r in replicas], return_inverse=True)[1]
-            ):
-                for some in (numbers[i : i + step].tolist() for i in range(0, len(numbers), step)):
-                    parts, arguments = (
-                        [getattr(replicas[n], of) for n in some],
-                        [jobs[n][1] for n in some],
-                    )
-                    inputs.append((replicas[some[0]].worker, some, parts, arguments))
+            inputs = [
+                (worker, own[i : i + step])
+                for worker, own in by_worker.items()
+                for i in range(0, len(own), step)
+            ]
             found = await self.client.gather(await self._workers.map(several, inputs))
-            return list(map(dict(itertools.chain(*found)).__getitem__, range(len(jobs))))
+            by_number = dict(itertools.chain(*found))
+            return [by_number[number] for number in range(len(jobs))]
 
         return self._retry([shard for shard, _ in jobs], attempt)
 

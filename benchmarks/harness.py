@@ -129,7 +129,7 @@ class Bench:
         )
         for solver in solvers if self.data.classify else ["auto"]:
             limit = 1.5 * min((run.seconds for run in runs if not run.stopped), default=math.inf)
-            for setting in (1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 1e-6, 1e-7, 1e-8, 1e-10):
+            for setting in (1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6, 1e-7, 1e-8):
                 run = measure(Refit(self.data, solver, setting), first, limit, tol)
                 if run.stopped != "inexact":
                     break
@@ -213,10 +213,11 @@ def speed_table(runs: list[Run]) -> str:
             return [*name, f"over {run.seconds:.1f}", f"over {ratio}", "", "", why]
         calls = f"{1e3 * np.median(run.times):,.2f} / {1e3 * max(run.times):,.0f}"
         count = "" if math.isnan(run.n_gradients) else f"{run.n_gradients:,}"
-        return [*name, f"{run.seconds:.3g}", ratio, calls, count, f"{run.worst_gap:.1e}"]
+        gaps = f"{run.worst_gap:.1e} / {run.gaps[max(run.gaps)]:.1e}"
+        return [*name, f"{run.seconds:.3g}", ratio, calls, count, gaps]
 
     header = ["Method", "Threads", "Seconds", "Ratio", "Median / slowest call, ms", "Gradients"]
-    return table([*header, "Worst gap"], map(line, runs))
+    return table([*header, "Worst / last gap"], map(line, runs))
 
 
 def plot(runs: list[Run], tol: float, title: str, path: Path) -> None:
@@ -224,9 +225,14 @@ def plot(runs: list[Run], tol: float, title: str, path: Path) -> None:
     for run in (run for run in runs if not run.stopped):
         marker = "*" if run is runs[0] else "s" if run.name.startswith("refit") else "o"
         size = 16 if run is runs[0] else 7
-        axes.loglog(run.seconds, max(run.worst_gap, 1e-10), marker, ms=size, label=run.name)
+        gaps = [max(gap, 1e-10) for gap in (run.worst_gap, run.gaps[max(run.gaps)])]
+        axes.loglog(
+            [run.seconds] * 2, gaps, f"{marker}-", ms=size, markevery=[0], lw=1, label=run.name
+        )
     axes.axhline(tol, color="grey", linestyle=":", label="tol")
-    axes.set(xlabel="seconds for the whole stream", ylabel="worst gap to the optimum", title=title)
+    axes.set(
+        xlabel="seconds for the whole stream", ylabel="gap: worst, and down to last", title=title
+    )
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter("{x:g}")
     axes.xaxis.set_minor_formatter("")

@@ -274,3 +274,12 @@ def test_a_first_batch_waits_for_features_but_not_with_a_bad_value():
     with pytest.warns(UserWarning, match="no features"):
         model.partial_fit([["a"]], [0])
     assert model.partial_fit([["b"]], [1]).predict([["a"], ["b"]]).tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame])
+def test_a_text_column_with_only_gaps_can_be_predicted_from(frame):
+    gap = np.nan if frame is pd.DataFrame else None
+    X = frame({"town": pd.Series(["Ely", gap, "Rye"]) if gap else ["Ely", gap, "Rye"]})
+    model = make_incremental_pipeline(OneHotEncoder(), CSVRGClassifier()).fit(X, [0, 1, 0])
+    for one in (model, model.without_data()):
+        assert one.predict(frame({"town": [gap]})).tolist() == [1]

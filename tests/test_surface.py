@@ -36,6 +36,7 @@ NAMES = {
     "distributed.DaskStorage": "client=None, *, replicas=2",
     "distributed.load_sharded": "path, client=None",
     "distributed.save_sharded": "estimator, path",
+    "forgetting.RemovalAudit": "lines, score, tolerance",
     "forgetting.audit_removal": "estimator, X_removed, y_removed, X_test, y_test, *, before=None",
     "forgetting.certified_release": "estimator, epsilon, delta, random_state=None",
     "modules.BertClassifier": (
@@ -73,6 +74,7 @@ MEMBERS = {
         *CLASSIFIES,
     },
     "OnlineMetaRegressor": {"fit(X, y, tasks=None)", "partial_fit(X, y, *, query=None)", *ADAPTS},
+    "forgetting.RemovalAudit": {"to_frame()", "plot()"},
     "modules.FrozenEncoder": {
         "fit(X=None, y=None)",
         "transform(X)",

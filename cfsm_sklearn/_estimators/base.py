@@ -283,6 +283,11 @@ class CSVRGEstimator(Estimator[Fitted]):
         held = rows.take(np.flatnonzero(rows.values("weight")))
         return state.model.as_given(held.x), state.targets.decode(held.y)
 
+    def _count_held(self, X: Any, y: Any) -> int:
+        state = self._fitted()
+        self._training().rows.settle()
+        return len(find(state, self._requests(state, X, y, None), "ignore", None).slots)
+
     def _retrained(self, **params: Any) -> Self:
         """A clone with these parameters, fitted on the rows held."""
         self._check_params()

@@ -29,7 +29,7 @@ from cfsm_sklearn._estimators.state import (
 from cfsm_sklearn._estimators.targets import Labels
 from cfsm_sklearn._objectives.tally import Tally
 from cfsm_sklearn._rows import MEMORY, Batch, Change, MemoryRows, Rows, Storage
-from cfsm_sklearn._rows.base import Fields, fields_of
+from cfsm_sklearn._rows.base import Fields
 from cfsm_sklearn._solvers.base import Settings, Stage
 from cfsm_sklearn._typing import Table
 
@@ -154,12 +154,19 @@ def restart(
     """Train as ``fit`` does on the rows held, and go on with the history."""
     check_length(held.y, x.shape[0], "y")
     state = Fitted(model, held.targets, before)
-    return _run_stage(estimator, state, MemoryRows.of(x, *held[:4]), None, held.id_kind, call)
+    return _run_stage(
+        estimator,
+        state,
+        MemoryRows.copying([held.beside(x)], len(held.y)),
+        None,
+        held.id_kind,
+        call,
+    )
 
 
 def adopt(model: Model, x: Table, held: Contents, seed: int, n_evals: int) -> Fitted:
     """The state of an estimator whose ``model`` was trained on these rows by other means."""
-    rows = MemoryRows.of(x, *held[:4])
+    rows = MemoryRows.copying([held.beside(x)], len(held.y))
     history = _logged(None, Call("adapt", rows.size), rows.size, Report(n_evals))
     tally = Tally.of(rows, held.targets.n_codes)
     training = Training(rows, tally, False, None, held.id_kind, seed, 1, n_evals, history)
@@ -177,10 +184,10 @@ def _grown(estimator: Any, before: Rows | None, x: Table, new: Contents) -> tupl
     new = new.last(estimator.max_samples)
     x = x if len(new.y) == n_rows else x[n_rows - len(new.y) :]
     if before is None:
-        fields = fields_of(x, *new[:4])
+        fields = new.beside(x)
         added = Batch(x, new.y, new.weight, fields["serial"])
         return storage_of(estimator)._hold([fields], added.size), Change(added)
-    rows, added = before.add(x, *new[:4])
+    rows, added = before.add(x, new.y, new.weight, new.ids, new.raw)
     excess = rows.size - (estimator.max_samples or rows.size)
     if excess <= 0:
         return rows, Change(added)

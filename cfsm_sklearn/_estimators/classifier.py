@@ -90,11 +90,11 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
     coef_ : ndarray of shape (n_classes, n_features), or (1, n_features) for two classes
     intercept_ : ndarray of shape (n_classes,), or (1,) for two classes
     n_features_in_ : int
-    feature_names_in_ : ndarray of shape (n_features_in_,)
+    feature_names_in_ : ndarray of shape (n_features,)
         Only if ``X`` had string column names.
     n_samples_ : int
         How many rows are held.
-    sample_ids_ : ndarray of shape (n_samples_,)
+    sample_ids_ : ndarray of shape (n_samples,)
         Their ids, oldest first. None for a row that was added without one.
     n_grad_evals_ : int
         One-row gradients since ``fit``. A Hessian product with one row counts as one.
@@ -102,7 +102,9 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
         With ``module_``, as of the last call. For the linear model, they are built when asked for.
     module_ : torch.nn.Module
     history_ : list of dict
-        The last 1,000 calls, in a form that ``pandas.DataFrame`` accepts.
+        The last 1,000 calls, in a form that ``pandas.DataFrame`` accepts. Each has ``call`` (its
+        number), ``method``, ``n_added``, ``n_removed``, ``n_missing``, ``n_samples`` (held after
+        it), ``n_grad_evals``, and ``anchor_moved`` (whether the solver made a new anchor).
 
     Examples
     --------

@@ -11,7 +11,8 @@ from cfsm_sklearn._estimators.inputs import check_ids, check_length, check_weigh
 from cfsm_sklearn._estimators.state import Fitted
 from cfsm_sklearn._estimators.targets import Targets
 from cfsm_sklearn._rows import MemoryRows
-from cfsm_sklearn._typing import Array
+from cfsm_sklearn._rows.base import Fields, fields_of
+from cfsm_sklearn._typing import Array, Table
 
 
 class Contents(NamedTuple):
@@ -54,6 +55,10 @@ class Contents(NamedTuple):
     def of(cls, rows: MemoryRows, targets: Targets, id_kind: str | None) -> Contents:
         ids, raw = (rows.values(name) if name in rows.columns else None for name in ("id", "raw"))
         return cls(rows.values("y"), rows.values("weight"), ids, raw, targets, id_kind)
+
+    def beside(self, x: Table) -> Fields:
+        """What a new store holds of these rows."""
+        return fields_of(x, self.y, self.weight, self.ids, self.raw)
 
     def last(self, count: int | None) -> Contents:
         if count is None or count >= len(self.y):

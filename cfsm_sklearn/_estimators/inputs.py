@@ -67,13 +67,12 @@ def _validate(X: Any, known: Features | None, owner: str, dtype: Any) -> tuple[T
         witness.n_features_in_ = known.width
         if known.names is not None:
             witness.feature_names_in_ = known.names
-    X = validate_data(
-        witness,
-        X,
-        reset=known is None,
-        accept_sparse="csr",
-        dtype=dtype,
-    )
+    try:
+        X = validate_data(witness, X, reset=known is None, accept_sparse="csr", dtype=dtype)
+    except ValueError as error:
+        if "convert string" in str(error):
+            error.add_note("For strings, put an encoder in front with make_incremental_pipeline.")
+        raise
     return X, known or Features(X.shape[1], getattr(witness, "feature_names_in_", None))
 
 

@@ -83,15 +83,15 @@ class Estimator(BaseEstimator, Generic[State]):
         attributes |= {"_format": stored.FORMAT, "_state": plain}
         if self._is_tuned_linear:
             return attributes
-        from cfsm_sklearn._estimators.network.stored import on_cpu
+        from cfsm_sklearn._estimators.network.stored import without_gpu_tensors
 
-        return on_cpu(attributes)
+        return without_gpu_tensors(attributes)
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         attributes = dict(attributes)
         stored.check_format(attributes.pop("_format"))
         plain = attributes.pop("_state")
-        super().__setstate__(attributes)
+        super().__setstate__(default_params(type(self)) | attributes)
         if plain is not None:
             self._state = self._from_plain(plain)
 
@@ -123,9 +123,14 @@ class Estimator(BaseEstimator, Generic[State]):
         return state
 
 
+def default_params(kind: Any) -> dict[str, Any]:
+    """What a saved estimator gets for a parameter that is newer than its file."""
+    parameters = inspect.signature(kind.__init__).parameters.values()
+    return {one.name: one.default for one in parameters if one.default is not one.empty}
+
+
 @cache
 def _defaults(kind: Any) -> tuple[Callable[[Any], Any], list[Any]]:
     """What reads the parameters, and their defaults. Checking those would slow a small call."""
-    parameters = inspect.signature(kind.__init__).parameters
-    defaults = [getattr(parameters.get(name), "default", kind) for name in kind._rules]
-    return operator.attrgetter(*kind._rules), defaults
+    defaults = default_params(kind)
+    return operator.attrgetter(*kind._rules), [defaults.get(name, kind) for name in kind._rules]

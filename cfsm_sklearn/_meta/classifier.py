@@ -60,7 +60,7 @@ class OnlineMetaClassifier(ClassifierMixin, OnlineMetaEstimator):
     local_regret_ : float
         The sum, over all rounds, of the squared norm of the window's mean gradient.
     n_features_in_ : int
-    feature_names_in_ : ndarray of shape (n_features_in_,)
+    feature_names_in_ : ndarray of shape (n_features,)
         Only if ``X`` had string column names.
 
     Examples

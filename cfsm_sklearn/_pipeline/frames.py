@@ -13,12 +13,29 @@ def columns_of(X: Any) -> list[Any]:
     return [X.iloc[:, j] for j in range(X.shape[1])] if hasattr(X, "iloc") else X.get_columns()
 
 
+def is_blank(column: Any) -> bool:
+    return bool(column.count() == 0)
+
+
+def retyped(X: Any, place: int, described: Plain) -> Any:
+    """With a blank column in this type, if that is one for text."""
+    old = columns_of(X)[place]
+    if described.get("dtype") == "bool" or _is_numeric(series(old.name, [], described)):
+        return X
+    new = series(old.name, old.to_list(), described)
+    if not hasattr(X, "iloc"):
+        return X.with_columns(new)
+    X = X.copy()
+    X.isetitem(place, new.set_axis(X.index))
+    return X
+
+
 def type_of(column: Any) -> Plain:
     """``blank`` says that the column had only gaps, so that its type was a guess."""
     if not hasattr(column, "iloc"):
         schema = column.clear().to_frame("values").write_ipc(None).getvalue()
-        return {"schema": schema, "blank": column.null_count() == len(column)}
-    described = {"dtype": str(column.dtype), "blank": bool(column.isna().all())}
+        return {"schema": schema, "blank": is_blank(column)}
+    described = {"dtype": str(column.dtype), "blank": is_blank(column)}
     if described["dtype"] == "category":
         described["categories"] = frozen(column.cat.categories.tolist())
         described["ordered"] = bool(column.cat.ordered)

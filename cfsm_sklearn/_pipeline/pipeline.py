@@ -9,14 +9,12 @@ from typing import Any, Literal, Self
 
 import numpy as np
 from sklearn import get_config
-from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.utils import get_tags
 from sklearn.utils.metadata_routing import MethodMapping, process_routing
-from sklearn.utils.metaestimators import available_if
 
-from cfsm_sklearn._estimators import calls, stored
+from cfsm_sklearn._estimators import calls
 from cfsm_sklearn._estimators.base import CSVRGEstimator
 from cfsm_sklearn._estimators.contents import Contents
 from cfsm_sklearn._estimators.feedback import warn
@@ -24,6 +22,7 @@ from cfsm_sklearn._estimators.inputs import has_no_rows
 from cfsm_sklearn._estimators.params import NONE, POSITIVE, check_params, one_of
 from cfsm_sklearn._estimators.removal import Request, asks_for_nothing, find
 from cfsm_sklearn._pipeline import raw
+from cfsm_sklearn._pipeline.serving import Held, ServingPipeline, is_step
 from cfsm_sklearn._typing import Array, Plain
 
 #: Transformers that cannot be fitted on this many rows are not waiting for more.
@@ -34,21 +33,7 @@ _LAST = "last step"
 _RULES = {"refit_fraction": one_of("auto") | NONE | POSITIVE}
 
 
-def _from_one_state(name: str) -> Any:
-    """A prediction method that reads ``steps`` once, so that a refit cannot come in between."""
-
-    def method(self: IncrementalPipeline, X: Any, **params: Any) -> Any:
-        return getattr(self._snapshot(), name)(X, **params)
-
-    method.__name__, method.__doc__ = name, f"Transform ``X``, and call the last step's ``{name}``."
-    return available_if(lambda self: hasattr(self.steps[-1][1], name))(method)
-
-
-def _of_the_rows(name: str) -> property:
-    return property(lambda self: getattr(self._holder, name), doc=f"The last step's ``{name}``.")
-
-
-class IncrementalPipeline(Pipeline):
+class IncrementalPipeline(ServingPipeline):
     """A ``Pipeline`` that adds and removes raw rows.
 
     The transformers stay fixed between refits, so the last step's promise holds in their feature
@@ -84,15 +69,6 @@ class IncrementalPipeline(Pipeline):
     >>> sorted(model[0].vocabulary_), model.predict(["so good"]).tolist()
     (['bad', 'film', 'good'], [1])
     """
-
-    #: Plain data, replaced whole:
-    #: ``form``: that of the raw rows.
-    #: ``n_fitted``: how many there were at the last fit, or 0 if the steps are not fitted to them.
-    #: ``holder``: the estimator that has the rows, if it may not be the last step.
-    #: ``serving``: the fitted steps, if ``set_params`` has since replaced them.
-    #: ``why``: what keeps the transformers from being fitted.
-    _held: Plain | None = None
-    steps: list[tuple[str, Any]]
 
     def __init__(
         self,
@@ -213,39 +189,12 @@ class IncrementalPipeline(Pipeline):
         The transformers are copied whole, with any vocabulary, categories or rows that they keep.
         Call :meth:`refit` first if rows have been removed since the last one.
         """
-        *front, (name, last) = self._snapshot().steps
+        *front, (name, last) = self._snapshot()[0].steps
         stripped = copy.copy(self)
         stripped.steps = [*copy.deepcopy(front), (name, last.without_data())]
-        stripped._held = {"form": {}, "n_fitted": 1, "holder": None, "serving": None, "why": None}
+        form = raw.without_categories(self._held["form"]) if self._held else {}
+        stripped._held = Held(form=form, n_fitted=1, holder=None, serving=None, why=None)
         return stripped
-
-    predict = _from_one_state("predict")
-    predict_proba = _from_one_state("predict_proba")
-    predict_log_proba = _from_one_state("predict_log_proba")
-    decision_function = _from_one_state("decision_function")
-    n_samples_ = _of_the_rows("n_samples_")
-    sample_ids_ = _of_the_rows("sample_ids_")
-    history_ = _of_the_rows("history_")
-
-    def score(self, X: Any, y: Any = None, sample_weight: Any = None, **params: Any) -> float:
-        """Transform ``X``, and call the last step's ``score``."""
-        return self._snapshot().score(X, y, sample_weight=sample_weight, **params)
-
-    def set_params(self, **params: Any) -> Self:
-        """A change to any step but the last's parameters brings a refit at the next call."""
-        held, (last_name, last) = self._held, self.steps[-1]
-        names = {"steps", *(name for name, _ in self.steps)}
-        changed = (key for key in params if key.split("__")[0] in names)
-        if not held or all(key.startswith(f"{last_name}__") for key in changed):
-            return super().set_params(**params)
-        # The fitted steps go on predicting until then, and stay whole if a parameter is refused.
-        trial = copy.copy(self)
-        trial.steps = [*self._clones()[:-1], (last_name, last)]
-        Pipeline.set_params(trial, **params)
-        serving = held["serving"] or self.steps
-        trial._held = {**held, "n_fitted": 0, "holder": self._holder, "serving": serving}
-        self.__dict__.update(trial.__dict__)
-        return self
 
     def get_metadata_routing(self) -> Any:
         mapping = MethodMapping().add(caller="partial_fit", callee="partial_fit")
@@ -253,28 +202,11 @@ class IncrementalPipeline(Pipeline):
             super().get_metadata_routing().add(method_mapping=mapping, **{_LAST: self.steps[-1][1]})
         )
 
-    def __getitem__(self, index: Any) -> Any:
-        # Part of a pipeline cannot take its raw rows, so a slice is an ordinary one.
-        return Pipeline(self.steps, memory=self.memory, verbose=self.verbose)[index]
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_format": stored.FORMAT}
-
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
-        attributes = dict(attributes)
-        stored.check_format(attributes.pop("_format"))
-        super().__setstate__(attributes)
-
-    @property
-    def _holder(self) -> CSVRGEstimator:
-        holder: Any = self._held and self._held["holder"]
-        return self.steps[-1][1] if holder is None else holder
-
     @property
     def _fraction(self) -> float | None:
         if not isinstance(self.refit_fraction, str):
             return self.refit_fraction
-        learns = any(get_tags(step).requires_fit for _, step in self.steps[:-1] if _is_step(step))
+        learns = any(get_tags(step).requires_fit for _, step in self.steps[:-1] if is_step(step))
         return 1 if self.steps[-1][1].module is None and learns else None
 
     def _rows_held(self) -> tuple[Any, Array]:
@@ -284,6 +216,12 @@ class IncrementalPipeline(Pipeline):
         assert rows.raw is not None
         weighs = rows.weight > 0
         return raw.decode(rows.raw[weighs], self._held["form"]), rows.targets.decode(rows.y[weighs])
+
+    def _count_held(self, X: Any, y: Any) -> int:
+        assert self._held is not None
+        self._holder._training().rows.settle()
+        request = Request(raw.encode(X, self._held["form"])[0], y, None)
+        return len(find(self._holder._fitted(), [request], "ignore", None, "raw").slots)
 
     def _retrained(self, **params: Any) -> Self:
         """A copy that is refitted on the rows held, with these parameters for its last step."""
@@ -337,13 +275,6 @@ class IncrementalPipeline(Pipeline):
             raise ValueError("A step was changed, which takes a refit. Call refit() to allow one.")
         return self._holder._settled(same_kind=bool(held["n_fitted"]))
 
-    def _snapshot(self) -> Pipeline:
-        attributes = dict(self.__dict__)
-        held = attributes.get("_held")
-        if held and held["why"]:
-            raise NotFittedError(f"The transformers cannot be fitted yet: {held['why']}")
-        return Pipeline((held and held["serving"]) or attributes["steps"])
-
     def _for_last(self, method: str, params: dict[str, Any]) -> dict[str, Any]:
         name = self.steps[-1][0]
         params = {key.removeprefix(f"{name}__"): value for key, value in params.items()}
@@ -358,9 +289,6 @@ class IncrementalPipeline(Pipeline):
                 "Anything else could not be given again at a refit."
             )
         return params
-
-    def _clones(self) -> list[tuple[str, Any]]:
-        return [(name, clone(step) if _is_step(step) else step) for name, step in self.steps]
 
     def _front(self, steps: list[tuple[str, Any]]) -> Pipeline:
         return Pipeline(
@@ -388,7 +316,7 @@ class IncrementalPipeline(Pipeline):
         steps, rows = self._clones(), rows.relearnt()
         front, last = self._front(steps), steps[-1][1]
         X, y = raw.decode(rows.raw, form), rows.targets.decode(rows.y)
-        held = {"form": form, "n_fitted": len(y), "holder": None, "serving": None, "why": None}
+        held = Held(form=form, n_fitted=len(y), holder=None, serving=None, why=None)
         routed = get_config()["enable_metadata_routing"] and (rows.weight != 1).any()
         wanted = routed and front.get_metadata_routing().consumes(
             "fit_transform", ["sample_weight"]
@@ -441,10 +369,6 @@ def _first_that_works(first: Callable[[], Any], second: Callable[[], Any]) -> An
             return second()
         except ValueError:
             raise error from None
-
-
-def _is_step(step: Any) -> bool:
-    return step is not None and not isinstance(step, str)
 
 
 def make_incremental_pipeline(*steps: Any, **params: Any) -> IncrementalPipeline:

@@ -57,6 +57,24 @@ def decode(rows: Any, form: Plain) -> Any:
     return frames.frame([frames.series(*one) for one in described])
 
 
+def as_held(X: Any, form: Plain) -> Any:
+    """A frame's column that has only gaps gets the held type, since its own is a guess."""
+    if "types" not in form or not hasattr(X, "columns") or list(X.columns) != form["columns"]:
+        return X
+    for place, (column, held) in enumerate(zip(frames.columns_of(X), form["types"], strict=True)):
+        if frames.is_blank(column) and hasattr(X, "iloc") == (form["kind"] == "pandas"):
+            X = frames.retyped(X, place, held)
+    return X
+
+
+def without_categories(form: Plain) -> Plain:
+    """Those that a pandas column declared may have come from its rows."""
+    if "types" not in form:
+        return {}
+    plain = {"dtype": "object", "blank": False}
+    return {**form, "types": [plain if "categories" in one else one for one in form["types"]]}
+
+
 def _form(X: Any) -> Plain:
     if hasattr(X, "columns"):
         kind = "pandas" if hasattr(X, "iloc") else "polars"
@@ -88,6 +106,10 @@ def _is_ragged(rows: Any) -> bool:
 def _merged(known: Plain, form: Plain) -> Plain:
     for key in ("kind", "columns", "shape"):
         if form.get(key) != known.get(key):
+            if key == "columns" and set(form[key]) == set(known[key]):
+                raise ValueError(
+                    f"X must have its columns in the order of those held: {known[key]}."
+                )
             raise ValueError(
                 f"X must have the form of the rows held, whose {key} is {known.get(key)!r}. "
                 f"Got {form.get(key)!r}."

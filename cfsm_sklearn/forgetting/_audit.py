@@ -10,6 +10,7 @@ from sklearn.base import is_classifier
 from sklearn.metrics import roc_auc_score
 
 from cfsm_sklearn._estimators.base import CSVRGEstimator
+from cfsm_sklearn._estimators.feedback import warn
 from cfsm_sklearn._estimators.inputs import check_length, has_no_rows
 from cfsm_sklearn._estimators.targets import Labels, Targets
 from cfsm_sklearn._pipeline.pipeline import IncrementalPipeline
@@ -20,7 +21,7 @@ from cfsm_sklearn.forgetting._report import REFERENCE, SECOND_SEED, Line, Remova
 MIN_TOLERANCE = 1.0
 
 
-class Outcome(NamedTuple):
+class RowResults(NamedTuple):
     """One model on some rows. Each field has one entry a row."""
 
     predicted: Array
@@ -51,14 +52,7 @@ def audit_removal(
 
     Returns
     -------
-    audit
-        It prints as a table, and has ``to_frame()``, ``plot()`` and these attributes, in points:
-
-        - ``mean_gap``: the mean absolute difference from the retrained model, over the scores on
-          the removed, kept and test rows, and the membership AUC.
-        - ``noise``: the same for the second seed.
-        - ``tolerance``: the most that chance is taken to explain.
-        - ``passed``: whether ``mean_gap`` is within it.
+    RemovalAudit
 
     Examples
     --------
@@ -89,6 +83,9 @@ def audit_removal(
     # These come first, so that bad input is refused before the retraining.
     given = {"estimator": estimator} | ({} if before is None else {"before": before})
     outcomes = {name: _outcomes(model, sets) for name, model in given.items()}
+    n_held = estimator._count_held(X_removed, y_removed)
+    if 2 * n_held > len(sets["removed"][1]):  # a few may have twins among the kept rows
+        warn(f"{n_held} of the removed rows are still held, so the audit says nothing about them.")
     outcomes[REFERENCE] = _outcomes(estimator._retrained(), sets)
     outcomes[SECOND_SEED] = _outcomes(estimator._retrained(random_state=seed + 1), sets)
 
@@ -115,7 +112,7 @@ def _checked(targets: Targets, y: Any, name: str) -> Array:
     return known.decode(encoded)
 
 
-def _outcomes(model: Any, sets: dict[str, tuple[Any, Array]]) -> list[Outcome]:
+def _outcomes(model: Any, sets: dict[str, tuple[Any, Array]]) -> list[RowResults]:
     outcomes, classify = [], is_classifier(model)
     for name, (X, y) in sets.items():
         with warnings.catch_warnings():
@@ -131,7 +128,7 @@ def _outcomes(model: Any, sets: dict[str, tuple[Any, Array]]) -> list[Outcome]:
             predicted = output.reshape(y.shape)
             loss = ((predicted - y) ** 2).reshape(len(y), -1).sum(axis=1)
         score = _row_scores(y, predicted, sets["kept"][1], classify)
-        outcomes.append(Outcome(predicted, score, loss))
+        outcomes.append(RowResults(predicted, score, loss))
     return outcomes
 
 
@@ -159,7 +156,7 @@ def _membership(removed: Array, test: Array, test_weight: Array) -> float:
     return float(roc_auc_score(member, -np.concatenate([removed, test]), sample_weight=weight))
 
 
-def _standard_error(first: list[Outcome], second: list[Outcome]) -> float:
+def _standard_error(first: list[RowResults], second: list[RowResults]) -> float:
     """Of the difference between two seeds' scores, as a mean over the four figures, in points.
 
     Two seeds can have equal scores by luck, and still differ row by row.

@@ -31,14 +31,37 @@ class Line(NamedTuple):
 
 
 class RemovalAudit:
-    """See :func:`audit_removal`."""
+    """What :func:`audit_removal` returns, and the only way to make one. It prints as a table.
+
+    Attributes
+    ----------
+    mean_gap : float
+        The mean absolute difference from the retrained model, in points, over the scores on the
+        removed, kept and test rows, and the membership AUC.
+    noise : float
+        The same for the second seed.
+    tolerance : float
+        The most that chance is taken to explain.
+    passed : bool
+        Whether ``mean_gap`` is within ``tolerance``, and that is 10 points at most.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from cfsm_sklearn import CSVRGClassifier
+    >>> from cfsm_sklearn.forgetting import audit_removal
+    >>> X, y = load_iris(return_X_y=True)
+    >>> model = CSVRGClassifier().fit(X[::2], y[::2]).partial_unfit(X[::10], y[::10])
+    >>> audit_removal(model, X[::10], y[::10], X[1::2], y[1::2]).to_frame().index.tolist()
+    ['estimator', 'retrained', 'retrained, second seed']
+    """
 
     def __init__(self, lines: dict[str, Line], score: str, tolerance: float) -> None:
-        self._lines, self._score = lines, score
+        self._lines, self._score = {name: tuple(line) for name, line in lines.items()}, score
         self.mean_gap = lines["estimator"].gap(lines[REFERENCE])
         self.noise = lines[SECOND_SEED].gap(lines[REFERENCE])
         self.tolerance = tolerance
-        self.passed = self.mean_gap <= tolerance
+        self.passed = self.mean_gap <= tolerance <= TOO_WIDE
 
     def to_frame(self) -> Any:
         """A pandas frame with one line a model."""
@@ -71,7 +94,7 @@ class RemovalAudit:
             for name, *rest in [header, *cells]
         ]
         verdict = "Passed: within" if self.passed else "Flagged: above"
-        if self.passed and self.tolerance > TOO_WIDE:
+        if not self.passed and self.mean_gap <= self.tolerance:
             verdict = "Inconclusive, since the retrained models differ so much: within"
         return "\n".join(
             [
@@ -83,5 +106,5 @@ class RemovalAudit:
         )
 
     def _table(self) -> dict[str, dict[str, float]]:
-        reference, lines = self._lines[REFERENCE], self._lines.items()
-        return {name: {**line._asdict(), "mean_gap": line.gap(reference)} for name, line in lines}
+        lines = {name: Line(*values) for name, values in self._lines.items()}
+        return {k: {**v._asdict(), "mean_gap": v.gap(lines[REFERENCE])} for k, v in lines.items()}

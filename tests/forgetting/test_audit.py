@@ -113,3 +113,10 @@ def test_bad_input_is_refused():
     ]:
         with pytest.raises(error, match=message):
             audit_removal(*arguments, before=before)
+
+
+def test_rows_that_were_never_removed_bring_a_warning():
+    X, y = make_data("binary")
+    for model in (make_model("binary"), make_incremental_pipeline(make_model("binary"))):
+        with pytest.warns(UserWarning, match="40 of the removed rows are still held"):
+            audit_removal(model.fit(X[:200], y[:200]), X[:40], y[:40], X[200:], y[200:])

@@ -1,3 +1,4 @@
+import joblib
 import pytest
 import torch
 from sklearn.model_selection import GridSearchCV
@@ -5,7 +6,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from torch import nn
 
 from cfsm_sklearn import CSVRGClassifier, CSVRGRegressor
-from cfsm_sklearn.modules import MLP
+from cfsm_sklearn.modules import MLP, Linear
 from tests.helpers import make_data, make_model
 
 REASON = "A weight of 2 and a repeated row give different batches, and so different steps."
@@ -74,3 +75,25 @@ def test_the_optimizers_options_can_change_mid_stream():
         .partial_fit(X, y)
         .net_.optimizer_.defaults["amsgrad"]
     )
+
+
+class Centred(nn.Linear):
+    def __init__(self, means):
+        super().__init__(5, 2)
+        self.means = torch.tensor(means[0], dtype=torch.float32)
+
+    def forward(self, x):
+        return super().forward(x - self.means)
+
+
+def test_an_array_among_the_modules_arguments_survives_joblib(tmp_path):
+    X, y = make_data("binary", 40)
+    model = CSVRGClassifier(Centred, module__means=[X.mean(axis=0)], max_epochs=1).fit(X, y)
+    joblib.dump(model, tmp_path / "model")
+    loaded = joblib.load(tmp_path / "model").partial_fit(X, y)
+    with pytest.raises(ValueError, match="has changed"):
+        loaded.set_params(module__means=[X[0]]).partial_fit(X, y)
+
+
+def test_the_linear_module_follows_fit_intercept():
+    assert CSVRGRegressor(Linear, fit_intercept=False).fit([[1], [2]], [5, 5]).intercept_ == 0

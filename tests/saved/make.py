@@ -16,7 +16,8 @@ from cfsm_sklearn import (
     make_incremental_pipeline,
 )
 from cfsm_sklearn._estimators.stored import FORMAT
-from cfsm_sklearn.modules import MLP, PreActResNet18
+from cfsm_sklearn.modules import MLP, Conv4, PreActResNet18
+from cfsm_sklearn.theory import pl_parameters
 
 HERE = Path(__file__).parent
 #: The models are trained on this many of the rows, and the tests add the others.
@@ -41,11 +42,14 @@ def rows(name):
 def models():
     paper = {"solver": "csvrg-pl", "optimizer__momentum": 0.5, "module__hidden": 4}
     linear = CSVRGClassifier(class_weight="balanced", random_state=0)
+    pretrained = CSVRGClassifier(PreActResNet18, module__width=1, max_epochs=1, random_state=0)
+    pretrained = pretrained.fit(*rows("image-network")).module_
     return {
         "linear-classifier": linear,
         "sparse-regressor": CSVRGRegressor(alpha=0.01, random_state=0),
         "network": CSVRGClassifier(MLP, random_state=0, **paper),
-        "image-network": CSVRGClassifier(PreActResNet18(width=1), max_epochs=1, random_state=0),
+        "image-network": CSVRGClassifier(pretrained, max_epochs=1, random_state=0),
+        "theory": CSVRGClassifier(alpha=1, max_epochs=1, random_state=0, **pl_parameters(*[1] * 5)),
         "pipeline": make_incremental_pipeline(OneHotEncoder(), CSVRGClassifier(random_state=0)),
         "meta-learner": OnlineMetaClassifier(module__hidden=4, window=2, random_state=0),
     }
@@ -73,6 +77,10 @@ def main():
     for name, model in models().items():
         (folder / f"{name}.pkl").write_bytes(pickle.dumps(trained(name, model), 5))
         expected[name] = predictions(name, model)
+    small = CSVRGClassifier(Conv4, module__width=2, max_epochs=1, random_state=0)
+    shipped = trained("image-network", small).without_data()
+    (folder / "shipped.pkl").write_bytes(pickle.dumps(shipped, 5))
+    expected["shipped"] = predictions("image-network", shipped)
     with Client(processes=False, dashboard_address=None):
         model = trained("sharded", CSVRGClassifier(storage=DaskStorage(), random_state=0))
         save_sharded(model, folder / "sharded")

@@ -39,10 +39,29 @@ def test_it_loads_predicts_as_it_did_and_goes_on_training(number, name, request)
     X, y = X[2:], y[2:]
     if name == "pipeline":
         model, X = model[-1], model[0].transform(X)
-    if "network" not in name:
+    if "network" not in name and name != "theory":
         balanced = name == "linear-classifier"
         weight = [1 / (y == label).sum() if balanced else 1 for label in y]
         assert true_gap(model, X, y, weight) <= 1e-4
+
+
+@pytest.mark.parametrize("number", range(1, FORMAT + 1))
+def test_a_shipped_model_predicts_as_it_did(number):
+    folder = HERE / f"format-{number}"
+    model = pickle.loads((folder / "shipped.pkl").read_bytes())
+    expected = json.loads((folder / "predictions.json").read_text())["shipped"]
+    assert_allclose(predictions("image-network", model), expected, atol=1e-5)
+
+
+def test_a_later_version_may_add_a_parameter_and_change_the_solvers_state(monkeypatch):
+    name = "sparse-regressor"
+    model, (X, y) = trained(name, models()[name]), rows(name)
+    del model.verbose
+    saved = pickle.dumps(model)
+    monkeypatch.setattr("cfsm_sklearn._solvers.curved.stored.LAYOUT", 0)
+    loaded = pickle.loads(saved)
+    assert loaded._state.model.state is None
+    assert true_gap(loaded.partial_fit(X[SAVED:], y[SAVED:]), X, y) <= 1e-4
 
 
 @pytest.mark.parametrize("name", models())

@@ -61,6 +61,26 @@ def test_a_group_that_leaves_row_by_row_takes_its_curvature_with_it(classify):
     assert not model.coef_.ravel()[22]
 
 
+@pytest.mark.parametrize("kind", ["binary", "regression"])
+def test_rows_that_keep_coming_and_going_leave_no_drift(kind):
+    X, y = make_data(kind, 5000)
+    X = np.column_stack([X, np.arange(5000) < 200])
+    model, rows = make_model(kind).fit(X, y), np.tile([0, 0, 0, 0, 0, 1.0], (20, 1))
+    labels = np.full(20, 1 if kind == "binary" else y.mean() + 1.5 * y.std())
+    for cycle in range(40):
+        model.partial_fit(rows, labels).partial_unfit(rows, labels)
+        assert cycle % 4 or true_gap(model, X, y) <= 1e-4
+
+
+def test_coasting_does_not_begin_far_from_where_the_hessian_was_computed():
+    X = np.random.default_rng(0).normal(size=(450, 10))
+    y = 1 * (X[:, 0] > 0)
+    model = make_model("binary", alpha=1e-6, tol=1e-7).fit(X[:300], y[:300])
+    for end in range(301, 400):
+        model.partial_fit(X[end - 1 : end], y[end - 1 : end])
+        assert true_gap(model, X[:end], y[:end]) <= 1e-7
+
+
 def test_rows_that_came_while_coasting_can_leave_and_a_copy_goes_on_exactly():
     X, y = make_data("binary", 5400)
     model = make_model("binary").fit(X[:5000], y[:5000])

@@ -6,6 +6,7 @@ import copy
 import inspect
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -43,10 +44,7 @@ class Recipe(NamedTuple):
         return cls(maker, arguments)
 
     def matches(self, other: Recipe) -> bool:
-        if self.maker is not other.maker or self.arguments.keys() != other.arguments.keys():
-            return False
-        pairs = ((value, other.arguments[key]) for key, value in self.arguments.items())
-        return all(ours is theirs or (ours == theirs) is True for ours, theirs in pairs)
+        return self.maker is other.maker and _is_same(self.arguments, other.arguments)
 
     def check_unchanged(self, module: Recipe) -> None:
         if not self.matches(module):
@@ -64,9 +62,23 @@ class Recipe(NamedTuple):
             pass
 
 
+def _is_same(ours: Any, theirs: Any) -> bool:
+    """Arrays go by value, since joblib loads two references to one as two arrays."""
+    if ours is theirs:
+        return True
+    if isinstance(ours, np.ndarray) and isinstance(theirs, np.ndarray):
+        return np.array_equal(ours, theirs, equal_nan=ours.dtype.kind == theirs.dtype.kind == "f")
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        return ours.keys() == theirs.keys() and all(_is_same(ours[k], theirs[k]) for k in ours)
+    if isinstance(ours, list | tuple) and isinstance(theirs, list | tuple):
+        return len(ours) == len(theirs) and all(map(_is_same, ours, theirs))
+    same = ours == theirs
+    return isinstance(same, bool | np.bool_) and bool(same)
+
+
 def module_recipe(estimator: Any) -> Recipe:
     recipe = Recipe.of(estimator, "module")
-    if recipe.maker is None:
+    if recipe.maker is None or (recipe.maker is Linear and not estimator.fit_intercept):
         return Recipe(Linear, {"bias": bool(estimator.fit_intercept), **recipe.arguments})
     return recipe
 

@@ -81,7 +81,7 @@ def from_plain(plain: Plain, classify: bool, device: Any) -> NetworkModel:
     )
 
 
-def on_cpu(attributes: Plain) -> Plain:
+def without_gpu_tensors(attributes: Plain) -> Plain:
     """An estimator's pickled state with no module or tensor left on a GPU."""
     moved: dict[int, Any] = {}  # what was one object stays one
 

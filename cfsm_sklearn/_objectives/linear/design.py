@@ -144,11 +144,12 @@ class Design:
                 yield scratch, slice(span.start + start, span.start + start + len(scratch))
 
     def median(self) -> Array:
-        """Each feature's median, or 0 for sparse rows."""
+        """Each feature's mean over its middle fifth, which is no one row's value. 0 if sparse."""
         blocks = [block for block, _ in self.parts]
         if not all(isinstance(block, np.ndarray) for block in blocks):
             return np.zeros(self.n_features)
-        return np.sort(np.concatenate(blocks), axis=0)[self.size // 2].astype(np.float64)
+        middle = slice(2 * self.size // 5, 3 * self.size // 5 + 1)
+        return np.sort(np.concatenate(blocks), axis=0)[middle].mean(axis=0, dtype=np.float64)
 
     def select(self, keep: Array) -> Design:
         """The rows where ``keep`` is true. Blocks that lose none are shared."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from cfsm_sklearn._objectives.linear.objective import Found, LinearObjective, Terms
 from cfsm_sklearn._solvers.curved.geometry import Geometry
-from cfsm_sklearn._solvers.curved.sampling import Lottery, inclusion, new_seed
+from cfsm_sklearn._solvers.curved.sampling import Lottery, inclusion, lottery_seed
 from cfsm_sklearn._typing import Array
 
 MIN_SAMPLE = 768
@@ -105,7 +105,10 @@ def place(
     if not exact and effort * MIN_SAMPLE > MAX_SAMPLE * size:
         return whole()
     # The rows cannot pin down more dimensions than there are, but the estimate of them can.
-    seed, limit = new_seed(rng), effort * max(MIN_SAMPLE, 4 * OVERSAMPLING[exact] * probes[0].size)
+    seed, limit = (
+        lottery_seed(rng),
+        effort * max(MIN_SAMPLE, 4 * OVERSAMPLING[exact] * probes[0].size),
+    )
     gradient, held, lottery = objective.sweep(survey).sums
     wanted = effort * max(MIN_SAMPLE, OVERSAMPLING[exact] * held)
     if not exact and wanted > MAX_SAMPLE * size:

@@ -18,6 +18,8 @@ from cfsm_sklearn._typing import Array
 
 #: How far one step may move a changed row's scores, and all the steps any row's.
 MAX_REACH, MAX_TOTAL_REACH = 0.6, 3.0
+#: How far a sampled row's scores may have moved from where the Hessian was computed.
+MAX_FROM_ANCHOR = 1.5
 #: By how much the changed rows may have altered the curvature in any direction. A Hessian that has
 #: lost some errs more than one that has only gained.
 MAX_STALE, MAX_GAINED = 0.3, 0.5
@@ -39,7 +41,8 @@ class Coast(NamedTuple):
     #: The sum of the gradients that the steps have followed, and the gap that they have closed.
     pushed: Array
     closed: float
-    #: What the changed rows have added to the Hessian, between each two of the anchor's probes.
+    #: The changed rows' Hessians, between each two of the anchor's probes. Removals add to it too:
+    #: a row that comes at one point and leaves at another does not cancel out of the steps.
     stale: Array
     has_lost: bool = False
 
@@ -52,10 +55,13 @@ class Coast(NamedTuple):
         geometry: Geometry,
         tol: float,
         miss: float,
+        from_anchor: float,
     ) -> Coast | None:
         """None without the exact Hessian, or with a giant, which the least step can upset."""
         hessian, readings = geometry.curvature, anchor.readings
         if not geometry.exact or not isinstance(hessian, Hessian) or (readings.share < 1).any():
+            return None
+        if from_anchor > MAX_FROM_ANCHOR:
             return None
         then = w, tol * objective.unit, objective.class_weight, hessian, miss
         leverage, stale = (
@@ -94,7 +100,7 @@ def coast(
         residual, local = loss.derivatives(scores[: len(w)], loss.targets(terms.y))
         signed, probed = sign * weight, scores[len(w) :].reshape(count, -1, len(weight))
         gradient += terms.design.pull(residual * signed) + signed.sum() * objective.ridge * w
-        bent = (loss.bend(local, probed) * signed).reshape(count, -1)
+        bent = (loss.bend(local, probed) * weight).reshape(count, -1)
         stale = stale + bent @ probed.reshape(count, -1).T
         if sign > 0 and not loss.quadratic:
             flat = scores[len(w) :]

@@ -20,7 +20,7 @@ from cfsm_sklearn._objectives.linear.design import Design
 from cfsm_sklearn._objectives.linear.objective import Found, LinearObjective, Terms
 from cfsm_sklearn._rows import MemoryRows
 from cfsm_sklearn._rows.base import evenly
-from cfsm_sklearn._solvers.curved.sampling import Lottery, new_seed
+from cfsm_sklearn._solvers.curved.sampling import Lottery, lottery_seed
 from cfsm_sklearn._typing import Array
 
 #: A row is a giant if its squared distance from the median is this many times a typical row's.
@@ -63,7 +63,7 @@ class Geometry:
         small = has_small_hessian(loss, len(ridge))
         rotate = n_features <= (MAX_HESSIAN if objective.rows.is_sparse else MAX_ROTATION)
 
-        seed = new_seed(rng)
+        seed = lottery_seed(rng)
 
         def read(terms: Terms) -> tuple[Array, Array]:
             """The rows' curvature, and their weights in the sums."""

@@ -37,6 +37,8 @@ class Descent(NamedTuple):
     noise: float
     decrease: float
     stretch: float
+    #: The most that a sampled row's scores have moved from the anchor's.
+    from_anchor: float
 
     @property
     def error(self) -> float:
@@ -84,12 +86,12 @@ def descend(
         hopeless = noise > max_noise and min(unsolved, decrease) <= noise
         if unsolved <= goal or hopeless or max_products <= 0:
             break
-    w, strayed = point.w, model.strayed(point)
-    if unsolved <= goal and model.has_own_hessian and strayed < 1:
+    w, (from_anchor, strayed) = point.w, model.strayed(point)
+    if unsolved <= goal and model.has_own_hessian and not strayed:
         w = w - solved  # one more step, which is already computed and too short to need a check
-    if strayed > 1 and model.is_sampled:
+    if strayed and model.is_sampled:
         unsolved = np.inf
-    return Descent(w, unsolved, noise, decrease, stretch)
+    return Descent(w, unsolved, noise, decrease, stretch, from_anchor)
 
 
 def swept_step(

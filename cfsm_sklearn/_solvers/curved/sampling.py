@@ -61,5 +61,5 @@ def inclusion(importance: Array, threshold: float) -> Array:
     return np.minimum(importance / threshold, 1) if threshold else 1.0 * (importance > 0)
 
 
-def new_seed(rng: np.random.Generator) -> int:
+def lottery_seed(rng: np.random.Generator) -> int:
     return int(rng.integers(2**62))

@@ -107,7 +107,7 @@ def _stage(
     if not goals.met(descent):
         return _moved(objective, w, geometry, stage)
     miss = step.coast.miss_after(descent.decrease) if step else LEFT
-    coasting = Coast.at(objective, w, anchor, geometry, tol, miss)
+    coasting = Coast.at(objective, w, anchor, geometry, tol, miss, descent.from_anchor)
     return Outcome(w, CurvedState(geometry, anchor, coasting, rows.next_serial, n_changed))
 
 
@@ -127,7 +127,8 @@ def _moved(
     w, warning = objective.without_unused(descent.w), _shortfall(objective, descent, stage)
     if stage.removes:
         geometry = replace(geometry, remembers_removed=True)
-    coasting = None if warning else Coast.at(objective, w, anchor, geometry, tol, LEFT)
+    coasting = Coast.at(objective, w, anchor, geometry, tol, LEFT, descent.from_anchor)
+    coasting = None if warning else coasting
     kept = None if anchor.gradient is None else anchor
     return Outcome(w, CurvedState(geometry, kept, coasting, rows.next_serial, 0), True, warning)
 

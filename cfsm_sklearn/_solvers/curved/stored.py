@@ -1,4 +1,8 @@
-"""The solver's state as plain data. Sampled rows are saved by serial number, not a second time."""
+"""The solver's state as plain data. Sampled rows are saved by serial number, not a second time.
+
+This is only a cache. Raise ``LAYOUT`` when a field changes its name or meaning: an older one is
+then dropped as it loads, and the next call builds a new one.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +20,8 @@ from cfsm_sklearn._solvers.curved.geometry import Geometry
 from cfsm_sklearn._solvers.curved.stage import CurvedState
 from cfsm_sklearn._typing import Plain
 
+LAYOUT = 1
+
 
 def to_plain(state: CurvedState) -> Plain:
     geometry, anchor, coast, unsummed, n_changed, columns = state
@@ -26,7 +32,7 @@ def to_plain(state: CurvedState) -> Plain:
         blocks = [[span.stop, sparse.issparse(block)] for block, span in design.parts]
         terms = {"serial": anchor.terms.serial, "blocks": blocks, "single": design.single}
         plain["anchor"] = {**vars(anchor), "terms": terms, "readings": anchor.readings._asdict()}
-    plain["counts"] = [unsummed, n_changed]
+    plain["layout"], plain["counts"] = LAYOUT, [unsummed, n_changed]
     if columns is not None:
         plain["columns"] = [columns.feature, len(columns.column)]
     if coast is not None:
@@ -36,7 +42,9 @@ def to_plain(state: CurvedState) -> Plain:
     return plain
 
 
-def from_plain(plain: Plain, rows: Rows) -> CurvedState:
+def from_plain(plain: Plain, rows: Rows) -> CurvedState | None:
+    if plain["layout"] != LAYOUT:
+        return None
     fields = plain["geometry"]
     geometry = Geometry(**{**fields, "curvature": _curvature_from(fields["curvature"])})
     columns = Columns.of(*plain["columns"]) if "columns" in plain else None

@@ -105,12 +105,12 @@ class Surrogate:
         """Whether ``curvature`` is this model's Hessian at the anchor, with no giant left out."""
         return self._hessian is not None and bool((self.anchor.readings.share == 1).all())
 
-    def strayed(self, point: Point) -> float:
-        """How far scores have moved. Past 1, a well-fitted, unsampled row may now be wrong."""
+    def strayed(self, point: Point) -> tuple[float, bool]:
+        """How far scores have moved, and whether a well-fitted, unsampled row may now be wrong."""
         readings = self.anchor.readings
         reach = self.loss.reach(point.scores - readings.scores) * (readings.share == 1)
         limit = MAX_REACH[self._hessian is not None] * np.where(readings.chance < 1, 1, 2)
-        return float((reach / limit).max(initial=0))
+        return float(reach.max(initial=0)), bool((reach > limit).any())
 
     def is_blocked(self, point: Point, delta: Array) -> bool:
         """Whether a step leaned on curvature that the step itself changes.

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks import continual, gaps, omniglot, removal, sines, speed, unlearning
+from benchmarks import cluster, continual, gaps, omniglot, removal, sines, speed, unlearning
 
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"```python\n(.*?)```", re.S)
@@ -26,10 +26,20 @@ def test_the_demo_stays_at_the_optimum(capsys):
 
 
 def test_the_benchmarks_give_a_table_and_a_plot(tmp_path, capsys):
+    pytest.importorskip("river", reason="it does not install beside the lowest versions")
     speed.main(["digits", "--out", str(tmp_path)])
     assert "| refit newton-cg" in capsys.readouterr().out
     assert (tmp_path / "speed-digits.png").stat().st_size > 1000
     assert gaps.main(["digits", "--sizes", "5000", "--tols", "1e-4"]) == 0
+
+
+def test_the_cluster_benchmark_agrees_with_its_independent_gap(capsys, monkeypatch):
+    monkeypatch.setattr(cluster, "N_CALLS", 2)
+    cluster.main(["beyond_memory", "--rows", "4000"])
+    words = capsys.readouterr().out.replace(",", "").split()
+    bound, decrement = float(words[-6]), float(words[-1].rstrip("."))
+    assert decrement == pytest.approx(bound, rel=0.2, abs=1e-12)
+    assert "3960" in words
 
 
 def test_the_continual_benchmark_keeps_to_its_budget_and_resumes(tmp_path, capsys, monkeypatch):

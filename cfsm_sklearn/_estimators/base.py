@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from dataclasses import replace
 from typing import Any, ClassVar, Literal, Self
@@ -21,7 +22,7 @@ from cfsm_sklearn._estimators.protocol import Estimator
 from cfsm_sklearn._estimators.removal import Request, asks_for_nothing, find
 from cfsm_sklearn._estimators.state import Fitted, Model, Problem, Training
 from cfsm_sklearn._estimators.targets import Targets
-from cfsm_sklearn._rows import Storage
+from cfsm_sklearn._rows import Rows, Storage
 from cfsm_sklearn._typing import Array, Plain
 
 
@@ -223,6 +224,14 @@ class CSVRGEstimator(Estimator[Fitted]):
     def module_(self) -> Any:
         return self.net_.module_
 
+    def __copy__(self) -> Self:
+        attributes, twin = self.__getstate__(), object.__new__(type(self))
+        training = attributes["_state"] and attributes["_state"]["training"]
+        if training and isinstance(training["rows"], Rows):  # on a cluster, and not yet copied
+            training["rows"] = copy.deepcopy(training["rows"])
+        twin.__setstate__(attributes)
+        return twin
+
     def __dir__(self) -> list[str]:
         # A notebook's display reads all that is listed, and a linear model's net imports torch.
         hidden = () if self._state and self._state.model.net else ("net_", "module_")
@@ -260,7 +269,11 @@ class CSVRGEstimator(Estimator[Fitted]):
                 self.storage._connected(), X, y=y, sample_weight=weight, sample_ids=ids
             )
             return self._commit(calls.add_blocks(self, state, method, parts, classes))
-        model, x = calls.checked(self, state.model, X.compute() if is_lazy(X) else X)
+        if is_lazy(X):
+            import dask
+
+            X, y, weight, ids = dask.compute(X, y, weight, ids, traverse=False)
+        model, x = calls.checked(self, state.model, X)
         new = Contents.checked(state, x.shape[0], y, classes, weight, ids)
         return self._commit(
             calls.add(self, model, state.training, calls.Call(method, x.shape[0]), x, new)
@@ -270,8 +283,8 @@ class CSVRGEstimator(Estimator[Fitted]):
         parts: Iterable[tuple[Any, dict[str, Any]]] = [(X, {"y": y, "sample_ids": ids})]
         if is_lazy(X):
             if ids is not None and not isinstance(ids, Set):
-                ids = check_ids(ids, state.id_kind)[0]
-                ids = ids if len(ids) == n_rows(X) else set(ids)
+                ids = ids if is_lazy(ids) else check_ids(ids, state.id_kind)[0]
+                ids = ids if n_rows(ids) == n_rows(X) else set(check_ids(ids, state.id_kind)[0])
             parts = blocks_of(calls.storage_of(self)._connected(), X, y=y, sample_ids=ids)
         for block, columns in parts:
             x = None if block is None else state.model.check_rows(block, type(self).__name__)[1]
@@ -298,9 +311,13 @@ class CSVRGEstimator(Estimator[Fitted]):
     def _commit(self, result: calls.Result) -> Self:
         if result.warning:  # first, so that a warning turned into an error undoes the call
             warn(result.warning, ConvergenceWarning)
+        old = self._state and self._state.training
         self._state = result.state
-        if result.state is not None:
-            self._training().rows.settle()
+        rows = self._training().rows if result.state else None
+        if rows is not None:
+            rows.settle()
+        if old:
+            old.rows.give_way_to(rows)
         return self
 
     def _settled(self, same_kind: bool = True) -> Fitted | None:

@@ -23,7 +23,7 @@ def blocks_of(client: Any, X: Any, **columns: Any) -> Iterator[tuple[Any, dict[s
 
     readers = {name: _Reader(name, values, client) for name, values in columns.items()}
     for block in _delayed(X):
-        # Together, since they often come from the same task.
+        # Together, since they often come from one task, which may shuffle its rows.
         hungry = [reader for reader in readers.values() if reader.is_hungry]
         x, *parts = dask.compute(block, *(one.waiting.pop() for one in hungry), scheduler=client)
         for reader, part in zip(hungry, parts, strict=True):
@@ -32,6 +32,18 @@ def blocks_of(client: Any, X: Any, **columns: Any) -> Iterator[tuple[Any, dict[s
             yield x, {name: reader.read(x.shape[0]) for name, reader in readers.items()}
     for reader in readers.values():
         reader.check_finished()
+
+
+def computed(*columns: Any) -> list[Any]:
+    """As arrays, from one computation, lest a step that shuffles give each an order of its own."""
+    if not any(map(is_lazy, columns)):
+        return list(columns)
+    import dask
+
+    (found,) = dask.compute([_delayed(one) if is_lazy(one) else [] for one in columns])
+    return [
+        np.concatenate(parts) if parts else one for one, parts in zip(columns, found, strict=True)
+    ]
 
 
 def n_rows(X: Any) -> int:
@@ -66,6 +78,7 @@ class _Reader:
         self.waiting = _delayed(values)[::-1] if is_lazy(values) else []
         self.ready = np.empty(0)
         if self.by_row and not is_lazy(values):
+            values = list(values) if isinstance(values, Iterator) else values
             # NumPy would turn a list of numbers and strings into strings without a word.
             self.ready = np.asarray(values, object if isinstance(values, list | tuple) else None)
 
@@ -95,6 +108,10 @@ class _Reader:
 
 def _by_rows(values: Any) -> Any:
     """An array in blocks of whole rows."""
+    if not hasattr(type(values), "ndim") or not values.ndim:
+        raise ValueError(
+            f"Of Dask's collections, only arrays and frames are taken, got {values!r}."
+        )
     if not hasattr(values, "chunks"):
         return values
     chunks: dict[int, Any] = dict.fromkeys(range(1, values.ndim), -1)
@@ -105,9 +122,6 @@ def _by_rows(values: Any) -> Any:
 
 
 def _delayed(values: Any) -> list[Any]:
-    if not hasattr(values, "shape") or not hasattr(values, "to_delayed") or not values.ndim:
-        raise ValueError(
-            f"Of Dask's collections, only arrays and frames are taken, got {values!r}."
-        )
-    blocks = _by_rows(values).to_delayed()
+    # Optimised one by one, X and y would each get a copy of the tasks that they share.
+    blocks = _by_rows(values).to_delayed(optimize_graph=False)
     return blocks.ravel().tolist() if isinstance(blocks, np.ndarray) else list(blocks)

@@ -11,7 +11,7 @@ from sklearn.base import ClassifierMixin
 from sklearn.metrics import accuracy_score
 
 from cfsm_sklearn._estimators.base import CSVRGEstimator, read_only
-from cfsm_sklearn._estimators.inputs import local
+from cfsm_sklearn._estimators.blocks import computed
 from cfsm_sklearn._estimators.params import CLASS_WEIGHT, RULES, Rule
 from cfsm_sklearn._estimators.targets import Labels
 from cfsm_sklearn._rows import Storage
@@ -192,7 +192,8 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The accuracy of :meth:`predict`."""
-        return accuracy_score(local(y), local(self.predict(X)), sample_weight=local(sample_weight))
+        y, predicted, weight = computed(y, self.predict(X), sample_weight)
+        return accuracy_score(y, predicted, sample_weight=weight)
 
     @property
     def classes_(self) -> Array:

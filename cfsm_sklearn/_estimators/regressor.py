@@ -8,7 +8,7 @@ from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.metrics import r2_score
 
 from cfsm_sklearn._estimators.base import CSVRGEstimator, read_only
-from cfsm_sklearn._estimators.inputs import local
+from cfsm_sklearn._estimators.blocks import computed
 from cfsm_sklearn._estimators.targets import Values
 from cfsm_sklearn._typing import Array
 
@@ -44,7 +44,8 @@ class CSVRGRegressor(MultiOutputMixin, RegressorMixin, CSVRGEstimator):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The R² of :meth:`predict`."""
-        return r2_score(local(y), local(self.predict(X)), sample_weight=local(sample_weight))
+        y, predicted, weight = computed(y, self.predict(X), sample_weight)
+        return r2_score(y, predicted, sample_weight=weight)
 
     @property
     def coef_(self) -> Array:

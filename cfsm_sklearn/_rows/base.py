@@ -81,6 +81,10 @@ class Rows(ABC):
     def settle(self) -> None:
         """Erase the rows that only other snapshots have. Safe to interrupt and repeat."""
 
+    def give_way_to(self, rows: Rows | None) -> None:
+        """Erase all of this store, unless ``rows`` is one of its snapshots."""
+        return None  # memory is freed along with the last reference to it
+
     @abstractmethod
     def oldest(self, count: int) -> Array:
         """The slots of the oldest rows."""

@@ -1,3 +1,4 @@
+import dask
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
@@ -78,3 +79,18 @@ def test_a_fault_in_a_late_block_undoes_the_whole_call(on_dask):
             model.partial_fit(da.from_array(x, 300), da.from_array(y, 400))
     assert model.partial_fit(da.zeros((0, 5)), [])._state is state
     assert model.partial_fit(X[:1], Y[:1]).n_samples_ == 101
+
+
+def test_a_frame_that_shuffles_itself_keeps_its_rows_and_labels_together(storage):
+    table = dd.from_pandas(FRAME.sample(frac=1, random_state=0), 3)
+    table = table.map_partitions(lambda part: part.sample(frac=1))
+    x, y = table[list("pqrst")], table["y"]
+    model = make_model("multiclass").fit(x, y, sample_ids=table["id"])
+    assert true_gap(model, X, Y) <= 1e-4
+    assert model.score(x, y) == model.score(FRAME[list("pqrst")], Y)
+    assert not hasattr(model.partial_unfit(x, y, sample_ids=table["id"]), "n_samples_")
+
+
+def test_other_collections_are_refused(on_dask):
+    with pytest.raises(ValueError, match="only arrays and frames"):
+        make_model("multiclass").fit(dask.delayed(X), Y)

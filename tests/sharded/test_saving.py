@@ -68,13 +68,16 @@ def test_a_failed_save_leaves_the_one_before(fault, tmp_path, client, monkeypatc
 
 @pytest.mark.parametrize("pattern", ["*.shard", "*.cfsm"])
 def test_a_damaged_or_missing_file_is_named(pattern, tmp_path, client):
-    save_sharded(fitted(), tmp_path)
+    save_sharded(model := fitted(), tmp_path)
     path = next(tmp_path.glob(pattern))
     whole = path.read_bytes()
     for content in (b"", whole[:-1], whole[:200] + bytes([whole[200] ^ 1]) + whole[201:]):
         path.write_bytes(content)
         with pytest.raises(ValueError, match=f"{path.name} is damaged"):
             load_sharded(tmp_path, client)
+    path.write_bytes(whole[:-1])
+    save_sharded(model, tmp_path)
+    assert load_sharded(tmp_path, client).n_samples_ == 2500
     path.unlink()
     with pytest.raises(FileNotFoundError, match=path.name):
         load_sharded(tmp_path, client)

@@ -114,6 +114,19 @@ def test_a_removed_row_is_on_no_worker_and_in_no_spilled_file(client):
     assert workers_have(client, X[6, 0] + 7)
 
 
+@pytest.mark.parametrize("way", ["retrain", "every row", "fit", "move"])
+def test_a_store_that_is_replaced_is_erased_though_something_still_refers_to_it(way, client):
+    model = make_model("multiclass").fit(X[:200] + 5, Y[:200], sample_ids=range(200))
+    old = rows_of(model)
+    assert workers_have(client, X[0, 0] + 5)
+    model.set_params(**{"retrain": {"forget": way}, "move": {"storage": None}}.get(way, {}))
+    if way == "fit":
+        model.fit(X[200:300], Y[200:300])
+    else:
+        model.partial_unfit(sample_ids=range(200 if way == "every row" else 1))
+    assert not workers_have(client, X[0, 0] + 5), old
+
+
 def test_a_failed_call_changes_nothing_and_its_rows_are_released(client, monkeypatch):
     model = make_model("multiclass").fit(X[:2000], Y[:2000], sample_ids=range(2000))
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError) as kept_alive:  # noqa: PT012
@@ -136,7 +149,7 @@ def test_a_large_removal_is_read_a_part_at_a_time_and_is_one_call(fetched, monke
 
 def test_copies_share_no_rows_and_a_dropped_estimator_frees_its_own(client):
     model = make_model("multiclass").fit(X, Y)
-    twins = [clone(model).fit(X, Y), copy.deepcopy(model)]
+    twins = [clone(model).fit(X, Y), copy.deepcopy(model), copy.copy(model)]
     for twin in twins:
         assert not keys_of(twin) & keys_of(model)
         twin.partial_unfit(X[:9], Y[:9])

@@ -46,6 +46,8 @@ class Shard:
     #: None of its serial numbers is lower, and all of the shard before it are.
     first_serial: int
     name: str = field(default_factory=lambda: uuid.uuid4().hex)
+    #: The size of its file, once it has been saved.
+    file_size: int | None = None
     replicas: list[Replica] = field(default_factory=list)
 
 
@@ -144,22 +146,23 @@ class Cluster:
         return functools.reduce(merge, self._retry([s for some in cohorts for s in some], attempt))
 
     def everywhere(self, check: Callable[[], bool]) -> bool:
-        return all(self._retry([], lambda: self.client.run(check)).values())
+        return self._retry([], lambda: self._workers.all_pass(check))
 
     def check(self, shards: Sequence[Shard]) -> None:
         """Replace any replica that is lost, and raise if a shard has none left."""
         self._retry(shards, lambda: asyncio.sleep(0))
 
     def release_all_but(self, shards: Collection[Shard], wait: bool) -> None:
-        keys = []
+        keys, holders = [], set()
         for shard in set(self._made).difference(shards):
             for replica in shard.replicas:
+                holders.add(replica.worker)
                 for future in replica[1:]:
                     keys.append(future.key)
                     future.release()
             self._made.discard(shard)
         if keys and wait:
-            self._workers.wait_until_freed(keys)
+            self._workers.wait_until_freed(keys, holders)
 
     def _retry(self, shards: Sequence[Shard], attempt: Callable[[], Awaitable[Result]]) -> Result:
         async def on_sound_shards() -> Result:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import pickle
 import re
@@ -19,6 +20,7 @@ from cfsm_sklearn._rows.sharded.store import ShardedRows
 from cfsm_sklearn._typing import Plain
 
 _MAGIC = b"cfsm_sklearn\n"
+_HEADER_BYTES = len(_MAGIC) + 4
 _OURS = re.compile(r"[0-9a-f]{32}\.(shard|partial)")
 
 
@@ -29,7 +31,8 @@ class Folder:
         self.fs, root = fsspec.core.url_to_fs(os.fspath(path))
         self.root = root.rstrip("/")
 
-    def write(self, name: str, content: bytes) -> None:
+    def write(self, name: str, content: bytes) -> int:
+        """Returns the size of the file."""
         partial = f"{self.root}/{uuid.uuid4().hex}.partial"
         with self.fs.open(partial, "wb") as file:
             file.write(_header(content))
@@ -39,18 +42,23 @@ class Folder:
                 file.flush()
                 os.fsync(descriptor)
         self.fs.mv(partial, f"{self.root}/{name}")
+        return _HEADER_BYTES + len(content)
 
     def read(self, name: str) -> bytes:
         path = f"{self.root}/{name}"
         with self.fs.open(path, "rb") as file:
-            header, content = file.read(len(_header(b""))), file.read()
+            header, content = file.read(_HEADER_BYTES), file.read()
         if header != _header(content):
             raise ValueError(f"{path} is damaged, or was not written by save_sharded.")
         return content
 
     def names(self) -> set[str]:
+        return set(self._sizes())
+
+    def _sizes(self) -> dict[str, int]:
         self.fs.invalidate_cache()
-        return {path.rpartition("/")[2] for path in self.fs.ls(self.root, detail=False)}
+        files = self.fs.ls(self.root, detail=True)
+        return {file["name"].rpartition("/")[2]: file["size"] for file in files}
 
     def erase_all_but(self, names: set[str]) -> None:
         for name in filter(_OURS.fullmatch, self.names() - names):
@@ -58,15 +66,16 @@ class Folder:
 
     def save(self, rows: ShardedRows) -> Plain:
         """Write the shards that are not here yet, and return what ``load`` needs."""
-        there = self.names()
-        new = [shard for shard in rows.shards if file_of(shard.name) not in there]
+        there, write = self._sizes(), self._write_shard
+        new = [one for one in rows.shards if there.get(file_of(one.name), -1) != one.file_size]
         if self._is_seen_by(rows.cluster):
-            rows.cluster.map(self._write_shard, [(shard, shard.name) for shard in new])
+            sizes = rows.cluster.map(write, [(shard, shard.name) for shard in new])
         else:
-            for shard in new:
-                (part,) = rows.cluster.map(lambda part, _: part, [(shard, None)])
-                self._write_shard(part, shard.name)
-        shards = [[shard.size, shard.first_serial, shard.name] for shard in rows.shards]
+            fetch = functools.partial(rows.cluster.map, lambda part, _: part)
+            sizes = [write(fetch([(shard, None)])[0], shard.name) for shard in new]
+        for shard, size in zip(new, sizes, strict=True):
+            shard.file_size = size
+        shards = [[one.size, one.first_serial, one.name, one.file_size] for one in rows.shards]
         kept = {
             name: getattr(rows, name) for name in ("size", "next_serial", "row_bytes", "has_ids")
         }
@@ -83,9 +92,9 @@ class Folder:
                 cluster.put(shard, self._read_shard(shard.name))
         return ShardedRows(cluster, **{**plain, "shards": shards, "form": Form(*plain["form"])})
 
-    def _write_shard(self, part: Part, name: str) -> None:
+    def _write_shard(self, part: Part, name: str) -> int:
         plain = {key: table_to_plain(values) for key, values in part.fields.items()}
-        self.write(file_of(name), pickle.dumps(plain, 5))
+        return self.write(file_of(name), pickle.dumps(plain, 5))
 
     def _read_shard(self, name: str) -> Part:
         plain = pickle.loads(self.read(file_of(name)))
@@ -107,7 +116,9 @@ def file_of(shard_name: str) -> str:
 
 def _exists(fs: Any, path: str) -> bool:
     fs.invalidate_cache()
-    return bool(fs.exists(path))
+    with suppress(OSError):
+        return bool(fs.exists(path))
+    return False
 
 
 def _header(content: bytes) -> bytes:

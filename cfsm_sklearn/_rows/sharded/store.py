@@ -74,6 +74,10 @@ class ShardedRows(Rows):
         self.cluster.release_all_but(self.shards, wait=self.erasing)
         self.erasing = False
 
+    def give_way_to(self, rows: Rows | None) -> None:
+        if not isinstance(rows, ShardedRows) or rows.cluster is not self.cluster:
+            self.cluster.release_all_but((), wait=True)
+
     def oldest(self, count: int) -> Array:
         return np.arange(count)
 

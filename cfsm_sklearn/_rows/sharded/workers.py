@@ -47,18 +47,29 @@ class Workers:
                 await asyncio.sleep(POLL)
             raise RuntimeError(f"Dask workers were lost in each of {ATTEMPTS} attempts. {UNDONE}")
 
-        if self.client.status != "running":
-            raise RuntimeError(f"The Dask client is {self.client.status}. {UNDONE} {RELOAD}")
         # A fit that is itself a task, as in a search, must not hold the thread that it waits for.
         in_task = hasattr(distributed.worker.thread_state, "key")
-        with distributed.worker_client() if in_task else nullcontext():
-            return self.client.sync(retried)
+        try:
+            if self.client.status == "running":
+                with distributed.worker_client() if in_task else nullcontext():
+                    return self.client.sync(retried)
+        except Exception:
+            if self.client.status == "running":
+                raise
+        raise RuntimeError(f"The Dask client is {self.client.status}. {UNDONE} {RELOAD}")
 
-    def wait_until_freed(self, keys: list[str]) -> None:
+    def wait_until_freed(self, keys: list[str], holders: set[str]) -> None:
         # The call has been committed by now, so trouble with the cluster is left for the next.
         if self.client.status == "running":
             with suppress(OSError):
-                self.client.run(_until_freed, keys, on_error="ignore")
+                alive = list(holders.intersection(self.client.nthreads()))
+                self.client.run(_until_freed, keys, workers=alive, on_error="ignore")
+
+    async def all_pass(self, check: Callable[[], bool]) -> bool:
+        try:
+            return all((await self.client.run(check)).values())
+        except OSError as error:
+            raise _WorkerLeft from error
 
     async def scatter(self, value: Any, workers: list[str]) -> Any:
         options = {"broadcast": len(workers) > 1, "hash": False, "timeout": PATIENCE}

@@ -9,7 +9,7 @@ from cfsm_sklearn._rows.sharded.workers import Workers
 from cfsm_sklearn.distributed import DaskStorage
 from tests.conftest import start_cluster
 from tests.helpers import make_data, make_model, true_gap
-from tests.sharded.helpers import eventually, rows_of
+from tests.sharded.helpers import eventually, keys_of, rows_of, workers_keys
 
 X, Y = make_data("multiclass", 4000)
 
@@ -42,6 +42,7 @@ def test_a_stream_outlives_both_of_its_workers_in_turn(own):
     assert model.sample_ids_.tolist() == kept
     assert (rows_of(model).values("x") == X[kept]).all()
     assert true_gap(model, X[kept], Y[kept]) <= 1e-4
+    eventually(lambda: workers_keys(own) == keys_of(model))
 
 
 def test_a_worker_that_dies_in_the_middle_of_a_rewrite_or_a_pass_costs_no_row(own, monkeypatch):

@@ -158,6 +158,14 @@ def test_copies_share_no_rows_and_a_dropped_estimator_frees_its_own(client):
     assert model.partial_unfit(X[:9], Y[:9]).n_samples_ == 2991
 
 
+def test_an_error_on_a_worker_reaches_the_caller_and_pins_no_rows(client):
+    model = make_model("multiclass").fit(X[:200], Y[:200])
+    with pytest.raises(ZeroDivisionError):
+        rows_of(model).reduce(lambda part: 1 / 0, max)
+    del model
+    eventually(lambda: not workers_keys(client))
+
+
 def test_a_search_runs_on_the_workers_that_hold_its_rows(client):
     grid = {"alpha": [1e-3, 10]}
     with client.as_current(), joblib.parallel_config("dask", client=client):

@@ -118,7 +118,7 @@ class Cluster:
                 for worker, own in by_worker.items()
                 for i in range(0, len(own), step)
             ]
-            found = await self.client.gather(await self._workers.map(several, inputs))
+            found = await self._workers.gather(await self._workers.map(several, inputs))
             by_number = dict(itertools.chain(*found))
             return [by_number[number] for number in range(len(jobs))]
 
@@ -141,7 +141,7 @@ class Cluster:
             while len(results) > FAN_IN:
                 groups = [results[i : i + FAN_IN] for i in range(0, len(results), FAN_IN)]
                 results = self.client.map(_merged, groups, merge=merge, pure=False)
-            return await self.client.gather(results)
+            return await self._workers.gather(results)
 
         return functools.reduce(merge, self._retry([s for some in cohorts for s in some], attempt))
 

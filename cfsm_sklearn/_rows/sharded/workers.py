@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import copy
 import pickle
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import CancelledError
@@ -97,11 +98,21 @@ class Workers:
             futures |= dict(zip(calls, found, strict=True))
         return [futures[number] for number in range(len(inputs))]
 
+    async def gather(self, futures: list[Any]) -> list[Any]:
+        try:
+            return await self.client.gather(futures)
+        except Exception as error:
+            # The client keeps this error for as long as its future lives. With a traceback that
+            # leads back to the future, that would be for ever, and so would the shards.
+            twin = copy.copy(error).with_traceback(error.__traceback__)
+            error.__traceback__ = None
+            raise twin from None
+
     async def finish(self, futures: Sequence[Any]) -> None:
         """Wait for them, and raise their errors, but leave their results where they are."""
         for future in futures:
             await future.exception()
-        await self.client.gather([future for future in futures if future.status != "finished"])
+        await self.gather([future for future in futures if future.status != "finished"])
 
     async def _unless_one_leaves(self, work: Awaitable[Result]) -> Result:
         """A task that is pinned to a worker that has left would wait for ever."""

@@ -97,10 +97,14 @@ def test_a_fault_at_any_line_leaves_the_state_before_or_after_and_the_next_call_
             if next(counter) == stop:
                 raise fault
 
-        with pytest.raises(fault):
+        try:
             run_with_hook(call, model, hook)
+        except fault:
+            allowed = outcomes
+        else:  # packing the rows after the commit makes do without the memory
+            allowed = outcomes[1:] if fault is MemoryError else []
         outcome = (seen(model), then_goes_on(model))
-        assert outcome in outcomes, places[stop]
+        assert outcome in allowed, places[stop]
         found.add(outcomes.index(outcome))
     assert found == {0, 1}
 

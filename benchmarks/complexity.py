@@ -16,7 +16,7 @@ import numpy as np
 
 from benchmarks import rivals
 from benchmarks.finite_sums import FIRST, Family, Overspent, Ridge, Tracked, Waves
-from benchmarks.harness import arguments, remembered, table
+from benchmarks.harness import arguments, plain_ticks, remembered, table
 from cfsm_sklearn import CSVRGRegressor
 from cfsm_sklearn._objectives.tally import Tally
 from cfsm_sklearn._rows import Change, MemoryRows
@@ -126,6 +126,7 @@ def main(argv: list[str] | None = None) -> None:
     for name, axes in zip(names, panels, strict=True):
         family = Ridge(options.rows, options.data) if name == "ridge" else Waves(options.rows)
         print(report(family, out, *axes), end="\n\n", flush=True)
+        plain_ticks(axes[0])
     figure.legend(*axes[1].get_legend_handles_labels(), loc="outside right center", frameon=False)
     figure.savefig(out.with_suffix(".png"), dpi=80)
     plt.close(figure)

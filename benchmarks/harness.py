@@ -220,6 +220,13 @@ def speed_table(runs: list[Run]) -> str:
     return table([*header, "Worst / last gap"], map(line, runs))
 
 
+def plain_ticks(axes: Any) -> None:
+    """Matplotlib's own labels run into each other on a short logarithmic axis."""
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_minor_formatter("")
+
+
 def plot(runs: list[Run], tol: float, title: str, path: Path) -> None:
     figure, axes = plt.subplots(figsize=(8, 3.6), layout="constrained")
     for run in (run for run in runs if not run.stopped):
@@ -233,9 +240,7 @@ def plot(runs: list[Run], tol: float, title: str, path: Path) -> None:
     axes.set(
         xlabel="seconds for the whole stream", ylabel="gap: worst, and down to last", title=title
     )
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.xaxis.set_minor_formatter("")
+    plain_ticks(axes)
     figure.legend(loc="outside right center", frameon=False)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=100)

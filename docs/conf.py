@@ -8,5 +8,6 @@ extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 myst_heading_anchors = 3
 autodoc_typehints = "none"
 autodoc_member_order = "bysource"
-napoleon_use_ivar = True
+smartquotes = False
+html_static_path, html_css_files = ["tables.css"], ["tables.css"]
 napoleon_use_rtype = False

@@ -4,9 +4,6 @@ import pytest
 
 from tests import helpers
 
-#: A call on a cluster is slow, so one case in this many of each test runs there by default.
-THINNING = 12
-
 
 def start_cluster(**options):
     from distributed import Client
@@ -40,14 +37,14 @@ def storage(request):
 
 
 def pytest_collection_modifyitems(config, items):
-    def is_thinned(item):
-        params = getattr(item, "callspec", None) and item.callspec.params
-        return bool(params) and params.get("storage") == "dask"
+    """A call on a cluster is slow, so by default one case of each test runs there."""
+
+    def is_on_dask(item):
+        return hasattr(item, "callspec") and item.callspec.params.get("storage") == "dask"
 
     if not config.getoption("--every-dask-case"):
-        cases = {}
-        for item in sorted(filter(is_thinned, items), key=lambda i: zlib.crc32(i.name.encode())):
-            cases.setdefault(item.originalname, []).append(item)
-        left_out = {item for all in cases.values() for item in set(all) - set(all[::THINNING])}
+        cases = sorted(filter(is_on_dask, items), key=lambda item: zlib.crc32(item.name.encode()))
+        chosen = {item.originalname: item for item in reversed(cases)}.values()
+        left_out = set(cases) - {item for item in chosen if not item.get_closest_marker("long")}
         config.hook.pytest_deselected(items=list(left_out))
         items[:] = [item for item in items if item not in left_out]

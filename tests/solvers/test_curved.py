@@ -83,6 +83,7 @@ def test_rare_features_do_not_hide_from_the_sample(tol):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.long
 def test_a_handful_of_heavily_weighted_positives_do_not_hide_from_the_sample(seed):
     X, y = rare_features(20_000, seed)
     rng = np.random.default_rng(seed)
@@ -113,6 +114,7 @@ def test_one_huge_feature_does_not_hide_the_others(scale, regime):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.long
 def test_a_call_costs_less_than_a_pass_and_no_more_with_more_rows(kind, regime):
     X, y = make_data(kind, 42_000, 5)
     costs = []
@@ -177,6 +179,7 @@ def test_an_outlier_that_the_optimum_fits_does_not_stall_the_solver(kind, regime
 
 
 @pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.long
 def test_removing_one_row_takes_effect_although_tol_would_allow_doing_nothing(streamed):
     X, y = rare_features(20_000)
     X = np.column_stack([X, np.arange(20_000) == 7])

@@ -42,39 +42,39 @@ lint: .venv/installed
 	.venv/bin/lint-imports --no-cache
 
 bench: .venv/installed
-	.venv/bin/python -m benchmarks.speed $(BENCH)
-	.venv/bin/python -m benchmarks.scale $(BENCH)
-	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.complexity $(BENCH)
-	.venv/bin/python -m benchmarks.overhead
+	.venv/bin/python -m benchmarks.linear.speed $(BENCH)
+	.venv/bin/python -m benchmarks.linear.scale $(BENCH)
+	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.paper.complexity $(BENCH)
+	.venv/bin/python -m benchmarks.networks.overhead
 
 gaps: .venv/installed
-	.venv/bin/python -m benchmarks.gaps $(BENCH)
+	.venv/bin/python -m benchmarks.linear.gaps $(BENCH)
 
 continual: .venv/installed
-	.venv/bin/python -m benchmarks.continual $(BENCH)
+	.venv/bin/python -m benchmarks.networks.continual $(BENCH)
 
 routine: .venv/installed
-	.venv/bin/python -m benchmarks.daily $(BENCH)
-	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.endurance
+	.venv/bin/python -m benchmarks.routine.daily $(BENCH)
+	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.routine.endurance
 
 forgetting: .venv/installed
-	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.removal $(BENCH)
-	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.unlearning $(BENCH)
-	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.release $(BENCH)
+	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.forgetting.removal $(BENCH)
+	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.forgetting.unlearning $(BENCH)
+	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.forgetting.release $(BENCH)
 
 meta: .venv/installed
-	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.omniglot paper $(BENCH)
-	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.omniglot transfer $(BENCH)
-	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.sines
+	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.meta.omniglot paper $(BENCH)
+	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.meta.omniglot transfer $(BENCH)
+	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.meta.sines
 
 cluster: .venv/installed
-	.venv/bin/python -m benchmarks.cluster
+	.venv/bin/python -m benchmarks.routine.cluster
 
 gpu-check: .venv/installed
 	.venv/bin/python -c "import torch; assert torch.cuda.is_available(), 'gpu-check needs CUDA'"
 	.venv/bin/python -m pytest -q tests/networks/test_devices.py
 	rm -rf results/continual-gpu-check
-	.venv/bin/python -m benchmarks.continual --scale gpu-check
+	.venv/bin/python -m benchmarks.networks.continual --scale gpu-check
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -84,6 +84,6 @@ gpu-check: .venv/installed
 # The demo is linear, so it is spared the gigabytes that torch takes.
 .venv-demo/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-demo
-	.venv-demo/bin/python -m pip install -q scikit-learn
+	.venv-demo/bin/python -m pip install -q scikit-learn fsspec narwhals numba pyarrow
 	.venv-demo/bin/python -m pip install -q --no-deps -e .
 	touch $@

@@ -82,7 +82,7 @@ def mnist(folder: Path | None, n_rows: int = 10_000) -> Dataset:
 
 
 def ag_news(folder: Path | None) -> Dataset:
-    from benchmarks.continual_data import load
+    from benchmarks.networks.continual_data import load
 
     texts, y = load("ag_news", folder, "train")
     return Dataset(HashingVectorizer(n_features=2**18).transform(texts), y)

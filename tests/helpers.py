@@ -4,7 +4,7 @@ import tempfile
 import numpy as np
 from sklearn.base import is_classifier
 
-from benchmarks.oracle import Oracle
+from benchmarks.linear.oracle import Oracle
 from cfsm_sklearn import CSVRGClassifier, CSVRGRegressor
 
 KINDS = ["binary", "multiclass", "regression", "multioutput"]

@@ -14,10 +14,11 @@ from torch import nn
 import cfsm_sklearn
 
 CSVRG = (
-    "module=None, *, criterion=None, optimizer=None, alpha=0.0001, fit_intercept=True, {}"
-    "max_samples=None, solver='auto', tol=0.0001, max_epochs=None, n_steps=None, batch_size=None, "
-    "lr=None, lr_schedule='linear', refresh_fraction=None, forget='auto', augment=None, "
-    "device='auto', callbacks=None, storage=None, random_state=None, verbose=0, **torch_params"
+    "module=None, *, {}criterion=None, optimizer=None, alpha=0.0001, C=None, l1_ratio=0.0, "
+    "bounds=None, fit_intercept=True, {}max_samples=None, max_age=None, half_life=None, "
+    "solver='auto', tol=0.0001, max_epochs=None, n_steps=None, batch_size=None, lr=None, "
+    "lr_schedule='linear', refresh_fraction=None, forget='auto', augment=None, device='auto', "
+    "cuda_graphs='auto', callbacks=None, storage=None, random_state=None, verbose=0, **torch_params"
 )
 META = (
     "module=None, *, inner_lr=0.1, inner_steps=1, window=1, eta=1.0, b1=1.0, first_order=False, "
@@ -25,8 +26,8 @@ META = (
     "**torch_params"
 )
 NAMES = {
-    "CSVRGClassifier": CSVRG.format("class_weight=None, "),
-    "CSVRGRegressor": CSVRG.format(""),
+    "CSVRGClassifier": CSVRG.format("", "class_weight=None, unknown_classes='add', "),
+    "CSVRGRegressor": CSVRG.format("loss='squared_error', power=1.5, huber_delta=1.0, ", ""),
     "IncrementalPipeline": (
         "steps, *, refit_fraction='auto', transform_input=None, memory=None, verbose=False"
     ),
@@ -61,6 +62,7 @@ HOLDS_ROWS = {"without_data()", "n_samples_", "sample_ids_", "history_"}
 HOLDS_ROWS |= {"partial_unfit(X=None, y=None, *, sample_ids=None, missing='raise')"}
 ADDS = "partial_fit(X, y, classes=None, sample_weight=None, *, sample_ids=None{})"
 LINEAR = {"coef_", "intercept_", "n_grad_evals_", "net_", "optimality_gap()", "gradient_norm()"}
+LINEAR |= {"gap_bound_"}
 LINEAR |= {"fit(X, y, sample_weight=None, *, classes=None, sample_ids=None)", ADDS.format("")}
 ADAPTS = {"adapt(X, y)", "local_regret_", *PREDICTS}
 MEMBERS = {

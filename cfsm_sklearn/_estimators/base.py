@@ -11,17 +11,18 @@ import numpy as np
 from sklearn.base import clone, is_classifier
 from sklearn.exceptions import ConvergenceWarning
 
+from cfsm_sklearn._data.blocks import blocks_of, is_lazy, mapped, n_rows
+from cfsm_sklearn._data.inputs import check_ids, has_no_rows
+from cfsm_sklearn._data.targets import Targets
 from cfsm_sklearn._estimators import calls, stored
-from cfsm_sklearn._estimators.blocks import blocks_of, is_lazy, mapped, n_rows
 from cfsm_sklearn._estimators.contents import Contents
-from cfsm_sklearn._estimators.feedback import warn
-from cfsm_sklearn._estimators.inputs import check_ids, has_no_rows
 from cfsm_sklearn._estimators.linear import LinearModel
 from cfsm_sklearn._estimators.params import RULES, Rule, check_linear_params
 from cfsm_sklearn._estimators.protocol import Estimator
 from cfsm_sklearn._estimators.removal import Request, asks_for_nothing, find
-from cfsm_sklearn._estimators.state import Fitted, Model, Problem, Training
-from cfsm_sklearn._estimators.targets import Targets
+from cfsm_sklearn._estimators.state import Fitted, Training
+from cfsm_sklearn._feedback import warn
+from cfsm_sklearn._model import Model, Problem
 from cfsm_sklearn._rows import Rows, Storage
 from cfsm_sklearn._typing import Array, Plain
 
@@ -37,8 +38,13 @@ class CSVRGEstimator(Estimator[Fitted]):
         criterion: Any = None,
         optimizer: Any = None,
         alpha: float = 1e-4,
+        C: float | None = None,
+        l1_ratio: float = 0.0,
+        bounds: Any = None,
         fit_intercept: bool = True,
         max_samples: int | None = None,
+        max_age: Any = None,
+        half_life: Any = None,
         solver: Literal["auto", "csvrg-pl", "sgd"] = "auto",
         tol: float = 1e-4,
         max_epochs: int | None = None,
@@ -50,6 +56,7 @@ class CSVRGEstimator(Estimator[Fitted]):
         forget: Literal["auto", "descend", "scrub", "retrain"] = "auto",
         augment: Callable[[Any], Any] | None = None,
         device: Any = "auto",
+        cuda_graphs: bool | Literal["auto"] = "auto",
         callbacks: list[Any] | None = None,
         storage: Storage | None = None,
         random_state: int | np.random.RandomState | None = None,
@@ -60,8 +67,13 @@ class CSVRGEstimator(Estimator[Fitted]):
         self.criterion = criterion
         self.optimizer = optimizer
         self.alpha = alpha
+        self.C = C
+        self.l1_ratio = l1_ratio
+        self.bounds = bounds
         self.fit_intercept = fit_intercept
         self.max_samples = max_samples
+        self.max_age = max_age
+        self.half_life = half_life
         self.solver = solver
         self.tol = tol
         self.max_epochs = max_epochs
@@ -73,6 +85,7 @@ class CSVRGEstimator(Estimator[Fitted]):
         self.forget = forget
         self.augment = augment
         self.device = device
+        self.cuda_graphs = cuda_graphs
         self.callbacks = callbacks
         self.storage = storage
         self.random_state = random_state
@@ -192,6 +205,13 @@ class CSVRGEstimator(Estimator[Fitted]):
         return stripped
 
     @property
+    def gap_bound_(self) -> float:
+        model = self._fitted().model
+        if not isinstance(model, LinearModel) or model.solver != "auto":
+            raise AttributeError("Only the linear model under solver='auto' has gap_bound_.")
+        return model.gap_bound
+
+    @property
     def n_samples_(self) -> int:
         return self._training(AttributeError).rows.size
 
@@ -215,7 +235,7 @@ class CSVRGEstimator(Estimator[Fitted]):
     def net_(self) -> Any:
         if (net := self._fitted().model.net) is not None:
             return net
-        from cfsm_sklearn._estimators.network import linear_net
+        from cfsm_sklearn._network import linear_net
 
         coef, intercept = np.atleast_2d(self.coef_), np.atleast_1d(self.intercept_)
         return linear_net(coef, intercept, is_classifier(self))
@@ -254,7 +274,7 @@ class CSVRGEstimator(Estimator[Fitted]):
     def _new_model(self) -> Model:
         if self._is_tuned_linear:
             return LinearModel()
-        from cfsm_sklearn._estimators.network import NetworkModel
+        from cfsm_sklearn._network import NetworkModel
 
         return NetworkModel.new(self)
 
@@ -298,7 +318,7 @@ class CSVRGEstimator(Estimator[Fitted]):
 
     def _count_held(self, X: Any, y: Any) -> int:
         state = self._fitted()
-        self._training().rows.settle()
+        self._training().rows.erase_dropped()
         return len(find(state, self._requests(state, X, y, None), "ignore", None).slots)
 
     def _retrained(self, **params: Any) -> Self:
@@ -315,7 +335,7 @@ class CSVRGEstimator(Estimator[Fitted]):
         self._state = result.state
         rows = self._training().rows if result.state else None
         if rows is not None:
-            rows.settle()
+            rows.erase_dropped()
         if old:
             old.rows.give_way_to(rows)
         return self
@@ -326,7 +346,7 @@ class CSVRGEstimator(Estimator[Fitted]):
         if state is None:
             return None
         training, storage = self._training(), calls.storage_of(self)
-        training.rows.settle()
+        training.rows.erase_dropped()
         if same_kind and isinstance(state.model, LinearModel) != self._is_tuned_linear:
             raise ValueError(
                 "module or criterion has been set or unset since training began, and the "
@@ -348,7 +368,7 @@ class CSVRGEstimator(Estimator[Fitted]):
 
     def _problem(self, state: Fitted) -> Problem:
         training = state.training or self._training()
-        return Problem(training.rows, training.tally, state.targets, training.class_weight)
+        return Problem(training.rows, training.statistics, state.targets, training.class_weight)
 
     def _predicted(self, X: Any, finish: Callable[[Array, Any], Array]) -> Array:
         """From the scores and targets of one state, even if another thread commits meanwhile."""

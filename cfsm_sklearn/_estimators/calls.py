@@ -13,24 +13,17 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from sklearn.utils import check_random_state
 
+from cfsm_sklearn._data.inputs import check_length, check_magnitude
+from cfsm_sklearn._data.targets import Labels
 from cfsm_sklearn._estimators.contents import Contents
-from cfsm_sklearn._estimators.feedback import progress_bar
-from cfsm_sklearn._estimators.inputs import check_length, check_magnitude
 from cfsm_sklearn._estimators.removal import Removal
-from cfsm_sklearn._estimators.state import (
-    HISTORY_LENGTH,
-    Fitted,
-    Model,
-    Problem,
-    Record,
-    Report,
-    Training,
-)
-from cfsm_sklearn._estimators.targets import Labels
-from cfsm_sklearn._objectives.tally import Tally
+from cfsm_sklearn._estimators.state import HISTORY_LENGTH, Fitted, Record, Training
+from cfsm_sklearn._feedback import progress_bar
+from cfsm_sklearn._model import Model, Problem, Report
+from cfsm_sklearn._paper.stage import Settings, Stage
 from cfsm_sklearn._rows import MEMORY, Batch, Change, MemoryRows, Rows, Storage
 from cfsm_sklearn._rows.base import Fields
-from cfsm_sklearn._solvers.base import Settings, Stage
+from cfsm_sklearn._rows.statistics import TargetStatistics
 from cfsm_sklearn._typing import Table
 
 _settings_of = attrgetter(*Settings._fields)
@@ -107,7 +100,8 @@ def remove(estimator: Any, state: Fitted, removal: Removal) -> Result:
     before, slots, call = state.training, removal.slots, Call("partial_unfit", 0, removal.n_missing)
     assert before is not None
     if not len(slots):
-        history = _logged(before, call, before.rows.size, Report())
+        report = Report(gap_bound=before.history[-1].gap_bound)
+        history = _logged(before, call, before.rows.size, report)
         return Result(replace(state, training=replace(before, history=history)))
     if len(slots) == before.rows.size:
         return Result(None)
@@ -133,7 +127,7 @@ def retrain(
     """Train as a ``fit`` on these rows would, which are held in ``state``'s codes."""
     targets, recode = state.targets, None
     if isinstance(targets, Labels):
-        held = np.flatnonzero(Tally.of(rows, targets.n_codes).held)
+        held = np.flatnonzero(TargetStatistics.of(rows, targets.n_codes).held)
         recode = np.zeros(targets.n_codes, np.int32)
         targets, recode[held] = targets.relearn(held)
 
@@ -168,8 +162,8 @@ def adopt(model: Model, x: Table, held: Contents, seed: int, n_evals: int) -> Fi
     """The state of an estimator whose ``model`` was trained on these rows by other means."""
     rows = MemoryRows.copying([held.beside(x)], len(held.y))
     history = _logged(None, Call("adapt", rows.size), rows.size, Report(n_evals))
-    tally = Tally.of(rows, held.targets.n_codes)
-    training = Training(rows, tally, False, None, held.id_kind, seed, 1, n_evals, history)
+    statistics = TargetStatistics.of(rows, held.targets.n_codes)
+    training = Training(rows, statistics, False, None, held.id_kind, seed, 1, n_evals, history)
     return Fitted(model, held.targets, training)
 
 
@@ -213,7 +207,9 @@ class _Stages:
         (state, training, warning), records = self._last, self._records
         call = Call(records[0].method, sum(one.n_added for one in records), records[0].n_missing)
         report = Report(
-            sum(one.n_grad_evals for one in records), any(one.anchor_moved for one in records)
+            sum(one.n_grad_evals for one in records),
+            any(one.anchor_moved for one in records),
+            gap_bound=records[-1].gap_bound,
         )
         history = _logged(self._before, call, training.rows.size, report)
         return Result(replace(state, training=replace(training, history=history)), warning)
@@ -230,17 +226,17 @@ def _run_stage(
     """Train on ``rows``: from the start if ``change`` is None, else for one stage."""
     before, n_codes = state.training, state.targets.n_codes
     if before is None or change is None:
-        tally, remembers, number = Tally.of(rows, n_codes), False, 1
+        statistics, remembers, number = TargetStatistics.of(rows, n_codes), False, 1
     else:
-        tally, number = before.tally.after(change, rows, n_codes), before.stage + 1
-        remembers = before.tally_remembers_removed or change.removed is not None
+        statistics, number = before.statistics.after(change, rows, n_codes), before.stage + 1
+        remembers = before.statistics_remember_removed or change.removed is not None
     if before is None or (change is None and isinstance(estimator.random_state, int | np.integer)):
         seed = new_seed(estimator)
     else:
         seed = before.seed
-    targets = state.targets.pruned(tally)
-    class_weight = targets.class_weights(getattr(estimator, "class_weight", None), tally)
-    problem = Problem(rows, tally, targets, class_weight)
+    targets = state.targets.pruned(statistics)
+    class_weight = targets.class_weights(getattr(estimator, "class_weight", None), statistics)
+    problem = Problem(rows, statistics, targets, class_weight)
     if call.method == "fit" and not problem.active_codes():
         raise ValueError("Every row's weight is zero: at least one must be a non-zero number.")
 
@@ -250,11 +246,11 @@ def _run_stage(
         model, report = state.model.advance(estimator, problem, stage, progress)
     if remembers and report.anchor_moved and not stage.removes:
         # A copy saved now keeps this anchor, and must have the same totals to go on the same way.
-        tally, remembers = Tally.of(rows, n_codes), False
+        statistics, remembers = TargetStatistics.of(rows, n_codes), False
     n_evals = report.n_evals + (before.n_grad_evals if before else 0)
     training = Training(
         rows,
-        tally,
+        statistics,
         remembers,
         class_weight,
         id_kind,
@@ -276,5 +272,5 @@ def _logged(
     history, held = (before.history, before.rows.size) if before else ((), 0)
     number, n_removed = history[-1].call + 1 if history else 1, held + call.n_added - n_samples
     counts = call.n_added, n_removed, call.n_missing, n_samples, report.n_evals
-    record = Record(number, call.method, *counts, report.anchor_moved)
+    record = Record(number, call.method, *counts, report.anchor_moved, report.gap_bound)
     return history[1 - HISTORY_LENGTH :] + (record,)  # noqa: RUF005

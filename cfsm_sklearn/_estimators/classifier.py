@@ -10,10 +10,10 @@ from scipy.special import log_softmax, softmax
 from sklearn.base import ClassifierMixin
 from sklearn.metrics import accuracy_score
 
+from cfsm_sklearn._data.blocks import computed
+from cfsm_sklearn._data.targets import Labels
 from cfsm_sklearn._estimators.base import CSVRGEstimator, read_only
-from cfsm_sklearn._estimators.blocks import computed
 from cfsm_sklearn._estimators.params import CLASS_WEIGHT, RULES, Rule
-from cfsm_sklearn._estimators.targets import Labels
 from cfsm_sklearn._rows import Storage
 from cfsm_sklearn._typing import Array
 
@@ -128,9 +128,15 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
         criterion: Any = None,
         optimizer: Any = None,
         alpha: float = 1e-4,
+        C: float | None = None,
+        l1_ratio: float = 0.0,
+        bounds: Any = None,
         fit_intercept: bool = True,
         class_weight: Mapping[Any, float] | Literal["balanced"] | None = None,
+        unknown_classes: Literal["add", "raise"] = "add",
         max_samples: int | None = None,
+        max_age: Any = None,
+        half_life: Any = None,
         solver: Literal["auto", "csvrg-pl", "sgd"] = "auto",
         tol: float = 1e-4,
         max_epochs: int | None = None,
@@ -142,6 +148,7 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
         forget: Literal["auto", "descend", "scrub", "retrain"] = "auto",
         augment: Callable[[Any], Any] | None = None,
         device: Any = "auto",
+        cuda_graphs: bool | Literal["auto"] = "auto",
         callbacks: list[Any] | None = None,
         storage: Storage | None = None,
         random_state: int | np.random.RandomState | None = None,
@@ -153,8 +160,13 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
             criterion=criterion,
             optimizer=optimizer,
             alpha=alpha,
+            C=C,
+            l1_ratio=l1_ratio,
+            bounds=bounds,
             fit_intercept=fit_intercept,
             max_samples=max_samples,
+            max_age=max_age,
+            half_life=half_life,
             solver=solver,
             tol=tol,
             max_epochs=max_epochs,
@@ -166,6 +178,7 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
             forget=forget,
             augment=augment,
             device=device,
+            cuda_graphs=cuda_graphs,
             callbacks=callbacks,
             storage=storage,
             random_state=random_state,
@@ -173,6 +186,7 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
             **torch_params,
         )
         self.class_weight = class_weight
+        self.unknown_classes = unknown_classes
 
     def predict(self, X: Any) -> Array:
         """The most probable of ``classes_`` for each row."""

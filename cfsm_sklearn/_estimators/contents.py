@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cfsm_sklearn._estimators.inputs import check_ids, check_length, check_weights
+from cfsm_sklearn._data.inputs import check_ids, check_length, check_weights
+from cfsm_sklearn._data.targets import Targets
 from cfsm_sklearn._estimators.state import Fitted
-from cfsm_sklearn._estimators.targets import Targets
 from cfsm_sklearn._rows import MemoryRows
 from cfsm_sklearn._rows.base import Fields, fields_of
 from cfsm_sklearn._typing import Array, Table

@@ -2,29 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, Self
 
 import numpy as np
 
-from cfsm_sklearn._estimators.inputs import Features, check_table
-from cfsm_sklearn._estimators.state import Problem, Report
-from cfsm_sklearn._estimators.targets import Labels, Targets
+from cfsm_sklearn._data.classes import coefficients_of, regrouped
+from cfsm_sklearn._data.inputs import Features, check_table
+from cfsm_sklearn._data.targets import Labels, Targets
 from cfsm_sklearn._frozen import evolved
-from cfsm_sklearn._objectives.linear.losses import Logistic, Loss, Multinomial, Squared
-from cfsm_sklearn._objectives.linear.objective import LinearObjective
+from cfsm_sklearn._linear.curved import curved_csvrg, gap_bound
+from cfsm_sklearn._linear.curved import stored as curved_stored
+from cfsm_sklearn._linear.losses import Logistic, Loss, Multinomial, Squared
+from cfsm_sklearn._linear.objective import LinearObjective
+from cfsm_sklearn._model import Problem, Report
+from cfsm_sklearn._paper import algorithms as paper
+from cfsm_sklearn._paper.stage import Solver, Stage
 from cfsm_sklearn._rows import Batch, Change, Rows
-from cfsm_sklearn._solvers import paper
-from cfsm_sklearn._solvers.base import Solver, Stage
-from cfsm_sklearn._solvers.curved import curved_csvrg, gap_bound
-from cfsm_sklearn._solvers.curved import stored as curved_stored
 from cfsm_sklearn._typing import Array, Plain, Table
 
 SOLVERS: dict[str, Solver] = {"auto": curved_csvrg, "csvrg-pl": paper.csvrg_pl, "sgd": paper.sgd}
-#: The score of a class with no weight. Active scores sum to 0, so its probability is exactly 0.
-INACTIVE = -1e4
 MAX_WEIGHTS = 100_000_000
 #: The solver may hold several arrays with one number for each row and output.
 MAX_SCORES = 250_000_000
@@ -42,10 +41,30 @@ class LinearModel:
     state: Any = None
     #: How many rows of positive weight have each feature; None until they are counted.
     usage: Array | None = None
+    #: What the last stage proved, in the units of ``tol``.
+    gap_bound: float = np.inf
     net = None
 
     def restarted(self) -> Self:
         return type(self)(self.features)
+
+    def without_solver_state(self) -> Self:
+        return replace(self, state=None, usage=None)
+
+    def with_columns(
+        self,
+        features: Features,
+        source: Array,
+        scale: Array | float = 1.0,
+        shift: Array | float = 0.0,
+    ) -> Self:
+        """For rows whose column ``j`` is now ``scale[j]`` times old column ``source[j]``, plus
+        ``shift[j]``. A new column has the source -1. The scores stay as they were, where they can.
+        """
+        coef = np.where(source >= 0, self.weights[:, source], 0.0) / scale
+        intercept = self.weights[:, self._width :] - (coef * shift).sum(axis=1, keepdims=True)
+        weights = np.hstack([coef, intercept])
+        return replace(self.without_solver_state(), features=features, weights=weights)
 
     def check_rows(self, X: Any, owner: str, predicting: bool = False) -> tuple[Self, Table]:
         x, features = check_table(X, self.features, owner)
@@ -82,13 +101,7 @@ class LinearModel:
         return np.asarray(x @ coef.T + intercept)
 
     def coefficients(self, targets: Targets) -> tuple[Array, Array]:
-        w = self._with_intercept(True)
-        if isinstance(targets, Labels):
-            by_code = _spread(w, self.active, range(targets.n_codes))
-            if self.active:
-                by_code[np.bincount(self.active, minlength=len(by_code)) == 0, -1] = INACTIVE
-            w = by_code[targets.order]
-        return w[:, :-1], w[:, -1]
+        return coefficients_of(self.weights, self._width, self.active, targets)
 
     def gradient_norm(self, problem: Problem) -> float:
         objective = self.objective(problem)
@@ -138,7 +151,7 @@ class LinearModel:
     def reshaped(self, estimator: Any, problem: Problem) -> Self:
         """This model under today's parameters and classes. Solver state that they outdate goes."""
         targets, active = problem.targets, problem.active_codes()
-        n_outputs = len(problem.tally.shift) or (len(active) if len(active) > 2 else 1)
+        n_outputs = len(problem.statistics.shift) or (len(active) if len(active) > 2 else 1)
         shape = (n_outputs, self._width + bool(estimator.fit_intercept))
         alpha, solver = float(estimator.alpha), estimator.solver
         if (active, shape, alpha, solver) == (
@@ -178,7 +191,7 @@ class LinearModel:
             loss = Squared(len(self.weights))
         return LinearObjective(
             problem.rows,
-            problem.tally,
+            problem.statistics,
             problem.class_weight,
             self.alpha,
             loss=loss,
@@ -193,24 +206,6 @@ def _class_loss(active: tuple[int, ...], n_codes: int) -> Loss:
     column = np.zeros(n_codes, np.intp)
     column[list(active)] = np.arange(len(active))
     return Logistic(column) if len(active) == 2 else Multinomial(column, len(active))
-
-
-def regrouped(w: Array, old: Sequence[Any], new: Sequence[Any]) -> Array:
-    """Weights for the ``new`` active classes that predict as those for the ``old`` ones did."""
-    lines = _spread(w, old, new)
-    if len(new) > 2:
-        return lines - lines.mean(axis=0)
-    return lines[1:] - lines[:1] if len(new) == 2 else np.zeros((1, w.shape[1]))
-
-
-def _spread(w: Array, active: Sequence[Any], classes: Sequence[Any]) -> Array:
-    """One line for each of ``classes``, which is 0 unless it is active."""
-    lines = np.zeros((len(classes), w.shape[1]))
-    if len(active) > 1:
-        by_class = dict(zip(active, np.vstack([-w, w]) / 2 if len(active) == 2 else w, strict=True))
-        for line, name in zip(lines, classes, strict=True):
-            line[:] = by_class.get(name, 0)
-    return lines
 
 
 def _usage(batch: Batch) -> Array:

@@ -58,6 +58,9 @@ RULES = {
     "augment": NONE | FUNCTION,
     "callbacks": NONE | Rule(lambda v: isinstance(v, list), "a list of skorch callbacks"),
     "alpha": NON_NEGATIVE,
+    "C": NONE | Rule(lambda v: POSITIVE.accepts(v) or v == math.inf, "a number > 0"),
+    "l1_ratio": Rule(lambda v: _is_number(v) and 0 <= v <= 1, "a number from 0 to 1"),
+    "cuda_graphs": one_of("auto") | BOOLEAN,
     "fit_intercept": BOOLEAN,
     "max_samples": NONE | COUNT,
     "solver": one_of("auto", "csvrg-pl", "sgd"),
@@ -72,6 +75,11 @@ RULES = {
     "storage": NONE | Rule(lambda v: isinstance(v, Storage), "a DaskStorage"),
     "random_state": NONE | SEED | GENERATOR,
     "verbose": Rule(lambda v: isinstance(v, int | np.integer) and bool(v >= 0), "an integer >= 0"),
+}
+LOSS_RULES = {
+    "loss": one_of("squared_error", "poisson", "gamma", "tweedie", "huber"),
+    "power": Rule(lambda v: _is_number(v) and 1 <= v <= 2, "a number from 1 to 2"),
+    "huber_delta": POSITIVE,
 }
 CLASS_WEIGHT = NONE | one_of("balanced") | WEIGHTS
 

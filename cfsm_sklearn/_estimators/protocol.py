@@ -15,7 +15,7 @@ from sklearn.utils import Tags
 
 from cfsm_sklearn._estimators import stored
 from cfsm_sklearn._estimators.params import Rule, check_params
-from cfsm_sklearn._estimators.state import Model
+from cfsm_sklearn._model import Model
 from cfsm_sklearn._typing import Array, Plain
 
 
@@ -83,7 +83,7 @@ class Estimator(BaseEstimator, Generic[State]):
         attributes |= {"_format": stored.FORMAT, "_state": plain}
         if self._is_tuned_linear:
             return attributes
-        from cfsm_sklearn._estimators.network.stored import without_gpu_tensors
+        from cfsm_sklearn._network.stored import without_gpu_tensors
 
         return without_gpu_tensors(attributes)
 

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Literal
 
+import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.metrics import r2_score
 
+from cfsm_sklearn._data.blocks import computed
+from cfsm_sklearn._data.targets import Values
 from cfsm_sklearn._estimators.base import CSVRGEstimator, read_only
-from cfsm_sklearn._estimators.blocks import computed
-from cfsm_sklearn._estimators.targets import Values
+from cfsm_sklearn._estimators.params import LOSS_RULES, RULES, Rule
+from cfsm_sklearn._rows import Storage
 from cfsm_sklearn._typing import Array
 
 
@@ -36,7 +40,77 @@ class CSVRGRegressor(MultiOutputMixin, RegressorMixin, CSVRGEstimator):
     array([2.])
     """
 
+    _rules: ClassVar[Mapping[str, Rule]] = RULES | LOSS_RULES
     _no_targets = Values()
+
+    def __init__(
+        self,
+        module: Any = None,
+        *,
+        loss: Literal["squared_error", "poisson", "gamma", "tweedie", "huber"] = "squared_error",
+        power: float = 1.5,
+        huber_delta: float = 1.0,
+        criterion: Any = None,
+        optimizer: Any = None,
+        alpha: float = 1e-4,
+        C: float | None = None,
+        l1_ratio: float = 0.0,
+        bounds: Any = None,
+        fit_intercept: bool = True,
+        max_samples: int | None = None,
+        max_age: Any = None,
+        half_life: Any = None,
+        solver: Literal["auto", "csvrg-pl", "sgd"] = "auto",
+        tol: float = 1e-4,
+        max_epochs: int | None = None,
+        n_steps: int | Callable[[int], int] | None = None,
+        batch_size: int | None = None,
+        lr: float | None = None,
+        lr_schedule: Literal["linear", "constant"] | Callable[[int], float] = "linear",
+        refresh_fraction: float | None = None,
+        forget: Literal["auto", "descend", "scrub", "retrain"] = "auto",
+        augment: Callable[[Any], Any] | None = None,
+        device: Any = "auto",
+        cuda_graphs: bool | Literal["auto"] = "auto",
+        callbacks: list[Any] | None = None,
+        storage: Storage | None = None,
+        random_state: int | np.random.RandomState | None = None,
+        verbose: int = 0,
+        **torch_params: Any,
+    ) -> None:
+        super().__init__(
+            module,
+            criterion=criterion,
+            optimizer=optimizer,
+            alpha=alpha,
+            C=C,
+            l1_ratio=l1_ratio,
+            bounds=bounds,
+            fit_intercept=fit_intercept,
+            max_samples=max_samples,
+            max_age=max_age,
+            half_life=half_life,
+            solver=solver,
+            tol=tol,
+            max_epochs=max_epochs,
+            n_steps=n_steps,
+            batch_size=batch_size,
+            lr=lr,
+            lr_schedule=lr_schedule,
+            refresh_fraction=refresh_fraction,
+            forget=forget,
+            augment=augment,
+            device=device,
+            cuda_graphs=cuda_graphs,
+            callbacks=callbacks,
+            storage=storage,
+            random_state=random_state,
+            verbose=verbose,
+            **torch_params,
+        )
+        self.loss = loss
+        self.power = power
+        self.huber_delta = huber_delta
 
     def predict(self, X: Any) -> Array:
         """Predictions, with the shape that the first ``y`` had for each row."""

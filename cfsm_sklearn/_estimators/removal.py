@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from cfsm_sklearn._estimators.inputs import check_ids, check_length, has_no_rows
+from cfsm_sklearn._data.inputs import check_ids, check_length, has_no_rows
 from cfsm_sklearn._estimators.state import Fitted
 from cfsm_sklearn._rows.base import NO_SLOTS
 from cfsm_sklearn._typing import Array, Table

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from cfsm_sklearn._data.targets import Labels, Targets, Values
 from cfsm_sklearn._estimators.linear import LinearModel
 from cfsm_sklearn._estimators.state import Fitted, Record, Training
-from cfsm_sklearn._estimators.targets import Labels, Targets, Values
-from cfsm_sklearn._objectives.tally import Tally
 from cfsm_sklearn._rows import MemoryRows, Rows
+from cfsm_sklearn._rows.statistics import TargetStatistics
 from cfsm_sklearn._typing import Plain
 
 FORMAT = 1
@@ -31,7 +31,9 @@ def to_plain(state: Fitted) -> Plain:
     if training is not None:
         plain["training"] = {
             "rows": training.rows.to_plain(),
-            "tally": None if training.tally_remembers_removed else training.tally._asdict(),
+            "tally": None
+            if training.statistics_remember_removed
+            else training.statistics._asdict(),
             "class_weight": training.class_weight,
             "id_kind": training.id_kind,
             "seed": training.seed,
@@ -46,7 +48,7 @@ def from_plain(plain: Plain, device: object) -> Fitted:
     targets = targets_from_plain(plain)
     training = plain["training"] and _training(plain["training"], targets.n_codes)
     if plain["model"]["kind"] == "network":
-        from cfsm_sklearn._estimators.network import stored as network
+        from cfsm_sklearn._network import stored as network
 
         return Fitted(
             network.from_plain(plain["model"], "labels" in plain, device), targets, training
@@ -74,24 +76,28 @@ def history_to_plain(history: tuple[Any, ...]) -> Plain:
 
 
 def history_from_plain(plain: Plain, record: Any) -> tuple[Any, ...]:
-    return tuple(map(record, *(plain[name] for name in record._fields)))
+    """A field that is newer than the file gets its default."""
+    return tuple(
+        record(**dict(zip(plain, line, strict=True))) for line in zip(*plain.values(), strict=True)
+    )
 
 
 def _model_to_plain(model: Any) -> Plain:
     if isinstance(model, LinearModel):
         return model.to_plain()
-    from cfsm_sklearn._estimators.network import stored as network
+    from cfsm_sklearn._network import stored as network
 
     return network.to_plain(model)
 
 
 def _training(plain: Plain, n_codes: int) -> Training:
-    rows = plain["rows"]
+    plain = dict(plain)
+    rows, saved = plain["rows"], plain.pop("tally")
     rows = rows if isinstance(rows, Rows) else MemoryRows.from_plain(rows)
     rebuilt = {
         "rows": rows,
-        "tally": Tally(**plain["tally"]) if plain["tally"] else Tally.of(rows, n_codes),
-        "tally_remembers_removed": False,
+        "statistics": TargetStatistics(**saved) if saved else TargetStatistics.of(rows, n_codes),
+        "statistics_remember_removed": False,
         "history": history_from_plain(plain["history"], Record),
     }
     return Training(**{**plain, **rebuilt})

@@ -8,15 +8,15 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from cfsm_sklearn._data.inputs import has_no_rows
+from cfsm_sklearn._data.targets import Labels, Targets
 from cfsm_sklearn._estimators import calls
 from cfsm_sklearn._estimators.base import CSVRGEstimator
 from cfsm_sklearn._estimators.contents import Contents
-from cfsm_sklearn._estimators.feedback import progress_bar
-from cfsm_sklearn._estimators.inputs import has_no_rows
 from cfsm_sklearn._estimators.params import BOOLEAN, COUNT, POSITIVE, RULES, Rule
 from cfsm_sklearn._estimators.protocol import Estimator
 from cfsm_sklearn._estimators.state import Fitted
-from cfsm_sklearn._estimators.targets import Labels, Targets
+from cfsm_sklearn._feedback import progress_bar
 from cfsm_sklearn._meta import tasks as splitting
 from cfsm_sklearn._meta.state import Adaptation, Latest, Learnt
 from cfsm_sklearn._meta.tasks import Examples, Task, own_task
@@ -140,8 +140,8 @@ class OnlineMetaEstimator(Estimator[Learnt]):
         return self
 
     def _blank(self) -> Learnt:
-        from cfsm_sklearn._estimators.network import NetworkModel
         from cfsm_sklearn._meta.rounds import recipe_of
+        from cfsm_sklearn._network import NetworkModel
 
         return Learnt(NetworkModel(recipe_of(self)), calls.new_seed(self))
 

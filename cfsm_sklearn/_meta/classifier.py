@@ -6,8 +6,8 @@ from typing import Any, Self
 
 from sklearn.base import ClassifierMixin
 
+from cfsm_sklearn._data.targets import Labels
 from cfsm_sklearn._estimators.classifier import CSVRGClassifier
-from cfsm_sklearn._estimators.targets import Labels
 from cfsm_sklearn._meta.base import OnlineMetaEstimator
 from cfsm_sklearn._typing import Array
 

@@ -14,8 +14,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from cfsm_sklearn import _tensors
 from cfsm_sklearn._meta.state import Adaptation
 from cfsm_sklearn._meta.tasks import Examples
-from cfsm_sklearn._objectives.network.losses import row_losses
-from cfsm_sklearn._objectives.network.net import Net
+from cfsm_sklearn._network.losses import row_losses
+from cfsm_sklearn._network.net import Net
 
 Weights = dict[str, Tensor]
 #: Batch norm uses the batch's own statistics, does that and notes them, or uses those noted.

@@ -15,14 +15,14 @@ from sklearn.metrics import r2_score
 from torch import Tensor
 
 from cfsm_sklearn import _tensors
-from cfsm_sklearn._estimators.feedback import warn
-from cfsm_sklearn._estimators.network import NetworkModel, start
-from cfsm_sklearn._estimators.network.outputs import mixing
-from cfsm_sklearn._estimators.network.parts import Recipe
-from cfsm_sklearn._estimators.targets import Labels
+from cfsm_sklearn._data.targets import Labels
+from cfsm_sklearn._feedback import warn
 from cfsm_sklearn._meta.learner import Learner
 from cfsm_sklearn._meta.state import HISTORY_LENGTH, Adaptation, Learnt, Round, Seen
 from cfsm_sklearn._meta.tasks import Task
+from cfsm_sklearn._network import NetworkModel, start
+from cfsm_sklearn._network.outputs import mixing
+from cfsm_sklearn._network.parts import Recipe
 from cfsm_sklearn._typing import Array
 from cfsm_sklearn.modules import MLP
 from cfsm_sklearn.modules._base import SelfSizing

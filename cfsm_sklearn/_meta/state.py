@@ -10,7 +10,7 @@ from cfsm_sklearn._meta.tasks import Examples, Task
 from cfsm_sklearn._typing import Array, Plain
 
 if TYPE_CHECKING:
-    from cfsm_sklearn._estimators.network import NetworkModel
+    from cfsm_sklearn._network import NetworkModel
 
 HISTORY_LENGTH = 10_000
 
@@ -71,7 +71,7 @@ class Learnt:
         return self.history[-1].local_regret if self.history else 0.0
 
     def to_plain(self) -> Plain:
-        from cfsm_sklearn._estimators.network import stored as network
+        from cfsm_sklearn._network import stored as network
 
         assert self.latest is not None
         task, adaptation = self.latest
@@ -89,7 +89,7 @@ class Learnt:
 
     @classmethod
     def from_plain(cls, plain: Plain, device: Any) -> Learnt:
-        from cfsm_sklearn._estimators.network import stored as network
+        from cfsm_sklearn._network import stored as network
 
         rows, window = Examples.from_plain(plain["latest"]), plain["window"]
         task = Task(rows, rows, stored.targets_from_plain(plain))

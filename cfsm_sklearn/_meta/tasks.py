@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cfsm_sklearn._estimators.inputs import check_length
-from cfsm_sklearn._estimators.targets import Labels, Targets
+from cfsm_sklearn._data.inputs import check_length
+from cfsm_sklearn._data.targets import Labels, Targets
 from cfsm_sklearn._rows.batch import table_from_plain, table_to_plain
 from cfsm_sklearn._typing import Array, Table
 

@@ -14,13 +14,13 @@ from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.utils import get_tags
 from sklearn.utils.metadata_routing import MethodMapping, process_routing
 
+from cfsm_sklearn._data.inputs import has_no_rows
 from cfsm_sklearn._estimators import calls
 from cfsm_sklearn._estimators.base import CSVRGEstimator
 from cfsm_sklearn._estimators.contents import Contents
-from cfsm_sklearn._estimators.feedback import warn
-from cfsm_sklearn._estimators.inputs import has_no_rows
 from cfsm_sklearn._estimators.params import NONE, POSITIVE, check_params, one_of
 from cfsm_sklearn._estimators.removal import Request, asks_for_nothing, find
+from cfsm_sklearn._feedback import warn
 from cfsm_sklearn._pipeline import raw
 from cfsm_sklearn._pipeline.serving import Held, ServingPipeline, is_step
 from cfsm_sklearn._typing import Array, Plain
@@ -219,7 +219,7 @@ class IncrementalPipeline(ServingPipeline):
 
     def _count_held(self, X: Any, y: Any) -> int:
         assert self._held is not None
-        self._holder._training().rows.settle()
+        self._holder._training().rows.erase_dropped()
         request = Request(raw.encode(X, self._held["form"])[0], y, None)
         return len(find(self._holder._fitted(), [request], "ignore", None, "raw").slots)
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from cfsm_sklearn._estimators.inputs import local
+from cfsm_sklearn._data.inputs import local
 from cfsm_sklearn._pipeline import frames
 from cfsm_sklearn._pipeline.values import frozen, thawed
 from cfsm_sklearn._typing import Array, Plain

@@ -46,7 +46,7 @@ class Rows(ABC):
     """The rows held at one moment, oldest first.
 
     ``add`` and ``without`` return a new snapshot and leave this one valid, so a call that fails has
-    nothing to undo. ``settle``, on the snapshot that is kept, ends all the others.
+    nothing to undo. ``erase_dropped``, on the snapshot that is kept, ends all the others.
 
     A *rank* is a row's place among the rows held. A *slot* is the store's own name for it, good for
     one snapshot, and a newer row has a higher one. A *serial* names it for as long as it is held.
@@ -78,7 +78,7 @@ class Rows(ABC):
     def without(self, slots: Array) -> Self: ...
 
     @abstractmethod
-    def settle(self) -> None:
+    def erase_dropped(self) -> None:
         """Erase the rows that only other snapshots have. Safe to interrupt and repeat."""
 
     def give_way_to(self, rows: Rows | None) -> None:

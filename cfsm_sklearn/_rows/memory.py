@@ -39,7 +39,7 @@ class _Housekeeping:
 
 @dataclass(eq=False)
 class MemoryRows(Rows):
-    """A slot is a place in the buffers, where a dropped row stays until ``settle`` erases it.
+    """A slot is a place in the buffers, where a dropped row stays until ``erase_dropped``.
 
     Sweeps and samples go by rank, so no result depends on where earlier removals left gaps. Only a
     settled snapshot can be searched, or asked for its oldest rows.
@@ -122,7 +122,7 @@ class MemoryRows(Rows):
         """The same rows in new buffers with no gaps."""
         return self.copying(self.fields(), self.next_serial)
 
-    def settle(self) -> None:
+    def erase_dropped(self) -> None:
         shared = self._shared
         if shared.written > self.n_slots:
             for column in self.columns.values():

@@ -9,10 +9,10 @@ import numpy as np
 from sklearn.base import is_classifier
 from sklearn.metrics import roc_auc_score
 
+from cfsm_sklearn._data.inputs import check_length, has_no_rows
+from cfsm_sklearn._data.targets import Labels, Targets
 from cfsm_sklearn._estimators.base import CSVRGEstimator
-from cfsm_sklearn._estimators.feedback import warn
-from cfsm_sklearn._estimators.inputs import check_length, has_no_rows
-from cfsm_sklearn._estimators.targets import Labels, Targets
+from cfsm_sklearn._feedback import warn
 from cfsm_sklearn._pipeline.pipeline import IncrementalPipeline
 from cfsm_sklearn._typing import Array
 from cfsm_sklearn.forgetting._report import REFERENCE, SECOND_SEED, Line, RemovalAudit

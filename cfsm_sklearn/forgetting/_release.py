@@ -15,15 +15,16 @@ from scipy.special import log_ndtr
 from sklearn.base import clone
 from sklearn.utils import check_random_state
 
+from cfsm_sklearn._data.targets import Labels
 from cfsm_sklearn._estimators.base import CSVRGEstimator
 from cfsm_sklearn._estimators.linear import LinearModel
 from cfsm_sklearn._estimators.params import POSITIVE, RULES, Rule, check_params
-from cfsm_sklearn._estimators.state import Fitted, Problem
-from cfsm_sklearn._estimators.targets import Labels
-from cfsm_sklearn._objectives.tally import Tally
+from cfsm_sklearn._estimators.state import Fitted
+from cfsm_sklearn._linear.curved.radius import within
+from cfsm_sklearn._model import Problem
 from cfsm_sklearn._pipeline.pipeline import IncrementalPipeline
 from cfsm_sklearn._rows import MemoryRows
-from cfsm_sklearn._solvers.curved.radius import within
+from cfsm_sklearn._rows.statistics import TargetStatistics
 from cfsm_sklearn._typing import Array
 
 #: How near the exact optimum the coefficients, and the intercepts, are brought before the noise.
@@ -144,9 +145,9 @@ def _check(estimator: Any) -> None:
 def _recounted(estimator: Any) -> Problem:
     """The rows held under today's parameters, with no running total that a removed row was in."""
     rows, targets = estimator._training().rows, estimator._fitted().targets
-    tally = Tally.of(rows, targets.n_codes)
-    class_weight = targets.class_weights(getattr(estimator, "class_weight", None), tally)
-    return Problem(rows, tally, targets, class_weight)
+    statistics = TargetStatistics.of(rows, targets.n_codes)
+    class_weight = targets.class_weights(getattr(estimator, "class_weight", None), statistics)
+    return Problem(rows, statistics, targets, class_weight)
 
 
 def _unit(problem: Problem) -> float:

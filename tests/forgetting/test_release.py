@@ -9,7 +9,7 @@ from sklearn.base import clone, is_classifier
 from sklearn.feature_extraction.text import TfidfVectorizer
 
 from cfsm_sklearn import CSVRGClassifier, make_incremental_pipeline
-from cfsm_sklearn._solvers.curved.radius import distance_bounds
+from cfsm_sklearn._linear.curved.radius import distance_bounds
 from cfsm_sklearn.forgetting import _release, certified_release
 from cfsm_sklearn.forgetting._release import RADII, noise_scale
 from cfsm_sklearn.modules import MLP, Linear

@@ -10,9 +10,9 @@ from numpy.testing import assert_allclose
 from torch import nn
 
 from cfsm_sklearn import CSVRGClassifier
-from cfsm_sklearn._objectives.network.objective import NetworkObjective
-from cfsm_sklearn._objectives.network.resident import mirror
-from cfsm_sklearn._objectives.network.scrubbing import ScrubObjective
+from cfsm_sklearn._network.objective import NetworkObjective
+from cfsm_sklearn._network.resident import mirror
+from cfsm_sklearn._network.scrubbing import ScrubObjective
 from cfsm_sklearn._rows import MemoryRows
 from cfsm_sklearn.modules import MLP, Conv4
 from tests.helpers import make_data, reloaded

@@ -11,7 +11,7 @@ from torch import nn
 from torchvision.transforms import v2
 
 from cfsm_sklearn import CSVRGClassifier, CSVRGRegressor
-from cfsm_sklearn._objectives.network.objective import NetworkObjective
+from cfsm_sklearn._network.objective import NetworkObjective
 from cfsm_sklearn.modules import MLP, Conv4, PreActResNet18
 from tests.helpers import make_data, make_model, reloaded
 

@@ -91,7 +91,7 @@ def compare_with_a_list(form, steps):
         elif action == "reload":
             in_memory = isinstance(rows, MemoryRows)
             rows = MemoryRows.from_plain(rows.to_plain()) if in_memory else copy.deepcopy(rows)
-        rows.settle()
+        rows.erase_dropped()
         assert listed(rows) == held
 
 

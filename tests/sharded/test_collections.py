@@ -7,7 +7,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
-from cfsm_sklearn._estimators import blocks, calls
+from cfsm_sklearn._data import blocks
+from cfsm_sklearn._estimators import calls
 from tests.helpers import make_data, make_model, true_gap
 
 X, Y = make_data("multiclass", 900)

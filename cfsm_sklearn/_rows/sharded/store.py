@@ -70,7 +70,7 @@ class ShardedRows(Rows):
         leaving = {shard: places for shard, _, places in self._located(slots)}
         return replace(self._rewritten(leaving), size=self.size - len(slots), erasing=True)
 
-    def settle(self) -> None:
+    def erase_dropped(self) -> None:
         self.cluster.release_all_but(self.shards, wait=self.erasing)
         self.erasing = False
 

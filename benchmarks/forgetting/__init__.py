@@ -1,0 +1,1 @@
+"""How well removed rows are forgotten."""

@@ -1,0 +1,1 @@
+"""The linear models beside refitting: speed, scale and the true gap."""

@@ -1,0 +1,1 @@
+"""Networks: speed, and accuracy on streams."""

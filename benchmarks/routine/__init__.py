@@ -1,0 +1,1 @@
+"""Whole jobs: the daily routine, long streams and a cluster."""

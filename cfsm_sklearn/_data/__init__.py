@@ -1,0 +1,1 @@
+"""What users pass: features, labels, weights and ids, checked and coded."""

@@ -1,0 +1,166 @@
+"""Validate features, weights and ids, and put them in the form that the store holds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_array, validate_data
+
+from cfsm_sklearn._data.blocks import is_lazy
+from cfsm_sklearn._typing import Array, Table
+
+_FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
+#: Squares of larger values, summed and multiplied by each other, would overflow float64.
+MAX_MAGNITUDE = 1e60
+
+
+class Features(NamedTuple):
+    """What the first rows fixed about ``X``."""
+
+    width: int
+    names: Array | None
+
+
+def check_table(
+    X: Any, known: Features | None, owner: str, dtype: Any = _FLOATS
+) -> tuple[Table, Features]:
+    """``X`` as a C-ordered array or a canonical CSR array. It may share memory with ``X``."""
+    if known is None or not _is_ready(X, known):
+        X, known = _validate(X, known, owner, dtype)
+    if isinstance(X, np.ndarray):
+        return np.ascontiguousarray(X), known
+    if not _is_canonical(X):
+        X = sparse.csr_array((X.data, X.indices, X.indptr), shape=X.shape, copy=True)
+        X.sum_duplicates()
+        X.eliminate_zeros()
+    return X if type(X) is sparse.csr_array else sparse.csr_array(X), known
+
+
+def _is_canonical(X: Any) -> bool:
+    """SciPy caches its own answer, which goes stale if the indices are changed."""
+    if len(X.indices) != X.indptr[-1]:
+        return False
+    rising = np.ones(len(X.indices) + 1, bool)
+    np.greater(X.indices[1:], X.indices[:-1], out=rising[1:-1])
+    rising[X.indptr] = True
+    return bool(rising.all() and X.data.all())
+
+
+def _is_ready(X: Any, known: Features) -> bool:
+    """Whether scikit-learn's validation, which costs as much as a small call, has nothing to do."""
+    if type(X) not in (np.ndarray, sparse.csr_array, sparse.csr_matrix) or known.names is not None:
+        return False
+    if X.shape[1:] != (known.width,) or not X.shape[0] or X.dtype not in _FLOATS:
+        return False
+    return bool(np.isfinite(X if isinstance(X, np.ndarray) else X.data).all())
+
+
+def _validate(X: Any, known: Features | None, owner: str, dtype: Any) -> tuple[Table, Features]:
+    # scikit-learn records what it sees on the estimator, so it gets a stand-in of the same name.
+    witness = _witness(owner)
+    if known is not None:
+        witness.n_features_in_ = known.width
+        if known.names is not None:
+            witness.feature_names_in_ = known.names
+    try:
+        X = validate_data(witness, X, reset=known is None, accept_sparse="csr", dtype=dtype)
+    except ValueError as error:
+        if "convert string" in str(error):
+            error.add_note("For strings, put an encoder in front with make_incremental_pipeline.")
+        raise
+    return X, known or Features(X.shape[1], getattr(witness, "feature_names_in_", None))
+
+
+_WITNESSES: dict[str, type] = {}
+
+
+def _witness(name: str) -> Any:
+    if name not in _WITNESSES:
+        _WITNESSES[name] = type(name, (BaseEstimator,), {})
+    return _WITNESSES[name]()
+
+
+def local(values: Any) -> Any:
+    """A torch tensor as an array, from any device, and a Dask collection computed."""
+    if is_lazy(values):
+        return values.compute()
+    if not hasattr(values, "detach"):
+        return values
+    from cfsm_sklearn._tensors import to_numpy
+
+    return to_numpy(values)
+
+
+def check_magnitude(values: Table, name: str) -> None:
+    data = values if isinstance(values, np.ndarray) else values.data
+    if data.dtype == np.float64 and data.size and max(data.max(), -data.min()) > MAX_MAGNITUDE:
+        raise ValueError(f"{name} has values beyond {MAX_MAGNITUDE:g}, too large to train on.")
+
+
+def has_no_rows(X: Any) -> bool:
+    if is_lazy(X):  # finding out would compute it
+        return False
+    shape = getattr(X, "shape", None)
+    if shape is None and isinstance(X, Mapping):
+        return all(map(has_no_rows, X.values()))
+    return shape[:1] == (0,) if shape is not None else isinstance(X, list | tuple) and not X
+
+
+def check_length(values: Array, n_rows: int, name: str) -> None:
+    if len(values) != n_rows:
+        raise ValueError(
+            f"Found input variables with inconsistent numbers of samples: X has {n_rows} rows, "
+            f"and {name} has {len(values)}."
+        )
+
+
+def check_weights(sample_weight: Any, n_rows: int) -> Array:
+    if sample_weight is None:
+        return np.ones(n_rows)
+    sample_weight = local(sample_weight)
+    if np.isscalar(sample_weight):
+        sample_weight = np.full(n_rows, sample_weight)
+    weight: Array = check_array(
+        sample_weight, ensure_2d=False, dtype=np.float64, order="C", input_name="sample_weight"
+    )
+    if weight.ndim != 1:
+        raise ValueError(f"sample_weight must have one dimension, got shape {weight.shape}.")
+    check_length(weight, n_rows, "sample_weight")
+    if (weight < 0).any():
+        row = int(np.argmax(weight < 0))
+        raise ValueError(f"Negative values in sample_weight: row {row} has {weight[row]}.")
+    check_magnitude(weight, "sample_weight")
+    return weight
+
+
+def check_ids(sample_ids: Any, known: str | None) -> tuple[Array, str | None]:
+    """The ids as Python integers or strings, and which of the two they are."""
+    sample_ids = local(sample_ids)
+    if isinstance(sample_ids, str | bytes) or not np.iterable(sample_ids):
+        raise ValueError(
+            f"sample_ids must be a list or array of ids, such as [{sample_ids!r}], not one id."
+        )
+    if len(shape := getattr(sample_ids, "shape", ())) > 1:
+        raise ValueError(f"sample_ids must have one dimension, got shape {shape}.")
+    ids = sample_ids.tolist() if hasattr(sample_ids, "tolist") else list(sample_ids)
+    kinds = {_id_kind(kind, ids) for kind in set(map(type, ids))}
+    if len(kinds) > 1:
+        raise ValueError("sample_ids mixes integers and strings. Use one or the other.")
+    kind = kinds.pop() if kinds else known
+    if known not in (None, kind):
+        raise ValueError(f"sample_ids has {kind} ids, but the rows held have {known} ids.")
+    return np.fromiter(map(int if kind == "integer" else str, ids), object, len(ids)), kind
+
+
+def _id_kind(kind: type, ids: list[Any]) -> str:
+    if issubclass(kind, str):
+        return "string"
+    if kind is not bool and issubclass(kind, Integral):
+        return "integer"
+    example = next(one for one in ids if type(one) is kind)
+    raise ValueError(f"sample_ids must be integers or strings, got {example!r} ({kind.__name__}).")

@@ -1,5 +1,0 @@
-"""The estimators' side of torch modules. Importing this imports torch and skorch."""
-
-from cfsm_sklearn._estimators.network.model import NetworkModel, linear_net
-
-__all__ = ["NetworkModel", "linear_net"]

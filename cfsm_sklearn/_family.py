@@ -1,0 +1,37 @@
+"""A regressor's ``loss``, ``power`` and ``huber_delta``, as one value for any model."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from cfsm_sklearn._typing import Array
+
+
+class Family(NamedTuple):
+    name: str = "squared_error"
+    #: The Tweedie power, from 1 (Poisson) to 2 (Gamma). None where the link is not the log.
+    power: float | None = None
+    #: Where Huber's loss turns linear. None for any other loss.
+    delta: float | None = None
+
+    @classmethod
+    def of(cls, loss: str, power: float, huber_delta: float) -> Family:
+        powers = {"poisson": 1.0, "gamma": 2.0, "tweedie": float(power)}
+        return cls(loss, powers.get(loss), float(huber_delta) if loss == "huber" else None)
+
+    def mean(self, scores: Array) -> Array:
+        """The linear predictor, in the target's units."""
+        return scores if self.power is None else np.exp(scores)
+
+    def check_targets(self, y: Array) -> None:
+        if self.power is None:
+            return
+        outside = y <= 0 if self.power == 2 else y < 0
+        if outside.any():
+            raise ValueError(
+                f"loss={self.name!r} needs y {'>' if self.power == 2 else '>='} 0, and y has "
+                f"{y[outside][0]:g}."
+                + (" For targets that may be 0, use 'tweedie' with power < 2." * (self.power == 2))
+            )

@@ -1,0 +1,111 @@
+"""Validate what a module is given: arrays, images, tensors, strings, or dicts of arrays."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+from sklearn.utils.validation import check_array
+
+from cfsm_sklearn import _tensors
+from cfsm_sklearn._data.inputs import Features, check_table, has_no_rows
+from cfsm_sklearn._network.records import Field, Records
+from cfsm_sklearn._typing import Array, Plain, Table
+
+
+class Layout(NamedTuple):
+    """What the first rows fixed about ``X``."""
+
+    kind: str
+    features: Features | None = None
+    shape: tuple[int, ...] = ()
+    #: For images: "bytes", which are scaled to [0, 1] for the module, "integers" or "floats".
+    pixels: str = ""
+    records: Records | None = None
+
+    def to_plain(self) -> Plain:
+        records = self.records and [list(map(list, self.records.fields)), *self.records[1:]]
+        features = self.features and self.features._asdict()
+        return {**self._asdict(), "features": features, "records": records}
+
+    @classmethod
+    def from_plain(cls, plain: Plain) -> Layout:
+        features, records = plain["features"], plain["records"]
+        records = records and Records(tuple(Field(*field) for field in records[0]), *records[1:])
+        return cls(**{**plain, "features": features and Features(**features), "records": records})
+
+
+def check_rows(
+    X: Any, known: Layout | None, owner: str, takes_text: bool, predicting: bool
+) -> tuple[Table, Layout]:
+    if takes_text and has_no_rows(X):
+        raise ValueError("X has 0 samples, and at least 1 is required.")
+    is_frame = hasattr(X, "columns") and X.shape[1] > 1
+    rows = X if is_frame or sparse.issparse(X) else _tensors.as_rows(X)
+    if takes_text and isinstance(rows, np.ndarray) and rows.dtype.kind in "iu" and rows.ndim == 2:
+        rows = {"input_ids": rows}
+    kind = _kind(rows)
+    if takes_text and kind not in ("strings", "a dict"):
+        raise ValueError("A text module takes a list of strings, token ids or a tokenizer's dict.")
+    if known is not None and kind != known.kind:
+        if takes_text and predicting:  # it predicts from either form
+            return rows, known
+        if (known.kind, kind) != ("a table", "images"):  # which scikit-learn has words for
+            raise ValueError(f"X is {kind}, but the rows held are {known.kind}.")
+        kind = known.kind
+
+    if kind == "strings":
+        return rows, Layout(kind)
+    if kind == "a dict":
+        _check_columns(rows)
+        records = known.records if known and known.records else Records.of(rows, not takes_text)
+        encoded = records.encode(rows)
+        # A prediction keeps the caller's padding, which then cannot depend on the other rows.
+        return rows if predicting else encoded, Layout(kind, records=records)
+    if kind == "images":
+        return _check_images(rows, known)
+    table = X if hasattr(X, "columns") else rows
+    x, features = check_table(table, known and known.features, owner, dtype="numeric")
+    return x, Layout(kind, features)
+
+
+def _kind(rows: Any) -> str:
+    if type(rows) is dict:
+        return "a dict"
+    if isinstance(rows, np.ndarray) and rows.ndim == 1 and rows.dtype == object:
+        return "strings" if _tensors.is_text(rows[:1]) else "a table"
+    return "images" if len(rows.shape) > 2 else "a table"
+
+
+def _check_images(images: Array, known: Layout | None) -> tuple[Array, Layout]:
+    """Any rows with more than one dimension each."""
+    images = check_array(images, allow_nd=True, input_name="X")
+    if known is None:
+        pixels = "floats" if images.dtype.kind == "f" else "integers"
+        pixels = "bytes" if images.dtype == np.uint8 else pixels
+        return images, Layout("images", Features(images.shape[1], None), images.shape[1:], pixels)
+    if images.shape[1:] != known.shape:
+        raise ValueError(f"X has rows of shape {images.shape[1:]}, but {known.shape} was expected.")
+    if images.dtype == np.uint8 and known.pixels == "integers":
+        return images.astype(np.int64), known
+    if images.dtype == np.uint8 and known.pixels == "floats":
+        return images.astype(np.float32) / 255, known
+    if (
+        known.pixels == "bytes"
+        and images.dtype.kind in "iu"
+        and (images.astype(np.uint8) == images).all()
+    ):
+        return images.astype(np.uint8, copy=False), known
+    return images, known
+
+
+def _check_columns(columns: dict[str, Any]) -> None:
+    for name, values in columns.items():
+        if not isinstance(values, np.ndarray) or values.dtype.kind not in "biuf" or not values.ndim:
+            raise ValueError(f"X[{name!r}] must be an array of numbers, padded to one length.")
+        if values.dtype.kind == "f" and not np.isfinite(values).all():
+            raise ValueError(f"X[{name!r}] contains NaN or infinity.")
+    lengths = {name: len(values) for name, values in columns.items()}
+    if len(set(lengths.values())) != 1 or 0 in lengths.values():
+        raise ValueError(f"The arrays in X must have one number of rows, above 0. Got {lengths}.")

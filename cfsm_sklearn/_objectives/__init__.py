@@ -1,1 +1,0 @@
-"""The loss, gradient and curvature of some rows. Knows nothing of stages."""

@@ -1,0 +1,11 @@
+"""The examples and benchmarks of this subject run."""
+
+import runpy
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_the_window_example_follows_the_drift():
+    errors = runpy.run_path(str(ROOT / "examples" / "sliding_window.py"))["errors"]
+    assert sum(errors["window of 500"]) < sum(errors["every row"]) / 5

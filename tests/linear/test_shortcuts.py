@@ -1,0 +1,192 @@
+"""What makes a call cheap: coasting, narrow columns, float32 samples, and threads."""
+
+import threading
+import tracemalloc
+
+import numpy as np
+import pytest
+from scipy import sparse
+from threadpoolctl import threadpool_info, threadpool_limits
+
+from benchmarks.datasets import Dataset
+from benchmarks.linear import streams
+from cfsm_sklearn._rows import memory, segments, threads
+from tests.helpers import KINDS, flat_weights, make_data, make_model, reloaded, true_gap
+from tests.linear.test_curved import rare_features, worst_gap
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_one_row_call_reads_no_other_row_and_moves_as_the_optimum_does(kind):
+    X, y = make_data(kind, 5001)
+    model, exact = make_model(kind).fit(X[:5000], y[:5000]), make_model(kind, tol=1e-16)
+    optimum = flat_weights(exact.fit(X[:5000], y[:5000]))
+    for call, row, held in (
+        (model.partial_fit, 5000, slice(None)),
+        (model.partial_unfit, 0, slice(1, None)),
+    ):
+        before, was = flat_weights(model), optimum
+        call(X[row : row + 1], y[row : row + 1])
+        assert model.history_[-1]["n_grad_evals"] <= 3
+        optimum = flat_weights(exact.fit(X[held], y[held]))
+        error = (flat_weights(model) - before) - (optimum - was)
+        assert np.linalg.norm(error) < 0.2 * np.linalg.norm(optimum - was)
+
+
+@pytest.mark.parametrize("kind", ["binary", "multiclass", "regression"])
+@pytest.mark.parametrize("order", ["by label", "by a feature", "by misfit"])
+def test_small_calls_that_all_push_one_way_stay_within_tol(kind, order):
+    X, y = make_data(kind, 4000, 4)
+    scores = make_model(kind).fit(X, y).predict(X)
+    key = {"by label": y, "by a feature": abs(X[:, 0]), "by misfit": abs(scores - y)}[order]
+    rows = np.r_[:3000, 3000 + np.argsort(key[3000:], kind="stable")]
+    data = Dataset(X[rows], y[rows], classify=kind != "regression")
+    stream = streams.adding(4000, 4, start=3000, window=3500)
+    assert worst_gap(data, stream, 1e-4, range(0, 251, 7)) <= 1e-4
+
+
+@pytest.mark.parametrize("classify", [True, False])
+def test_a_group_that_leaves_row_by_row_takes_its_curvature_with_it(classify):
+    X, y = rare_features(6000)
+    y = y if classify else y + X[:, 22] * np.random.default_rng(0).normal(3, 3, 6000)
+    model, held = (
+        make_model("binary" if classify else "regression", alpha=1e-6).fit(X, y),
+        np.ones(6000, bool),
+    )
+    group = np.flatnonzero(X[:, 22])
+    for number, row in enumerate(group[np.argsort(y[group])]):
+        model.partial_unfit(X[row : row + 1], y[row : row + 1])
+        held[row] = False
+        if number % 6 == 0 or number > len(group) - 6:
+            assert true_gap(model, X[held], y[held]) <= 1e-4
+    assert not model.coef_.ravel()[22]
+
+
+@pytest.mark.parametrize("kind", ["binary", "regression"])
+def test_rows_that_keep_coming_and_going_leave_no_drift(kind):
+    X, y = make_data(kind, 5000)
+    X = np.column_stack([X, np.arange(5000) < 200])
+    model, rows = make_model(kind).fit(X, y), np.tile([0, 0, 0, 0, 0, 1.0], (20, 1))
+    labels = np.full(20, 1 if kind == "binary" else y.mean() + 1.5 * y.std())
+    for cycle in range(40):
+        model.partial_fit(rows, labels).partial_unfit(rows, labels)
+        assert cycle % 4 or true_gap(model, X, y) <= 1e-4
+
+
+def test_coasting_does_not_begin_far_from_where_the_hessian_was_computed():
+    X = np.random.default_rng(0).normal(size=(450, 10))
+    y = 1 * (X[:, 0] > 0)
+    model = make_model("binary", alpha=1e-6, tol=1e-7).fit(X[:300], y[:300])
+    for end in range(301, 400):
+        model.partial_fit(X[end - 1 : end], y[end - 1 : end])
+        assert true_gap(model, X[:end], y[:end]) <= 1e-7
+
+
+def test_rows_that_came_while_coasting_can_leave_and_a_copy_goes_on_exactly():
+    X, y = make_data("binary", 5400)
+    model = make_model("binary").fit(X[:5000], y[:5000])
+    for start in range(5000, 5020, 4):
+        model.partial_fit(X[start : start + 4], y[start : start + 4])
+    assert model._state.model.state.unsummed == 5000
+    twin = reloaded(model)
+    for one in (model, twin):
+        one.partial_unfit(X[4998:5003], y[4998:5003]).set_params(tol=1e-9).partial_fit(
+            X[5020:], y[5020:]
+        )
+    assert (flat_weights(model) == flat_weights(twin)).all()
+    held = np.r_[:4998, 5003:5400]
+    assert true_gap(model, X[held], y[held]) <= 1e-9
+
+
+@pytest.mark.parametrize("kind", ["multiclass", "regression"])
+def test_hashed_features_are_solved_in_the_columns_in_use(kind):
+    rng, (_, y) = np.random.default_rng(0), make_data(kind, 900)
+    # The vocabulary drifts, so features keep coming and, through the window, going.
+    words = (np.arange(900)[:, None] * 3 + rng.integers(2500, size=(900, 8))) * 7 % 20_000
+    X = sparse.csr_array(
+        (np.full(words.size, 0.3), words.ravel(), np.arange(901) * 8), (900, 20_000)
+    )
+    X.sum_duplicates()
+    model, weight = (
+        make_model(kind, alpha=1e-3).fit(X[:500], y[:500]),
+        1.0 * (np.arange(900) != 520),
+    )
+    for end in range(550, 901, 50):
+        twin, rows = reloaded(model), slice(end - 50, end)
+        for one in (model, twin):
+            one.set_params(max_samples=600).partial_fit(X[rows], y[rows], None, weight[rows])
+        assert end > 600 or (flat_weights(model) == flat_weights(twin)).all()
+        held = np.flatnonzero(weight[:end] * (np.arange(end) >= end - 600))
+        assert true_gap(model, X[held], y[held]) <= 1e-4
+        feature = model._state.model.state.columns.feature
+        assert (
+            set(feature) - {-1}
+            == set(X[held].indices)
+            == set(np.atleast_2d(model.coef_)[0].nonzero()[0])
+        )
+        assert len(feature) < 2 * len(set(feature))
+
+
+def test_a_sample_is_float32_only_while_that_is_precise_enough(monkeypatch):
+    monkeypatch.setattr("cfsm_sklearn._linear.curvature.MAX_HESSIAN", 0)
+    monkeypatch.setattr("cfsm_sklearn._linear.curved.stage.SMALL_PROBLEM", 0)
+    X, y = make_data("multiclass", 3000)
+    X[2990, 0] = 1e9
+
+    def is_single(model, end, tol):
+        assert true_gap(model, X[:end], y[:end]) <= tol
+        return model._state.model.state.anchor.terms.design.single
+
+    model = make_model("multiclass").fit(X[:2900], y[:2900])
+    assert is_single(model, 2900, 1e-4)
+    assert not is_single(reloaded(model).partial_fit(X[2900:], y[2900:]), 3000, 1e-4)
+    model.set_params(tol=1e-9).partial_fit(X[2900:2901], y[2900:2901])
+    assert true_gap(model, X[:2901], y[:2901]) <= 1e-9
+
+
+def test_a_pass_keeps_to_blass_threads_and_puts_their_count_back():
+    for limit in (1, 2):
+        seen = []
+        with threadpool_limits(limit):
+            counts = [pool["num_threads"] for pool in threadpool_info()]
+            meeting = threading.Barrier(limit, timeout=30)
+
+            def work(job, meeting=meeting):
+                meeting.wait()
+                return job, threading.get_ident(), threads._blas().lib_controllers[0].num_threads
+
+            threads.in_order(work, range(20), seen.append)
+            assert [pool["num_threads"] for pool in threadpool_info()] == counts
+        jobs, workers, blas = zip(*seen, strict=True)
+        assert (jobs, len(set(workers)), set(blas)) == (tuple(range(20)), limit, {1})
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_many_blocks_and_segments_give_one_model_on_any_thread_count(form, monkeypatch):
+    monkeypatch.setattr(memory, "BLOCK_BYTES", 1 << 17)
+    monkeypatch.setattr(segments, "SEGMENT_BYTES", 1 << 16)
+    (X, y), found = make_data("multiclass", 15_000), []
+    for limit in (1, 2):
+        with threadpool_limits(limit):
+            model = make_model("multiclass").fit(form(X[:13_000]), y[:13_000])
+            model.partial_unfit(X[:13_000:5], y[:13_000:5]).partial_fit(
+                form(X[13_000:]), y[13_000:]
+            )
+            found.append(flat_weights(model))
+    np.testing.assert_allclose(*found, rtol=1e-12)
+    held = np.setdiff1d(range(15_000), range(0, 13_000, 5))
+    assert true_gap(model, X[held], y[held]) <= 1e-4
+
+
+def test_peak_memory_stays_near_the_rows_own(monkeypatch):
+    monkeypatch.setattr(memory, "BLOCK_BYTES", 1 << 18)
+    monkeypatch.setattr(segments, "SEGMENT_BYTES", 1 << 19)
+    X, y = make_data("binary", 50_000, 40)
+    X, model = X.astype(np.float32), make_model("binary")
+    tracemalloc.start()
+    for rows in np.split(np.arange(50_000), [30_000, 40_000]):
+        model.partial_fit(X[rows[0] : rows[-1] + 1], y[rows])
+    for start in range(5):
+        model.partial_unfit(X[start::25], y[start::25])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2.5 * X.nbytes + 100 * len(X)

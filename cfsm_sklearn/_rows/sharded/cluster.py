@@ -110,7 +110,7 @@ class Cluster:
 
         async def attempt() -> list[Result]:
             by_worker = defaultdict(list)
-            for number, replica in enumerate(_balanced(shard for shard, _ in jobs)):
+            for number, replica in enumerate(self._balanced(shard for shard, _ in jobs)):
                 by_worker[replica.worker].append((number, getattr(replica, of), jobs[number][1]))
             step = SUMMARIES_A_TASK if of == "summary" else 1
             inputs = [
@@ -134,7 +134,7 @@ class Cluster:
         """The rows of a cohort of several shards are dealt out afresh before the ``work``."""
 
         async def attempt() -> list[Result]:
-            replicas, inputs = iter(_balanced(one for some in cohorts for one in some)), []
+            replicas, inputs = iter(self._balanced(one for some in cohorts for one in some)), []
             for cohort in cohorts:
                 inputs += self._dealt(cohort, [next(replicas) for _ in cohort], of)
             results = await self._workers.map(work, inputs)
@@ -174,43 +174,45 @@ class Cluster:
     async def _repair(self, shards: Sequence[Shard]) -> None:
         alive = set(self._workers.addresses)
         wanted = min(self.n_replicas, len(alive))
-        doubtful = {
-            replica.rows.key: replica.rows
-            for shard in shards
-            for replica in shard.replicas
-            if replica.worker not in alive or any(one.status != "finished" for one in replica[1:])
-        }
-        moved = [future for future in doubtful.values() if future.status == "finished"]
-        found = await self.client.who_has(moved) if moved else {}
-        n_lost, made, load = 0, [], None
+        futures = [one for shard in shards for replica in shard.replicas for one in replica[1:]]
+        finished = [future for future in futures if future.status == "finished"]
+        holders = await self.client.who_has(finished) if finished else {}
+
+        def holders_of(future: Any) -> set[str]:
+            return alive.intersection(holders.get(future.key, ()))
+
+        n_lost, made, load, kept = 0, [], None, {}
         for shard in dict.fromkeys(shards):
-            sound = [one for one in shard.replicas if one.rows.key not in doubtful]
-            # A worker that retires hands its rows to another.
-            sources = sound or [
-                one._replace(worker=worker)
-                for one in shard.replicas
-                for worker in alive.intersection(found.get(one.rows.key, ()))
+            sound = [
+                replica
+                for replica in shard.replicas
+                if all(replica.worker in holders_of(future) for future in replica[1:])
             ]
-            n_lost += 0 if sources else shard.size
-            if not sources or len(sound) == len(shard.replicas) >= wanted:
+            if len(sound) == len(shard.replicas) >= max(wanted, 1):
                 continue
-            load = load or self._load()
+            # A rebalance moves rows, and so does a worker that retires. Both replicas of a shard
+            # may land on one worker, so a replica that has moved is only a source for new ones.
+            sources = [(one.worker, one.rows) for one in sound] or [
+                (worker, one.rows) for one in shard.replicas for worker in holders_of(one.rows)
+            ]
+            if not sources:
+                n_lost += shard.size
+                continue
+            load, kept[shard] = load or self._load(), sound
             # Through a copy, lest the memory manager keep the source on its new worker alone.
-            passing = self._workers.submit(sources[0].worker, copy.copy, sources[0].rows)
+            passing = self._workers.submit(sources[0][0], copy.copy, sources[0][1])
             for worker in self._places([one.worker for one in sound], load):
                 load[worker] += shard.size
                 made.append((shard, worker, self._workers.submit(worker, copy.copy, passing)))
-            shard.replicas = sound or sources[:1]
         if n_lost:
             raise RuntimeError(
                 f"At least {n_lost:,} rows were lost with the Dask workers that had them. "
                 f"{UNDONE} {RELOAD}"
             )
-        replicas = await self._summarised(made)
-        for shard, _ in replicas:
-            shard.replicas = [one for one in shard.replicas if one.rows.key not in doubtful]
-        for shard, replica in replicas:
-            shard.replicas.append(replica)
+        for shard, replica in await self._summarised(made):
+            kept[shard].append(replica)
+        for shard, replicas in kept.items():
+            shard.replicas = replicas
 
     async def _adopt(self, made: Sequence[tuple[Shard, str, Any]]) -> None:
         """Take on new shards, given each one's rows on each of its workers."""
@@ -234,13 +236,27 @@ class Cluster:
         return load
 
     def _places(self, taken: list[str], load: Counter[str] | None = None) -> list[str]:
-        """Workers for a shard's other replicas: on other machines, and then the emptiest."""
+        """Workers for a shard's other replicas: running, on other machines, and the emptiest."""
         load, places = self._load() if load is None else load, list(taken)
         while len(places) < min(self.n_replicas, len(self._workers.addresses)):
             hosts = set(map(get_address_host, places))
             free = (worker for worker in self._workers.addresses if worker not in places)
-            places.append(min(free, key=lambda one: (get_address_host(one) in hosts, load[one])))
+            ranked = (
+                (one in self._workers.paused, get_address_host(one) in hosts, load[one], one)
+                for one in free
+            )
+            places.append(min(ranked)[-1])
         return places[len(taken) :]
+
+    def _balanced(self, shards: Iterable[Shard]) -> list[Replica]:
+        """One replica of each shard, so that the running workers have about as many rows each."""
+        load: Counter[str] = Counter()
+        chosen, paused = [], self._workers.paused
+        for shard in shards:
+            best = min(shard.replicas, key=lambda one: (one.worker in paused, load[one.worker]))
+            chosen.append(best)
+            load[best.worker] += shard.size
+        return chosen
 
     def _dealt(self, cohort: Sequence[Shard], replicas: list[Replica], of: str) -> list[Any]:
         parts, largest = [getattr(one, of) for one in replicas], max(one.size for one in cohort)
@@ -263,13 +279,3 @@ def _merged(results: list[Result], merge: Callable[[Result, Result], Result]) ->
 
 def _nearest(shard: Shard, worker: str) -> Replica:
     return min(shard.replicas, key=lambda replica: replica.worker != worker)
-
-
-def _balanced(shards: Iterable[Shard]) -> list[Replica]:
-    """One replica of each shard, so that the workers have about as many rows each."""
-    load: Counter[str] = Counter()
-    chosen = []
-    for shard in shards:
-        chosen.append(min(shard.replicas, key=lambda replica: load[replica.worker]))
-        load[chosen[-1].worker] += shard.size
-    return chosen

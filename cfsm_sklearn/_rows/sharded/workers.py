@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import copy
 import pickle
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import CancelledError
 from contextlib import nullcontext, suppress
@@ -16,12 +17,14 @@ import distributed
 from cfsm_sklearn._rows.base import Result
 
 ATTEMPTS = 5
-#: Seconds between looks at which workers are left, and the most to wait for one to be ready.
+#: Seconds between looks at which workers are left, and the most to wait for a first one.
 POLL, PATIENCE = 0.5, 120
+#: The most seconds to wait for a worker that Dask has paused.
+PAUSE_PATIENCE = 600
 #: A function up to this many bytes travels with each task, which saves a round trip.
 INLINE_BYTES = 1 << 15
 UNDONE = "The model is unchanged, and still predicts."
-RELOAD = "To go on training, call load_sharded on a saved copy, or fit."
+RELOAD = "To go on training, load a saved copy, or fit."
 
 
 class _WorkerLeft(Exception):
@@ -35,11 +38,15 @@ class Workers:
         self.client = client
         #: As of the start of the attempt.
         self.addresses: list[str] = []
+        #: Those that still have their rows but take no work, as when they are short of memory.
+        self.paused: set[str] = set()
+        self._needed: set[str] = set()
 
     def run(self, attempt: Callable[[], Awaitable[Result]], wait_for_one: bool) -> Result:
         async def retried() -> Result:
             for _ in range(ATTEMPTS):
-                self.addresses = sorted(await self.client.nthreads())
+                alive, self.paused = await self._look()
+                self.addresses, self._needed = sorted(alive), set()
                 if wait_for_one and not self.addresses:
                     await self.client.wait_for_workers(1, timeout=PATIENCE)
                     continue
@@ -73,13 +80,22 @@ class Workers:
             raise _WorkerLeft from error
 
     async def scatter(self, value: Any, workers: list[str]) -> Any:
-        options = {"broadcast": len(workers) > 1, "hash": False, "timeout": PATIENCE}
-        try:
-            return (await self.client.scatter([value], workers, **options))[0]
-        except (OSError, KeyError) as error:
-            raise _WorkerLeft from error
+        self._needed.update(workers)
+        options = {"broadcast": len(workers) > 1, "hash": False, "timeout": POLL}
+        while True:
+            try:
+                return (await self.client.scatter([value], workers, **options))[0]
+            except (OSError, KeyError) as error:
+                alive, paused = await self._look()
+                if not (isinstance(error, TimeoutError) and alive.issuperset(workers)):
+                    raise _WorkerLeft from error
+            # Here, since a request that waited on the scheduler could outlive this attempt.
+            while paused.issuperset(workers):
+                await asyncio.sleep(POLL)
+                _, paused = await self._look()
 
     def submit(self, worker: str, work: Callable[..., Any], *arguments: Any) -> Any:
+        self._needed.add(worker)
         return self.client.submit(work, *arguments, workers=[worker], pure=False)
 
     async def map(
@@ -88,6 +104,7 @@ class Workers:
         """A future for each of ``inputs``, which is a worker and then the arguments."""
         job = cloudpickle.dumps(work)  # as bytes, so that each task has a copy of its own
         workers = sorted({one[0] for one in inputs})
+        self._needed.update(workers)
         if scatter or len(job) > INLINE_BYTES:
             job = await self.scatter(job, workers)
         futures: dict[int, Any] = {}
@@ -114,13 +131,29 @@ class Workers:
             await future.exception()
         await self.gather([future for future in futures if future.status != "finished"])
 
+    async def _look(self) -> tuple[set[str], set[str]]:
+        """The workers that are there, and those of them that are paused."""
+        alive, running = await asyncio.gather(
+            self.client.nthreads(), self.client.scheduler.ncores_running()
+        )
+        return set(alive), set(alive) - set(running)
+
     async def _unless_one_leaves(self, work: Awaitable[Result]) -> Result:
         """A task that is pinned to a worker that has left would wait for ever."""
-        task = asyncio.ensure_future(work)
+        task, unhindered = asyncio.ensure_future(work), time.monotonic()
         try:
             while not (await asyncio.wait([task], timeout=POLL))[0]:
-                if not set(await self.client.nthreads()).issuperset(self.addresses):
+                alive, paused = await self._look()
+                if not alive.issuperset(self.addresses):
                     raise _WorkerLeft
+                if not (awaited := paused & self._needed):
+                    unhindered = time.monotonic()
+                elif time.monotonic() - unhindered > PAUSE_PATIENCE:
+                    raise RuntimeError(
+                        f"Dask has kept the worker {min(awaited)} paused for {PAUSE_PATIENCE} s, "
+                        f"as it does when one is short of memory. It still has its rows. {UNDONE} "
+                        "Free some memory or add workers, and repeat the call."
+                    )
             if task.cancelled():
                 raise _WorkerLeft
             return task.result()

@@ -5,6 +5,8 @@ from cfsm_sklearn._estimators.regressor import CSVRGRegressor
 from cfsm_sklearn._meta.classifier import OnlineMetaClassifier
 from cfsm_sklearn._meta.regressor import OnlineMetaRegressor
 from cfsm_sklearn._pipeline.pipeline import IncrementalPipeline, make_incremental_pipeline
+from cfsm_sklearn._saving.loading import load
+from cfsm_sklearn._saving.saving import save
 
 __all__ = [
     "CSVRGClassifier",
@@ -12,7 +14,9 @@ __all__ = [
     "IncrementalPipeline",
     "OnlineMetaClassifier",
     "OnlineMetaRegressor",
+    "load",
     "make_incremental_pipeline",
+    "save",
 ]
 __version__ = "0.1.0"
 

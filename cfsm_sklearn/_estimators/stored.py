@@ -5,6 +5,9 @@ It leaves out whatever a removed row could be worked out from. That is rebuilt a
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from cfsm_sklearn._data.targets import Labels, Targets, Values
@@ -14,7 +17,22 @@ from cfsm_sklearn._rows import MemoryRows, Rows
 from cfsm_sklearn._rows.statistics import TargetStatistics
 from cfsm_sklearn._typing import Plain
 
-FORMAT = 1
+FORMAT = 2
+_FOR_A_FOLDER = ContextVar("for_a_folder", default=False)
+
+
+@contextmanager
+def for_a_folder() -> Iterator[None]:
+    """Within this, a stored form has its rows as they are held, for ``save`` to pick out."""
+    token = _FOR_A_FOLDER.set(True)
+    try:
+        yield
+    finally:
+        _FOR_A_FOLDER.reset(token)
+
+
+def is_for_a_folder() -> bool:
+    return _FOR_A_FOLDER.get()
 
 
 def check_format(number: int) -> None:
@@ -30,7 +48,7 @@ def to_plain(state: Fitted) -> Plain:
     plain = {"model": _model_to_plain(state.model), "training": None, **targets_to_plain(targets)}
     if training is not None:
         plain["training"] = {
-            "rows": training.rows.to_plain(),
+            "rows": training.rows if is_for_a_folder() else training.rows.to_plain(),
             "tally": None
             if training.statistics_remember_removed
             else training.statistics._asdict(),
@@ -84,7 +102,9 @@ def history_from_plain(plain: Plain, record: Any) -> tuple[Any, ...]:
 
 def _model_to_plain(model: Any) -> Plain:
     if isinstance(model, LinearModel):
-        return model.to_plain()
+        # This solver's state is a cache with a number for each row, and is quickly made again.
+        is_cache = model.solver == "auto" and is_for_a_folder()
+        return (model.without_solver_state() if is_cache else model).to_plain()
     from cfsm_sklearn._network import stored as network
 
     return network.to_plain(model)

@@ -162,6 +162,12 @@ class MemoryRows(Rows):
         for span in list(self._spans(0)) or [slice(0, 0)]:
             yield {name: self.columns[name].take(span) for name in names}
 
+    def between(self, first: int, stop: int) -> Fields:
+        """All that is held of the rows whose serial numbers are in this range. It has some."""
+        start, end = np.searchsorted(self._serials, [first, stop])
+        span = _span(self._slots[start:end])
+        return {name: column.take(span) for name, column in self.columns.items() if name != "held"}
+
     def blocks(self) -> Iterator[Batch]:
         """Every row once, in order, in batches of bounded size."""
         return map(self.at, self._spans(0))
@@ -261,6 +267,10 @@ class MemoryRows(Rows):
         held = self.field("held").copy()
         held[self._dropped] = False
         return np.flatnonzero(held)
+
+    @cached_property
+    def _serials(self) -> Array:
+        return self.values("serial")
 
     def block_rows(self, scratch: int = 0) -> int:
         return rows_within(BLOCK_BYTES, max(self.columns["x"].row_bytes(self.n_slots), scratch))

@@ -12,10 +12,9 @@ import asyncio
 import copy
 import functools
 import itertools
-import uuid
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -45,9 +44,8 @@ class Shard:
     size: int
     #: None of its serial numbers is lower, and all of the shard before it are.
     first_serial: int
-    name: str = field(default_factory=lambda: uuid.uuid4().hex)
-    #: The size of its file, once it has been saved.
-    file_size: int | None = None
+    #: A hash of its contents, once a save has needed it.
+    digest: str = ""
     replicas: list[Replica] = field(default_factory=list)
 
 
@@ -70,16 +68,16 @@ class Cluster:
         self._retry([near] if near else [], attempt)
         return shard
 
-    def load(self, shards: Sequence[Shard], read: Callable[[str], Part]) -> None:
-        """Have the workers ``read`` each shard by its name."""
+    def load(self, sources: Mapping[Shard, Any], read: Callable[[Any], Part]) -> None:
+        """Have the workers ``read`` each shard from its source."""
 
         async def attempt() -> None:
             load, places = self._load(), []
-            for shard in shards:
+            for shard in sources:
                 for worker in self._places([], load):
                     load[worker] += shard.size
                     places.append((shard, worker))
-            inputs = [(worker, shard.name) for shard, worker in places]
+            inputs = [(worker, sources[shard]) for shard, worker in places]
             rows = await self._workers.map(read, inputs, scatter=True)
             await self._adopt([(*place, one) for place, one in zip(places, rows, strict=True)])
 

@@ -71,7 +71,10 @@ class DaskStorage(Storage):
         self._replicas = state["replicas"]
 
     def _hold(self, blocks: Iterable[Fields], next_serial: int) -> ShardedRows:
-        return ShardedRows.copying(Cluster(self._connected(), self._replicas), blocks, next_serial)
+        return ShardedRows.copying(self._new_cluster(), blocks, next_serial)
+
+    def _new_cluster(self) -> Cluster:
+        return Cluster(self._connected(), self._replicas)
 
     def _holds(self, rows: Rows) -> bool:
         if not isinstance(rows, ShardedRows) or rows.cluster.n_replicas != self._replicas:

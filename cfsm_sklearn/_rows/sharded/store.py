@@ -42,10 +42,20 @@ class ShardedRows(Rows):
     @classmethod
     def copying(cls, cluster: Cluster, blocks: Iterable[Fields], next_serial: int) -> ShardedRows:
         first = next(blocks := iter(blocks))
-        sample = parts.selected(first, slice(1024))
-        row_bytes = parts.n_bytes({name: sample[name] for name in Batch._fields}) / len(sample["y"])
-        empty = cls(cluster, (), 0, 0, Form.of(first["x"]), row_bytes)
+        empty = cls(cluster, (), 0, 0, Form.of(first["x"]), _row_bytes(first))
         return empty._extended(itertools.chain([first], blocks), next_serial)
+
+    @classmethod
+    def around(cls, cluster: Cluster, shards: Sequence[Shard], next_serial: int) -> ShardedRows:
+        """From shards that are on the workers already."""
+
+        def described(part: Part, _: None) -> tuple[Fields, float]:
+            return parts.selected(part.fields, NO_SLOTS), _row_bytes(part.fields)
+
+        found = cluster.map(described, [(shard, None) for shard in shards])
+        empty, size = parts.joined([one for one, _ in found]), sum(one.size for one in shards)
+        form, row_bytes = Form.of(empty["x"]), found[0][1]
+        return cls(cluster, tuple(shards), size, next_serial, form, row_bytes, "id" in empty)
 
     @property
     def is_sparse(self) -> bool:
@@ -157,13 +167,13 @@ class ShardedRows(Rows):
         )
 
     def to_plain(self) -> ShardedRows:
-        """``save_sharded`` picks this out of the pickle, and any other pickler refuses it."""
+        """``save`` picks this out of the pickle, and any other pickler refuses it."""
         return self
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
             "This estimator's rows are on a Dask cluster, so it cannot be pickled. Save it with "
-            "cfsm_sklearn.distributed.save_sharded, or pickle its without_data() copy."
+            "cfsm_sklearn.save, or pickle its without_data() copy."
         )
 
     def __deepcopy__(self, memo: Any) -> ShardedRows:
@@ -243,6 +253,11 @@ class ShardedRows(Rows):
     def _candidates(self, ranks: Array, names: Sequence[str]) -> MemoryRows:
         """The few rows whose keys match, to be searched as rows in memory are."""
         return _local(self._fetched(ranks, names))
+
+
+def _row_bytes(fields: Fields) -> float:
+    sample = parts.selected({name: fields[name] for name in Batch._fields}, slice(1024))
+    return parts.n_bytes(sample) / parts.n_rows(sample)
 
 
 def _local(fields: Fields) -> MemoryRows:

@@ -1,0 +1,153 @@
+"""``save``."""
+
+from __future__ import annotations
+
+import io
+import os
+import pickle
+from contextlib import ExitStack, nullcontext
+from typing import Any
+
+import pyarrow as pa
+from sklearn.base import BaseEstimator
+from xxhash import xxh3_128_hexdigest
+
+from cfsm_sklearn._estimators import stored
+from cfsm_sklearn._estimators.base import CSVRGEstimator
+from cfsm_sklearn._pipeline.pipeline import IncrementalPipeline
+from cfsm_sklearn._rows import MemoryRows, Rows, Storage
+from cfsm_sklearn._saving import origins, pieces, tables
+from cfsm_sklearn._saving.folder import folder_at
+from cfsm_sklearn._saving.manifest import Manifest, SavedRows, Stored
+from cfsm_sklearn._saving.transaction import Transaction
+
+#: An array of this many bytes has a file of its own, which is kept for as long as it is unchanged.
+LARGE_ARRAY = 1 << 20
+_BUILT_IN = frozenset({bool, float, int, list, str, tuple, type(None)})
+
+
+def save(estimator: Any, path: str | os.PathLike[str]) -> None:
+    """Write an estimator and the rows that it holds to a folder, all or nothing.
+
+    Only the files whose contents have changed are written. Those that they supersede are then
+    erased, so no removed row stays behind. A folder holds one model, and other files in it are left
+    alone.
+
+    Parameters
+    ----------
+    estimator : estimator
+        Any estimator or pipeline of this package, or a scikit-learn one that holds some, such as a
+        fitted search.
+    path : str or path
+        A folder, which need not exist, or an fsspec URL such as ``"s3://bucket/model"``.
+
+    Raises
+    ------
+    RuntimeError
+        If another writer has saved to the folder since this estimator was loaded from it or saved
+        to it. The folder keeps the other's model.
+
+    Examples
+    --------
+    >>> from cfsm_sklearn import CSVRGRegressor, load, save
+    >>> save(CSVRGRegressor().fit([[0], [1]], [0, 2]), "memory://prices")
+    >>> load("memory://prices").partial_fit([[2]], [4]).n_samples_
+    3
+    """
+    if not isinstance(estimator, BaseEstimator):
+        raise ValueError(f"estimator must be a scikit-learn estimator, got {estimator!r}.")
+    folder = folder_at(path)
+    with ExitStack() as locks:
+        locks.enter_context(_lock_of(estimator))
+        transaction = Transaction(folder, origins.of(estimator, folder))
+        try:
+            manifest = _Pickler(estimator, transaction, locks).written()
+            # Either is this estimator's own, should it never learn how the commit went.
+            origins.record(estimator, folder, transaction.parent, manifest.model.name)
+            superseded = transaction.commit(manifest)
+        except BaseException:
+            transaction.abandon()
+            raise
+        origins.record(estimator, folder, manifest.model.name)
+        transaction.erase(superseded)
+
+
+class _Pickler(pickle.Pickler):
+    """Leaves the rows and the large arrays out of the pickle, to be written beside it."""
+
+    def __init__(self, estimator: Any, transaction: Transaction, locks: ExitStack) -> None:
+        self._estimator, self._transaction, self._locks = estimator, transaction, locks
+        self._origins = vars(estimator).get(origins.ATTRIBUTE, self)
+        self._content = io.BytesIO()
+        self._arrays: list[pickle.PickleBuffer] = []
+        self._tables: list[pa.Table | pa.RecordBatch] = []
+        self._has_pipeline = False
+        self._rows: list[Rows] = []
+        self._holders: list[CSVRGEstimator] = []
+        super().__init__(self._content, 5, buffer_callback=_keeping_large(self._arrays))
+
+    def written(self) -> Manifest:
+        transaction = self._transaction
+        with stored.for_a_folder():
+            self.dump(self._estimator)
+            self.dump(list(self._holders))  # so that a load can tell each where its rows now are
+        rows = [self._save_rows(number) for number in range(len(self._rows))]
+        arrays = list(pieces.ahead(self._save_array, self._arrays))
+        files = list(pieces.ahead(self._save_table, self._tables))
+        model = transaction.folder.write(transaction.new_name("pickle"), self._content.getvalue())
+        return Manifest(model, transaction.parent, arrays, files, rows, self._has_pipeline)
+
+    def persistent_id(self, value: Any) -> Any:
+        if type(value) in _BUILT_IN:
+            return None
+        if value is self._origins:
+            return ("origins",)
+        if isinstance(value, Rows):
+            self._rows.append(value)
+            return "rows", len(self._rows) - 1, _replicas_of(value)
+        if type(value) in (pa.Table, pa.RecordBatch) and value.num_columns:
+            self._tables.append(value)
+            return "table" if type(value) is pa.Table else "batch", len(self._tables) - 1
+        if isinstance(value, Storage):
+            return "storage", vars(value)["_replicas"]
+        if isinstance(value, BaseEstimator):
+            # A training call erases rows in place, so none may run until they have been written.
+            self._locks.enter_context(_lock_of(value))
+            self._has_pipeline |= isinstance(value, IncrementalPipeline)
+        if isinstance(value, CSVRGEstimator) and value not in self._holders:
+            self._holders.append(value)
+        return None
+
+    def _save_rows(self, number: int) -> SavedRows:
+        rows: Any = self._rows[number]
+        if isinstance(rows, MemoryRows):
+            before = self._transaction.base.rows if self._transaction.base else []
+            same_place = before[number] if number < len(before) else None
+            return pieces.save_rows(rows, same_place, self._transaction)
+        from cfsm_sklearn._saving import shards
+
+        return shards.save_rows(rows, self._transaction)
+
+    def _save_table(self, table: pa.Table | pa.RecordBatch) -> Stored:
+        return pieces.save_batch(tables.compact(table), self._transaction)
+
+    def _save_array(self, array: pickle.PickleBuffer) -> Stored:
+        return self._transaction.store("array", xxh3_128_hexdigest(array.raw()), array.raw)
+
+
+def _keeping_large(arrays: list[pickle.PickleBuffer]) -> Any:
+    def goes_in_the_pickle(array: pickle.PickleBuffer) -> bool:
+        if array.raw().nbytes < LARGE_ARRAY:
+            return True
+        arrays.append(array)
+        return False
+
+    return goes_in_the_pickle
+
+
+def _replicas_of(rows: Any) -> int | None:
+    return None if isinstance(rows, MemoryRows) else rows.cluster.n_replicas
+
+
+def _lock_of(estimator: Any) -> Any:
+    return getattr(estimator, "_lock", None) or nullcontext()

@@ -204,6 +204,21 @@ class CSVRGEstimator(Estimator[Fitted]):
         stripped._state = Fitted(state.model.without_data(state.targets), state.targets, None)
         return stripped
 
+    def to_sklearn(self) -> Any:
+        """The linear model as a fitted scikit-learn estimator that predicts the same.
+
+        It holds no rows, needs nothing of this package, and converts with skl2onnx.
+
+        Returns
+        -------
+        estimator
+            A ``LogisticRegression``, or by ``loss`` a ``Ridge``, ``ElasticNet``,
+            ``HuberRegressor``, ``PoissonRegressor``, ``GammaRegressor`` or ``TweedieRegressor``.
+        """
+        from cfsm_sklearn._estimators.export import to_sklearn
+
+        return to_sklearn(self, self._fitted())
+
     @property
     def gap_bound_(self) -> float:
         model = self._fitted().model

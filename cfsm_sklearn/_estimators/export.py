@@ -1,0 +1,99 @@
+"""A linear model as the fitted scikit-learn estimator that predicts as it does.
+
+Its parameters describe the same objective where scikit-learn has it, so that a clone fitted on the
+rows held finds the same model. Bounds are left out, as is an L1 penalty on a loss that has none
+there. Predictions depend on neither.
+"""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import numpy as np
+from sklearn import linear_model
+from sklearn.base import BaseEstimator, clone, is_classifier
+from sklearn.multioutput import MultiOutputRegressor
+
+from cfsm_sklearn._estimators.linear import LinearModel
+from cfsm_sklearn._estimators.state import Fitted
+from cfsm_sklearn._typing import Array
+
+
+def to_sklearn(estimator: Any, state: Fitted) -> BaseEstimator:
+    if not isinstance(state.model, LinearModel):
+        raise ValueError(
+            "to_sklearn() is for the linear model, and this estimator has a module or a criterion. "
+            "Ship its without_data() copy, or export its module_ with torch."
+        )
+    total = _total_weight(state)
+    alpha = estimator.alpha if estimator.C is None else 1 / (estimator.C * total)
+    coef, intercept = np.array(estimator.coef_), np.array(estimator.intercept_)
+    if is_classifier(estimator):
+        plain = _with_weights(_classifier(estimator, alpha * total), coef, intercept)
+    elif estimator.loss in ("squared_error", "huber"):
+        plain = _with_weights(_with_identity_link(estimator, alpha, total), coef, intercept)
+    else:
+        plain = _with_log_link(estimator, alpha, coef, intercept)
+    if hasattr(estimator, "feature_names_in_"):
+        for one in (plain, *getattr(plain, "estimators_", ())):
+            one.feature_names_in_ = estimator.feature_names_in_
+    return plain
+
+
+def _total_weight(state: Fitted) -> float:
+    """What turns a penalty on the mean loss into one on the sum. It is unknown without the rows."""
+    if (training := state.training) is None:
+        return 1.0
+    by_class = 1.0 if training.class_weight is None else training.class_weight
+    return float((training.statistics.weight * by_class).sum()) or 1.0
+
+
+def _classifier(estimator: Any, penalty: float) -> Any:
+    if len(estimator.classes_) < 2:
+        raise ValueError(
+            f"This classifier has only the class {estimator.classes_.tolist()[0]!r}, and "
+            "LogisticRegression needs two. Add rows of another, or declare it with classes=."
+        )
+    plain = linear_model.LogisticRegression(
+        C=1 / penalty if penalty else np.inf,
+        l1_ratio=estimator.l1_ratio,
+        solver="saga" if estimator.l1_ratio else "lbfgs",
+        class_weight=copy.copy(estimator.class_weight),
+        fit_intercept=estimator.fit_intercept,
+    )
+    plain.classes_ = estimator.classes_
+    return plain
+
+
+def _with_identity_link(estimator: Any, alpha: float, total: float) -> Any:
+    shared = {"fit_intercept": estimator.fit_intercept}
+    if estimator.loss == "huber":
+        return linear_model.HuberRegressor(alpha=alpha * total, **shared)
+    if estimator.l1_ratio:
+        return linear_model.ElasticNet(alpha=alpha, l1_ratio=estimator.l1_ratio, **shared)
+    return linear_model.Ridge(alpha=alpha * total, **shared)
+
+
+def _with_log_link(estimator: Any, alpha: float, coef: Array, intercept: Array) -> Any:
+    blank = {
+        "poisson": linear_model.PoissonRegressor(),
+        "gamma": linear_model.GammaRegressor(),
+        "tweedie": linear_model.TweedieRegressor(power=estimator.power, link="log"),
+    }[estimator.loss].set_params(alpha=alpha, fit_intercept=estimator.fit_intercept)
+
+    def for_one_target(coef: Array, intercept: Array) -> Any:
+        # These keep their link in a private attribute, which only fit should set.
+        return _with_weights(clone(blank).fit([[0.0]], [1.0]), coef, intercept)
+
+    if coef.ndim == 1:
+        return for_one_target(coef, intercept)
+    plain = MultiOutputRegressor(blank)
+    plain.estimators_ = list(map(for_one_target, coef, intercept))
+    plain.n_features_in_ = coef.shape[1]
+    return plain
+
+
+def _with_weights(plain: Any, coef: Array, intercept: Array) -> Any:
+    plain.coef_, plain.intercept_, plain.n_features_in_ = coef, intercept[()], coef.shape[-1]
+    return plain

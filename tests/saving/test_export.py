@@ -1,0 +1,116 @@
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import onnxruntime
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from scipy import sparse
+from skl2onnx import to_onnx
+from sklearn.base import clone, is_classifier
+from sklearn.exceptions import NotFittedError
+
+from cfsm_sklearn import CSVRGClassifier
+from cfsm_sklearn.modules import MLP
+from tests.helpers import make_data, make_model
+
+#: The kind of data, the parameters, the class exported, and whether it has the same objective.
+CASES = {
+    "binary": ("binary", {"alpha": 0.02}, "LogisticRegression", True),
+    "balanced": (
+        "multiclass",
+        {"alpha": 0.1, "class_weight": "balanced"},
+        "LogisticRegression",
+        True,
+    ),
+    "weighted": ("binary", {"alpha": 0.1, "class_weight": {0: 5}}, "LogisticRegression", True),
+    "no penalty": ("binary", {"alpha": 0, "fit_intercept": False}, "LogisticRegression", True),
+    "ridge": ("regression", {"alpha": 0.3}, "Ridge", True),
+    "ridge of three": ("multioutput", {"alpha": 0.3, "fit_intercept": False}, "Ridge", True),
+}
+
+
+def trained(name):
+    kind, params, _, _ = CASES[name]
+    X, y = make_data(kind)
+    y = np.exp(y / 3) if params.get("loss") in ("poisson", "gamma", "tweedie") else y
+    y = np.array(["b", "c", "a"])[y] if kind == "multiclass" else y
+    weight = np.random.default_rng(0).uniform(0.5, 3, len(y))
+    model = make_model(kind, tol=1e-9, **params).fit(X, y, weight)
+    return model.partial_unfit(X[:50], y[:50]), X[50:], y[50:], weight[50:]
+
+
+def outputs(model, X):
+    return model.predict_proba(X) if is_classifier(model) else model.predict(X)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_it_predicts_the_same_and_so_does_its_onnx(name):
+    model, X, y, _ = trained(name)
+    plain, expected = model.to_sklearn(), outputs(model, X)
+    assert type(plain).__name__ == CASES[name][2]
+    for rows in (X, sparse.csr_array(X)):
+        assert outputs(plain, rows).shape == expected.shape
+        assert_allclose(outputs(plain, rows), expected, rtol=1e-10, atol=1e-12)
+    assert plain.score(X, y) == pytest.approx(model.score(X, y))
+    assert_allclose(outputs(model.without_data().to_sklearn(), X), expected, atol=1e-10)
+
+    options = {"zipmap": False} if is_classifier(model) else None
+    graph = to_onnx(plain, X[:1].astype(np.float32), options=options).SerializeToString()
+    session = onnxruntime.InferenceSession(graph, providers=["CPUExecutionProvider"])
+    found = session.run(None, {"X": X.astype(np.float32)})
+    assert_allclose(found[-1].reshape(expected.shape), expected, rtol=1e-4, atol=1e-4)
+    if is_classifier(model):
+        assert found[0].tolist() == model.predict(X).tolist() == plain.predict(X).tolist()
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case[3]])
+def test_its_parameters_give_the_same_model_in_scikit_learn(name):
+    model, X, y, weight = trained(name)
+    fresh = clone(model.to_sklearn())
+    fresh.set_params(tol=1e-9, max_iter=5000).fit(X, y, sample_weight=weight)
+    assert_allclose(outputs(fresh, X), outputs(model, X), atol=1e-3)
+
+
+def test_it_loads_where_this_package_and_torch_cannot_be_imported(tmp_path):
+    cases = [(model.to_sklearn(), X, outputs(model, X)) for model, X, *_ in map(trained, CASES)]
+    (path := tmp_path / "models.pkl").write_bytes(pickle.dumps(cases))
+    serve = """
+import pickle, sys
+
+class Absent:
+    def find_spec(self, name, *_):
+        if name.partition(".")[0] in ("cfsm_sklearn", "torch", "skorch", "numba", "xxhash"):
+            raise ModuleNotFoundError(name)
+
+sys.meta_path.insert(0, Absent())
+for plain, X, expected in pickle.load(open(sys.argv[1], "rb")):
+    found = getattr(plain, "predict_proba", plain.predict)(X)
+    assert abs(found - expected).max() < 1e-9
+"""
+    subprocess.run([sys.executable, "-c", serve, path], check=True)
+
+
+@pytest.mark.filterwarnings("error")
+def test_it_checks_column_names_keeps_absent_classes_and_shares_no_memory():
+    X, y = make_data("binary")
+    frame = pd.DataFrame(X, columns=list("abcde"))
+    model = CSVRGClassifier().fit(frame, 2 * y, classes=[0, 1, 2])
+    plain, expected = model.to_sklearn(), model.predict_proba(frame)
+    assert_allclose(plain.predict_proba(frame), expected)
+    with pytest.raises(ValueError, match="feature names"):
+        plain.predict(frame[list("edcba")])
+    plain.coef_[:] = 0
+    assert (model.predict_proba(frame) == expected).all()
+
+
+def test_what_it_cannot_export_is_refused():
+    X, y = make_data("binary", 40)
+    with pytest.raises(NotFittedError):
+        CSVRGClassifier().to_sklearn()
+    with pytest.raises(ValueError, match="only the class 'yes'"):
+        CSVRGClassifier().fit(X, ["yes"] * 40).to_sklearn()
+    with pytest.raises(ValueError, match="has a module"):
+        CSVRGClassifier(MLP, max_epochs=1).fit(X, y).to_sklearn()

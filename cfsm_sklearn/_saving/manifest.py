@@ -43,8 +43,8 @@ class SavedRows(NamedTuple):
 class Manifest(NamedTuple):
     #: The pickle. Its name tells this save from all others.
     model: File
-    #: The name of the pickle of the save that this one replaced.
-    parent: str | None
+    #: The names of the last few saves before it, the latest first.
+    earlier: list[str]
     #: The pickle's large arrays, in the order in which it asks for them.
     arrays: list[Stored]
     #: Its Arrow tables, such as a pipeline's raw rows.
@@ -71,7 +71,7 @@ class Manifest(NamedTuple):
             }
             for pieces, next_serial in self.rows
         ]
-        plain = {"format": FORMAT, "model": self.model._asdict(), "parent": self.parent}
+        plain = {"format": FORMAT, "model": self.model._asdict(), "earlier": self.earlier}
         plain |= {"arrays": [*map(entry, self.arrays)], "tables": [*map(entry, self.tables)]}
         return _signed({**plain, "rows": rows, "has_pipeline": self.has_pipeline})
 
@@ -98,7 +98,7 @@ class Manifest(NamedTuple):
         ]
         arrays, tables = ([*map(stored, plain[kind])] for kind in ("arrays", "tables"))
         return cls(
-            File(**plain["model"]), plain["parent"], arrays, tables, rows, plain["has_pipeline"]
+            File(**plain["model"]), plain["earlier"], arrays, tables, rows, plain["has_pipeline"]
         )
 
 

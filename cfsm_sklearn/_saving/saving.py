@@ -95,7 +95,7 @@ class _Pickler(pickle.Pickler):
         arrays = list(pieces.ahead(self._save_array, self._arrays))
         files = list(pieces.ahead(self._save_table, self._tables))
         model = transaction.folder.write(transaction.new_name("pickle"), self._content.getvalue())
-        return Manifest(model, transaction.parent, arrays, files, rows, self._has_pipeline)
+        return Manifest(model, transaction.earlier, arrays, files, rows, self._has_pipeline)
 
     def persistent_id(self, value: Any) -> Any:
         if type(value) in _BUILT_IN:

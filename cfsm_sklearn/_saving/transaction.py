@@ -27,6 +27,9 @@ from cfsm_sklearn._saving.manifest import (
     number_of,
 )
 
+#: A writer that stalls just after its commit still finds it among this many later saves.
+N_EARLIER = 8
+
 
 class Transaction:
     """``expected`` names the saves that this one may replace. With None, it may replace any."""
@@ -44,6 +47,7 @@ class Transaction:
         self.parent = self.base.model.name if self.base else format1.name_of_save(folder, sizes)
         if expected is not None and not self._replaces_one_of(expected, sizes):
             raise self._conflict()
+        self.earlier = [self.base.model.name, *self.base.earlier][:N_EARLIER] if self.base else []
         #: The files that need not be written again, by the digest of their contents.
         self.reusable = {
             one.digest: one
@@ -76,13 +80,17 @@ class Transaction:
 
         # After an error the manifest may be there all the same, or even still be on its way.
         written, self._written = self._written, []
-        # A store that repeats a request can say that a name is taken, by this very save.
-        with suppress(FileExistsError):
+        try:
             folder.publish(name, manifest.to_bytes(), scratch)
-        # The number may also have been free only because two later saves have come and gone.
-        latest = self._latest()
-        if not latest or manifest.model.name not in (latest.model.name, latest.parent):
-            self._written = written
+        except (FileExistsError, FileNotFoundError):
+            # Another writer took the name, and perhaps erased the scratch file. Or a request
+            # was repeated, and the name was taken by this very save. The folder will tell.
+            if latest_number(folder.sizes()) < self.number:
+                raise
+        # The name may also have been free only because its save has been superseded already.
+        number, latest = self._latest()
+        if not latest or manifest.model.name not in (latest.model.name, *latest.earlier):
+            self._written = [*written, name] if number > self.number else written
             raise self._conflict()
         return superseded.difference(file.name for file in manifest.files())
 
@@ -101,20 +109,20 @@ class Transaction:
     def abandon(self) -> None:
         """Remove what this save wrote. Whatever cannot be removed now goes at the next save."""
         with suppress(Exception):  # the error that brought us here matters more
-            latest = self._latest()
+            _, latest = self._latest()
             needed = {file.name for file in latest.files()} if latest else ()
             self.folder.remove(name for name in self._written if name not in needed)
 
-    def _latest(self) -> Manifest | None:
+    def _latest(self) -> tuple[int, Manifest | None]:
         number = latest_number(self.folder.sizes())
         while number:
             try:
-                return Manifest.read(self.folder, number)
+                return number, Manifest.read(self.folder, number)
             except FileNotFoundError:
                 tried, number = number, latest_number(self.folder.sizes())
                 if number == tried:
                     raise
-        return None
+        return 0, None
 
     def _replaces_one_of(self, expected: Collection[str | None], sizes: dict[str, int]) -> bool:
         if self.parent is not None:

@@ -1,0 +1,304 @@
+"""A fault at every step of a save, damaged files, and writers that race."""
+
+import copy
+import errno
+import itertools
+import os
+import pickle
+import shutil
+from pathlib import Path
+
+import fsspec
+import numpy as np
+import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+from sklearn.base import clone
+
+from cfsm_sklearn import load, save
+from cfsm_sklearn._saving import folder as folders
+from cfsm_sklearn._saving import manifest as manifests
+from tests.helpers import make_data, make_model
+from tests.saving.helpers import contents, every_byte, listed, sizes
+
+X, Y = make_data("regression", 300)
+TRACE = np.float64(X[0, 0]).tobytes()
+
+
+def fitted():
+    return make_model("regression").fit(X[:250], Y[:250], sample_ids=range(250))
+
+
+def changed(model):
+    return model.partial_unfit(sample_ids=[0]).partial_fit(X[250:], Y[250:])
+
+
+@pytest.fixture
+def folder(tmp_path, small_files, monkeypatch):
+    monkeypatch.setattr("cfsm_sklearn._saving.pieces.N_THREADS", 1)  # so that steps have an order
+    save(fitted(), tmp_path / "model")
+    return tmp_path / "model"
+
+
+def watch(patch, before):
+    """Call ``before(operation, name)`` ahead of each call that a save makes to the system."""
+    real_open, names = open, {}
+
+    class File:
+        def __init__(self, path, mode):
+            before("open", Path(path).name)
+            self.file, self.name = real_open(path, mode, buffering=0), Path(path).name
+            names[self.file.fileno()] = self.name
+            self.fileno, self.flush = self.file.fileno, self.file.flush
+
+        def __enter__(self):
+            return self
+
+        def __exit__(self, *_):
+            del names[self.file.fileno()]
+            self.file.close()
+
+        def write(self, content):
+            content = bytes(content)
+            self.file.write(content[: len(content) // 2])
+            before("write", self.name)
+            self.file.write(content[len(content) // 2 :])
+
+    def watched(operation, real, name_of):
+        def call(*arguments):
+            before(operation, name_of(*arguments))
+            return real(*arguments)
+
+        return call
+
+    patch.setattr(folders, "open", File, raising=False)
+    patch.setattr(os, "fsync", watched("fsync", os.fsync, lambda fd: names.get(fd, "directory")))
+    for operation in ("link", "rename", "remove", "scandir"):
+        real = getattr(os, operation)
+        patch.setattr(os, operation, watched(operation, real, lambda *paths: Path(paths[-1]).name))
+    real_read = Path.read_bytes
+    patch.setattr(Path, "read_bytes", watched("read", real_read, lambda path: path.name))
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("first", [False, True], ids=["a later save", "the first save"])
+@pytest.mark.parametrize("fault", ["kill", "full disk", "one error", "ctrl-c"])
+def test_a_fault_at_any_step_leaves_the_old_model_or_the_new(fault, first, folder, monkeypatch):
+    old, outcomes = contents(load(folder)), []
+    for step in itertools.count():
+        path = folder.with_name(str(step))
+        model = changed(load(folder if first else shutil.copytree(folder, path)))
+        steps, struck = itertools.count(), []
+
+        def strike(operation, _, step=step, steps=steps, struck=struck):
+            now = next(steps)
+            # A process that is dead cannot tidy up, and a full disk still lets files go.
+            lasts = fault == "kill" or (fault == "full disk" and operation in ("write", "link"))
+            if now == step or (now > step and lasts):
+                struck.append(operation)
+                errors = {"kill": Killed(), "ctrl-c": KeyboardInterrupt()}
+                raise errors.get(fault, OSError(errno.ENOSPC, "No space left on device"))
+
+        with monkeypatch.context() as patch:
+            watch(patch, strike)
+            try:
+                save(model, path)
+            except (OSError, Killed, KeyboardInterrupt):
+                assert struck
+            else:
+                assert not struck  # no error goes unreported
+                break
+        try:
+            found = contents(load(path))
+        except FileNotFoundError:
+            assert first
+            found = old
+        assert found in (old, contents(model))
+        outcomes.append(found != old)
+        if fault != "kill" and found == old and struck[0] == "write" and not first:
+            assert len(set(sizes(path)) - listed(path)) in (0, 4)  # 4 if it was the manifest's
+
+        save(model, path)
+        assert contents(load(path)) == contents(model)
+        assert set(sizes(path)) == listed(path)
+        assert TRACE not in every_byte(path)
+    assert outcomes == sorted(outcomes)
+    assert outcomes.count(False) > 12
+    assert outcomes.count(True) > 3
+
+
+def test_everything_is_flushed_before_the_commit_and_that_before_any_removal(folder, monkeypatch):
+    model, before, steps = changed(load(folder)), set(sizes(folder)), []
+    with monkeypatch.context() as patch:
+        watch(patch, lambda *step: steps.append(step))
+        save(model, folder)
+    commit = steps.index(("link", "cfsm-00000002.json"))
+    written = [name for operation, name in steps if operation == "write"]
+    assert set(written) - {written[-1]} == listed(folder) - before - {"cfsm-00000002.json"}
+    assert all(("fsync", name) in steps[:commit] for name in written)
+    assert ("fsync", "directory") in steps[steps.index(("fsync", written[-2])) : commit]
+    removal = next(number for number, step in enumerate(steps) if step[0] == "remove")
+    assert ("fsync", "directory") in steps[commit:removal]
+    assert steps[-1] == ("fsync", "directory")
+
+
+def test_an_error_while_erasing_says_that_the_model_is_saved(folder, monkeypatch):
+    def refuse(path):
+        raise PermissionError(errno.EACCES, "Permission denied", path)
+
+    model = changed(load(folder))
+    monkeypatch.setattr(os, "remove", refuse)
+    with pytest.raises(PermissionError, match=r"has been saved.*Save again"):
+        save(model, folder)
+    assert contents(load(folder)) == contents(model)
+
+
+def test_a_file_system_with_no_hard_links_will_do(folder, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EPERM, "Operation not permitted")
+
+    monkeypatch.setattr(os, "link", refuse)
+    save(model := changed(load(folder)), folder)
+    assert contents(load(folder)) == contents(model)
+    assert set(sizes(folder)) == listed(folder)
+
+
+def test_a_file_system_whose_files_grow_in_place_never_shows_half_a_manifest(tmp_path):
+    class Remote(MemoryFileSystem):
+        protocol, full = "remote", False
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path.removeprefix("remote://"))
+
+        def pipe_file(self, path, value, **options):
+            torn = self.full and value.startswith(b'{"format"')
+            super().pipe_file(path, value[:20] if torn else value, **options)
+            if torn:
+                raise OSError(errno.ENOSPC, "No space left on device")
+
+    fsspec.register_implementation("remote", Remote, clobber=True)
+    save(model := fitted(), path := f"remote://{tmp_path.name}")
+    Remote.full = True
+    with pytest.raises(OSError, match="No space"):
+        save(changed(model), path)
+    assert load(path).n_samples_ == 250
+    Remote.full = False
+    save(model, path)
+    assert load(path).n_samples_ == 299
+
+
+def test_an_estimator_that_cannot_be_pickled_changes_nothing(folder):
+    model, before = changed(load(folder)), sizes(folder)
+    with pytest.raises(Exception, match="lambda"):
+        save(model.set_params(n_steps=lambda stage: 1), folder)
+    assert sizes(folder) == before
+
+
+@pytest.mark.parametrize("pattern", ["*.arrow", "*.pickle", "*.json"])
+def test_a_damaged_or_missing_file_is_named_and_a_save_mends_it(pattern, folder):
+    model, path = load(folder), next(folder.glob(pattern))
+    whole = path.read_bytes()
+    flipped = [whole[:i] + bytes([whole[i] ^ 1]) + whole[i + 1 :] for i in range(0, len(whole), 97)]
+    for content in (b"", *flipped, whole[:-1]):
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match=f"{path.name} is damaged"):
+            load(folder)
+    save(model, folder)
+    assert contents(load(folder)) == contents(model)
+
+    (path := next(folder.glob(pattern))).unlink()
+    with pytest.raises(FileNotFoundError, match=f"{path.name} is missing"):
+        load(folder)
+    save(model, folder)
+    assert contents(load(folder)) == contents(model)
+    assert set(sizes(folder)) == listed(folder)
+
+
+def test_a_newer_format_is_neither_loaded_nor_overwritten(folder, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(manifests, "FORMAT", 99)
+        patch.setattr(manifests, "check_format", lambda number: None)
+        save(fitted(), folder)
+    before = sizes(folder)
+    for call in (lambda: load(folder), lambda: save(fitted(), folder)):
+        with pytest.raises(ValueError, match=r"format 99.*Upgrade"):
+            call()
+    assert sizes(folder) == before
+
+
+@pytest.mark.parametrize(
+    "become",
+    [
+        lambda model: model,
+        lambda model: model.fit(X, Y),
+        copy.deepcopy,
+        lambda model: pickle.loads(pickle.dumps(model)),
+    ],
+)
+def test_a_stale_model_is_refused_under_any_name_of_the_folder(become, folder, monkeypatch):
+    stale = become(load(folder))
+    save(winner := changed(load(folder)), folder)
+    folder.with_name("link").symlink_to(folder)
+    monkeypatch.chdir(folder.parent)
+    before = sizes(folder)
+    for path in (folder, "model", "link/", folder.as_uri()):
+        save(stale, "elsewhere")
+        with pytest.raises(RuntimeError, match="Another writer"):
+            save(stale, path)
+    assert sizes(folder) == before
+    assert contents(load(folder)) == contents(winner)
+
+
+def test_a_new_model_replaces_the_one_there_and_a_copied_folder_goes_its_own_way(folder):
+    backup, stale = shutil.copytree(folder, folder.with_name("backup")), load(folder)
+    save(clone(stale).fit(X[:9], Y[:9]), folder)
+    assert load(folder).n_samples_ == 9
+    save(load(backup), folder)
+    assert load(folder).n_samples_ == 250
+    shutil.rmtree(folder)
+    save(fitted(), folder)  # this has the number of the save that stale came from
+    with pytest.raises(RuntimeError, match="Another writer"):
+        save(stale, folder)
+
+
+@pytest.mark.parametrize("n_saves", [1, 2])
+def test_of_two_writers_that_overlap_at_any_step_none_is_lost(n_saves, folder, monkeypatch):
+    """The second loads, removes a row and saves, all between two steps of the first."""
+    refused = []
+    for step in itertools.count():
+        path = shutil.copytree(folder, folder.with_name(str(step)))
+        model, steps, ran = load(path).partial_unfit(sample_ids=[0]), itertools.count(), []
+
+        def interrupt(*_, step=step, steps=steps, ran=ran, path=path):
+            if next(steps) == step:
+                for row in range(100, 100 + n_saves):
+                    save(load(path).partial_unfit(sample_ids=[row]), path)
+                    ran.append(row)
+
+        with monkeypatch.context() as patch:
+            watch(patch, interrupt)
+            try:
+                save(model, path)
+                refused.append(False)
+            except RuntimeError:
+                refused.append(True)
+        if not ran:
+            break
+        gone = set(range(250)) - set(load(path).sample_ids_.tolist())
+        assert gone == {*ran, *([] if refused[-1] else [0])}
+        assert set(sizes(path)) == listed(path)
+    assert 8 < refused.count(True) < len(refused) - 4
+
+
+def test_a_load_that_a_save_overtakes_gives_the_new_model(folder, monkeypatch):
+    model, pending = changed(load(folder)), [True]
+
+    def overtake(operation, name):
+        if operation == "read" and name.endswith(".pickle") and pending and pending.pop():
+            save(model, folder)
+
+    watch(monkeypatch, overtake)
+    assert contents(load(folder)) == contents(model)

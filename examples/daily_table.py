@@ -1,9 +1,7 @@
-"""Tune on a table with categories and gaps, then each day load, add, delete and save."""
+"""Tune on a table with categories and missing values, then each day load, add, delete and save."""
 
 import tempfile
-from pathlib import Path
 
-import joblib
 import numpy as np
 import pandas as pd
 from sklearn.compose import make_column_transformer
@@ -12,7 +10,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from cfsm_sklearn import CSVRGClassifier, make_incremental_pipeline
+from cfsm_sklearn import CSVRGClassifier, load, make_incremental_pipeline, save
 
 rng = np.random.default_rng(0)
 
@@ -33,15 +31,14 @@ X, y, customers = orders(600, ["free", "paid"])
 search = GridSearchCV(pipeline, {"csvrgclassifier__alpha": [1e-4, 1e-2]}, cv=3)
 search.fit(X, y, sample_ids=customers)
 
-with tempfile.TemporaryDirectory() as folder:
-    path = Path(folder) / "model.joblib"
-    joblib.dump(search.best_estimator_, path)
+with tempfile.TemporaryDirectory() as folder:  # or a URL, such as "s3://bucket/churn"
+    save(search.best_estimator_, folder)
     for day in range(1, 6):
-        model = joblib.load(path)
+        model = load(folder)
         X, y, customers = orders(100, ["free", "paid"] + ["team"] * (day > 2))  # a new category
         model.partial_fit(X, y, sample_ids=customers)
         model.partial_unfit(sample_ids=[f"customer-{day}"], missing="ignore")
-        joblib.dump(model, path)
+        save(model, folder)  # all or nothing, and it erases the deleted rows
         print(f"day {day}: {model.n_samples_} rows, {model.history_[-1]['n_removed']} deleted")
 
 shipped = model.refit().without_data()  # refit() takes deleted rows out of the transformers too

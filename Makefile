@@ -84,6 +84,6 @@ gpu-check: .venv/installed
 # The demo is linear, so it is spared the gigabytes that torch takes.
 .venv-demo/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-demo
-	.venv-demo/bin/python -m pip install -q scikit-learn fsspec narwhals numba pyarrow
+	.venv-demo/bin/python -m pip install -q scikit-learn fsspec narwhals numba pyarrow xxhash
 	.venv-demo/bin/python -m pip install -q --no-deps -e .
 	touch $@

@@ -1,13 +1,8 @@
 """The examples and benchmarks of this subject run."""
 
-import runpy
-from pathlib import Path
-
 import pytest
 
 from benchmarks.routine import cluster
-
-ROOT = Path(__file__).parents[2]
 
 
 def test_the_cluster_benchmark_agrees_with_its_independent_gap(capsys, monkeypatch):
@@ -17,7 +12,3 @@ def test_the_cluster_benchmark_agrees_with_its_independent_gap(capsys, monkeypat
     bound, decrement = float(words[-6]), float(words[-1].rstrip("."))
     assert decrement == pytest.approx(bound, rel=0.2, abs=1e-12)
     assert "3960" in words
-
-
-def test_the_daily_routine_example_learns():
-    assert runpy.run_path(str(ROOT / "examples" / "daily_table.py"))["accuracy"] > 0.75

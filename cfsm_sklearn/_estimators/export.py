@@ -14,6 +14,7 @@ import numpy as np
 from sklearn import linear_model
 from sklearn.base import BaseEstimator, clone, is_classifier
 from sklearn.multioutput import MultiOutputRegressor
+from sklearn.pipeline import Pipeline
 
 from cfsm_sklearn._estimators.linear import LinearModel
 from cfsm_sklearn._estimators.state import Fitted
@@ -39,6 +40,19 @@ def to_sklearn(estimator: Any, state: Fitted) -> BaseEstimator:
         for one in (plain, *getattr(plain, "estimators_", ())):
             one.feature_names_in_ = estimator.feature_names_in_
     return plain
+
+
+def plain_pipeline(steps: list[tuple[str, Any]]) -> Pipeline:
+    """Copies of these fitted steps, with the last one exported."""
+    *front, (name, last) = steps
+    plain = Pipeline([*front, (name, last.to_sklearn())])
+    for key, value in plain.get_params().items():
+        if type(value).__module__.partition(".")[0] == "cfsm_sklearn":
+            raise ValueError(
+                f"The step {key!r} is a {type(value).__name__}, which needs this package. Ship the "
+                "pipeline's without_data() copy, or export its last step: model[-1].to_sklearn()."
+            )
+    return copy.deepcopy(plain)
 
 
 def _total_weight(state: Fitted) -> float:

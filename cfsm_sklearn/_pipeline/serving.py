@@ -10,7 +10,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.pipeline import Pipeline
 from sklearn.utils.metaestimators import available_if
 
-from cfsm_sklearn._estimators import stored
+from cfsm_sklearn._estimators import export, stored
 from cfsm_sklearn._estimators.base import CSVRGEstimator
 from cfsm_sklearn._estimators.protocol import default_params
 from cfsm_sklearn._pipeline import raw
@@ -63,6 +63,13 @@ class ServingPipeline(Pipeline):
         """Transform ``X``, and call the last step's ``score``."""
         pipeline, form = self._snapshot()
         return pipeline.score(raw.as_held(X, form), y, sample_weight=sample_weight, **params)
+
+    def to_sklearn(self) -> Pipeline:
+        """A plain, fitted ``Pipeline`` that predicts the same and needs nothing of this package.
+
+        It has copies of the transformers, and the last step's ``to_sklearn()``. It holds no rows.
+        """
+        return export.plain_pipeline(self._snapshot()[0].steps)
 
     def set_params(self, **params: Any) -> Self:
         """A change to any step but the last's parameters brings a refit at the next call."""

@@ -10,12 +10,18 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 from skl2onnx import to_onnx
 from sklearn.base import clone, is_classifier
+from sklearn.compose import make_column_transformer
 from sklearn.exceptions import NotFittedError
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.impute import SimpleImputer
+from sklearn.pipeline import Pipeline, make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from cfsm_sklearn import CSVRGClassifier
-from cfsm_sklearn.modules import MLP
+from cfsm_sklearn import CSVRGClassifier, load, make_incremental_pipeline, save
+from cfsm_sklearn.modules import MLP, FrozenEncoder
 from tests.helpers import make_data, make_model
 
+CPU = ["CPUExecutionProvider"]
 #: The kind of data, the parameters, the class exported, and whether it has the same objective.
 CASES = {
     "binary": ("binary", {"alpha": 0.02}, "LogisticRegression", True),
@@ -42,6 +48,23 @@ def trained(name):
     return model.partial_unfit(X[:50], y[:50]), X[50:], y[50:], weight[50:]
 
 
+def trained_pipeline():
+    """It has gained a category and a word since its fit."""
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"plan": rng.choice(["free", "paid"], 300), "visits": rng.normal(5, 2, 300)})
+    X["note"] = rng.choice(["very slow", "quick enough", "slow but sure"], 300)
+    y = np.where(X["visits"] + rng.logistic(size=300) > 5, "stays", "leaves")
+    X.loc[250:, ["plan", "note"]], X.loc[::9, "visits"] = ["team", "splendid"], np.nan
+    features = make_column_transformer(
+        (OneHotEncoder(), ["plan"]),
+        (make_pipeline(SimpleImputer(), StandardScaler()), ["visits"]),
+        (TfidfVectorizer(), "note"),
+    )
+    model = make_incremental_pipeline(features, CSVRGClassifier())
+    model.fit(X[:250], y[:250], sample_ids=range(250)).partial_fit(X[250:], y[250:])
+    return model.partial_unfit(sample_ids=[3]), X.astype({"visits": np.float32})
+
+
 def outputs(model, X):
     return model.predict_proba(X) if is_classifier(model) else model.predict(X)
 
@@ -59,7 +82,7 @@ def test_it_predicts_the_same_and_so_does_its_onnx(name):
 
     options = {"zipmap": False} if is_classifier(model) else None
     graph = to_onnx(plain, X[:1].astype(np.float32), options=options).SerializeToString()
-    session = onnxruntime.InferenceSession(graph, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(graph, providers=CPU)
     found = session.run(None, {"X": X.astype(np.float32)})
     assert_allclose(found[-1].reshape(expected.shape), expected, rtol=1e-4, atol=1e-4)
     if is_classifier(model):
@@ -74,8 +97,28 @@ def test_its_parameters_give_the_same_model_in_scikit_learn(name):
     assert_allclose(outputs(fresh, X), outputs(model, X), atol=1e-3)
 
 
+def test_a_pipeline_becomes_a_plain_one_that_predicts_the_same_and_so_does_its_onnx(tmp_path):
+    model, X = trained_pipeline()
+    save(model, tmp_path)
+    expected = model.predict_proba(X)
+    for source in (load(tmp_path), model.without_data(), model):
+        plain = source.to_sklearn()
+        assert type(plain) is Pipeline
+        assert_allclose(plain.predict_proba(X), expected, rtol=1e-10)
+    model.partial_fit(X[:50].assign(plan="trial", visits=99.0), ["leaves"] * 50)
+    assert_allclose(plain.predict_proba(X), expected, rtol=1e-10)
+
+    options = {type(plain[-1]): {"zipmap": False}, TfidfVectorizer: {"locale": "C"}}
+    graph = to_onnx(plain, X[1:2].astype({"plan": object, "note": object}), options=options)
+    session = onnxruntime.InferenceSession(graph.SerializeToString(), providers=CPU)
+    labels, proba = session.run(None, {name: X[[name]].to_numpy() for name in X})
+    assert_allclose(proba, expected, atol=1e-4)
+    assert labels.tolist() == plain.predict(X).tolist()
+
+
 def test_it_loads_where_this_package_and_torch_cannot_be_imported(tmp_path):
-    cases = [(model.to_sklearn(), X, outputs(model, X)) for model, X, *_ in map(trained, CASES)]
+    models = [*map(trained, CASES), trained_pipeline()]
+    cases = [(model.to_sklearn(), X, outputs(model, X)) for model, X, *_ in models]
     (path := tmp_path / "models.pkl").write_bytes(pickle.dumps(cases))
     serve = """
 import pickle, sys
@@ -114,3 +157,15 @@ def test_what_it_cannot_export_is_refused():
         CSVRGClassifier().fit(X, ["yes"] * 40).to_sklearn()
     with pytest.raises(ValueError, match="has a module"):
         CSVRGClassifier(MLP, max_epochs=1).fit(X, y).to_sklearn()
+    pipeline = make_incremental_pipeline(StandardScaler(), CSVRGClassifier())
+    with pytest.raises(NotFittedError):
+        pipeline.to_sklearn()
+
+
+def test_a_transformer_that_needs_this_package_is_refused(monkeypatch):
+    X, y = make_data("binary", 40)
+    monkeypatch.setattr(FrozenEncoder, "fit", lambda self, *_: self)
+    monkeypatch.setattr(FrozenEncoder, "transform", lambda self, X: np.asarray(X))
+    features = make_column_transformer((FrozenEncoder(), [0, 1]))
+    with pytest.raises(ValueError, match="is a FrozenEncoder, which needs this package"):
+        make_incremental_pipeline(features, CSVRGClassifier()).fit(X, y).to_sklearn()

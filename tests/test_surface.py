@@ -31,7 +31,9 @@ NAMES = {
     "IncrementalPipeline": (
         "steps, *, refit_fraction='auto', transform_input=None, memory=None, verbose=False"
     ),
+    "load": "path, client=None",
     "make_incremental_pipeline": "*steps, **params",
+    "save": "estimator, path",
     "OnlineMetaClassifier": META,
     "OnlineMetaRegressor": META,
     "distributed.DaskStorage": "client=None, *, replicas=2",
@@ -62,13 +64,13 @@ HOLDS_ROWS = {"without_data()", "n_samples_", "sample_ids_", "history_"}
 HOLDS_ROWS |= {"partial_unfit(X=None, y=None, *, sample_ids=None, missing='raise')"}
 ADDS = "partial_fit(X, y, classes=None, sample_weight=None, *, sample_ids=None{})"
 LINEAR = {"coef_", "intercept_", "n_grad_evals_", "net_", "optimality_gap()", "gradient_norm()"}
-LINEAR |= {"gap_bound_"}
+LINEAR |= {"gap_bound_", "to_sklearn()"}
 LINEAR |= {"fit(X, y, sample_weight=None, *, classes=None, sample_ids=None)", ADDS.format("")}
 ADAPTS = {"adapt(X, y)", "local_regret_", *PREDICTS}
 MEMBERS = {
     "CSVRGClassifier": PREDICTS | HOLDS_ROWS | LINEAR | CLASSIFIES,
     "CSVRGRegressor": PREDICTS | HOLDS_ROWS | LINEAR,
-    "IncrementalPipeline": {"refit()", ADDS.format(", **params"), *HOLDS_ROWS},
+    "IncrementalPipeline": {"refit()", "to_sklearn()", ADDS.format(", **params"), *HOLDS_ROWS},
     "OnlineMetaClassifier": {
         "fit(X, y, tasks=None, *, classes=None)",
         "partial_fit(X, y, classes=None, *, query=None)",

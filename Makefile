@@ -24,7 +24,7 @@ test-dask: .venv/installed
 
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest
-	grep -oE '[a-z-]+(\[[a-z,]+\])?>=[0-9.]+' pyproject.toml | grep -vE '^(torch|setuptools)' \
+	grep -oE '[a-z0-9-]+(\[[a-z,]+\])?>=[0-9.]+' pyproject.toml | grep -vE '^(torch|setuptools)' \
 	    | sed -E 's/\[.*\]//; s/>=/==/' > .venv-oldest/lowest.txt
 	.venv-oldest/bin/python -m pip install -q -c .venv-oldest/lowest.txt $(OLDEST_TORCH) -e ".[test]"
 	OMP_NUM_THREADS=1 .venv-oldest/bin/python -m pytest -q -n 2

@@ -3,7 +3,7 @@
 set -euo pipefail
 repo=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
+trap 'chmod -R u+w "$work"; rm -rf "$work"' EXIT
 cd "$work"
 
 git clone -q "$repo" clone
@@ -27,17 +27,55 @@ for extra, use in {
     else:
         raise AssertionError(f"{extra} worked without its extra")
 END
+cat > job.py <<'END'
+import os
+import pickle
 
-for source in wheel git; do
-    "${PYTHON:-python3}" -m venv env
-    target="git+file://$repo"
-    if [ $source = wheel ]; then
-        env/bin/pip wheel -q --no-deps -w dist ./clone
-        target=$(echo dist/*.whl)
+from sklearn.feature_extraction.text import CountVectorizer
+
+import cfsm_sklearn
+from cfsm_sklearn import CSVRGClassifier, load, make_incremental_pipeline, save
+
+for folder in (*cfsm_sklearn.__path__, os.environ["HOME"]):
+    assert not os.access(folder, os.W_OK, effective_ids=True), f"{folder} is not read-only"
+texts, labels = ["free prize", "win a prize", "lunch today", "see you at lunch"], [1, 1, 0, 0]
+model = make_incremental_pipeline(CountVectorizer(), CSVRGClassifier())
+save(model.fit(texts, labels, sample_ids=range(4)), "model")
+model = load("model").partial_fit(["free lunch"], [1]).partial_unfit(sample_ids=[0])
+save(model, "model")
+with open("shipped.pkl", "wb") as file:
+    pickle.dump((model.to_sklearn(), texts, model.predict_proba(texts)), file)
+END
+cat > serve.py <<'END'
+import pickle
+
+with open("shipped.pkl", "rb") as file:
+    plain, texts, expected = pickle.load(file)
+assert abs(plain.predict_proba(texts) - expected).max() < 1e-12
+END
+
+# Runs Python as a service would: it can write neither to its installation nor to its home.
+read_only() {
+    local limits=()
+    if [ "$(id -u)" = 0 ]; then # root ignores permissions, unless it gives up that right
+        limits=(setpriv --inh-caps=-dac_override --bounding-set=-dac_override)
     fi
-    env/bin/pip install -q --no-compile "$target" "$@"
+    chmod -R a-w env home
+    env -u XDG_CACHE_HOME -u NUMBA_CACHE_DIR HOME="$work/home" "${limits[@]}" env/bin/python "$@"
+    chmod -R u+w env home
+}
+
+mkdir home
+"${PYTHON:-python3}" -m venv env
+env/bin/pip wheel -q --no-deps -w dist ./clone
+for source in dist/*.whl "git+file://$repo"; do
+    env/bin/pip install -q --no-compile --only-binary :all: "$source" "$@" # so, no compiler
+    read_only job.py
     env/bin/python example.py
     env/bin/python extras.py
-    rm -rf env
-    echo "$source: the example runs, and each missing extra is named"
+    env/bin/pip uninstall -q -y cfsm-sklearn
+    echo "$source: it works read-only, the example runs, and each missing extra is named"
 done
+env/bin/pip uninstall -q -y torch skorch numba pyarrow
+env/bin/python serve.py
+echo "The exported model predicts the same without this package or torch"

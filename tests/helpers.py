@@ -48,6 +48,10 @@ def flat_weights(model):
     return np.column_stack([np.atleast_2d(model.coef_), np.atleast_1d(model.intercept_)])
 
 
+def untimed_history(model):
+    return [{**line, "seconds": None} for line in model.history_]
+
+
 def reloaded(model):
     if getattr(model, "storage", None) is None:
         return pickle.loads(pickle.dumps(model))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterator, Mapping, Set
+from datetime import date
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,24 @@ def is_lazy(values: Any) -> bool:
     return hasattr(values, "__dask_graph__")
 
 
+def named_columns(values: Any) -> dict[Any, Any] | None:
+    """The columns of a dict or of any library's frame, by name. None for anything else."""
+    if isinstance(values, Mapping):
+        return dict(values)
+    if not hasattr(type(values), "columns"):
+        return None
+    names = values.column_names if hasattr(type(values), "column_names") else values.columns
+    return {name: values[name] for name in names}
+
+
 def blocks_of(client: Any, X: Any, **columns: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
     """Each block of ``X`` that has rows, with those rows of each of ``columns``, however split."""
     import dask
 
+    named = named_columns(columns.get("sample_ids")) or {}
+    labels = {name: f"sample_ids[{name!r}]" for name in named}
+    if named:
+        columns = columns | {"sample_ids": None} | {labels[name]: named[name] for name in named}
     readers = {name: _Reader(name, values, client) for name, values in columns.items()}
     for block in _delayed(X):
         # Together, since they often come from one task, which may shuffle its rows.
@@ -29,7 +44,9 @@ def blocks_of(client: Any, X: Any, **columns: Any) -> Iterator[tuple[Any, dict[s
         for reader, part in zip(hungry, parts, strict=True):
             reader.ready = np.asarray(part)
         if x.shape[0]:
-            yield x, {name: reader.read(x.shape[0]) for name, reader in readers.items()}
+            read = {name: reader.read(x.shape[0]) for name, reader in readers.items()}
+            ids = {name: read.pop(label) for name, label in labels.items()}
+            yield x, read | {"sample_ids": ids} if ids else read
     for reader in readers.values():
         reader.check_finished()
 
@@ -74,7 +91,8 @@ class _Reader:
 
     def __init__(self, name: str, values: Any, client: Any) -> None:
         self.name, self.values, self.client = name, values, client
-        self.by_row = not (values is None or np.isscalar(values) or isinstance(values, Set))
+        is_one = np.isscalar(values) or isinstance(values, date) or getattr(values, "ndim", 1) == 0
+        self.by_row = is_lazy(values) or not (values is None or is_one or isinstance(values, Set))
         self.waiting = _delayed(values)[::-1] if is_lazy(values) else []
         self.ready = np.empty(0)
         if self.by_row and not is_lazy(values):

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -15,6 +14,7 @@ from cfsm_sklearn._data.blocks import is_lazy
 from cfsm_sklearn._typing import Array, Table
 
 _FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
+_FRAMES = ("pandas", "polars", "pyarrow")
 #: Squares of larger values, summed and multiplied by each other, would overflow float64.
 MAX_MAGNITUDE = 1e60
 
@@ -24,6 +24,10 @@ class Features(NamedTuple):
 
     width: int
     names: Array | None
+    #: Names for the columns that a pipeline supplies, which ``X`` is never checked against.
+    labels: Array | None = None
+    #: The library whose frame had the ``names``, to give rows back in.
+    library: Literal["pandas", "polars", "pyarrow"] | None = None
 
 
 def check_table(
@@ -62,7 +66,7 @@ def _is_ready(X: Any, known: Features) -> bool:
 
 def _validate(X: Any, known: Features | None, owner: str, dtype: Any) -> tuple[Table, Features]:
     # scikit-learn records what it sees on the estimator, so it gets a stand-in of the same name.
-    witness = _witness(owner)
+    witness, library = _witness(owner), type(X).__module__.partition(".")[0]
     if known is not None:
         witness.n_features_in_ = known.width
         if known.names is not None:
@@ -73,7 +77,9 @@ def _validate(X: Any, known: Features | None, owner: str, dtype: Any) -> tuple[T
         if "convert string" in str(error):
             error.add_note("For strings, put an encoder in front with make_incremental_pipeline.")
         raise
-    return X, known or Features(X.shape[1], getattr(witness, "feature_names_in_", None))
+    names = getattr(witness, "feature_names_in_", None)
+    frames: Any = library if names is not None and library in _FRAMES else None
+    return X, known or Features(X.shape[1], names, library=frames)
 
 
 _WITNESSES: dict[str, type] = {}
@@ -136,31 +142,3 @@ def check_weights(sample_weight: Any, n_rows: int) -> Array:
         raise ValueError(f"Negative values in sample_weight: row {row} has {weight[row]}.")
     check_magnitude(weight, "sample_weight")
     return weight
-
-
-def check_ids(sample_ids: Any, known: str | None) -> tuple[Array, str | None]:
-    """The ids as Python integers or strings, and which of the two they are."""
-    sample_ids = local(sample_ids)
-    if isinstance(sample_ids, str | bytes) or not np.iterable(sample_ids):
-        raise ValueError(
-            f"sample_ids must be a list or array of ids, such as [{sample_ids!r}], not one id."
-        )
-    if len(shape := getattr(sample_ids, "shape", ())) > 1:
-        raise ValueError(f"sample_ids must have one dimension, got shape {shape}.")
-    ids = sample_ids.tolist() if hasattr(sample_ids, "tolist") else list(sample_ids)
-    kinds = {_id_kind(kind, ids) for kind in set(map(type, ids))}
-    if len(kinds) > 1:
-        raise ValueError("sample_ids mixes integers and strings. Use one or the other.")
-    kind = kinds.pop() if kinds else known
-    if known not in (None, kind):
-        raise ValueError(f"sample_ids has {kind} ids, but the rows held have {known} ids.")
-    return np.fromiter(map(int if kind == "integer" else str, ids), object, len(ids)), kind
-
-
-def _id_kind(kind: type, ids: list[Any]) -> str:
-    if issubclass(kind, str):
-        return "string"
-    if kind is not bool and issubclass(kind, Integral):
-        return "integer"
-    example = next(one for one in ids if type(one) is kind)
-    raise ValueError(f"sample_ids must be integers or strings, got {example!r} ({kind.__name__}).")

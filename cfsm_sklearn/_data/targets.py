@@ -155,6 +155,11 @@ class Labels:
         if isinstance(class_weight, str):
             present = statistics.weighted_count > 0
             mean = statistics.weight[present].sum() / max(present.sum(), 1)
+            if (slight := present & (statistics.weight < mean * 2.0**-1000)).any():
+                raise ValueError(
+                    f"The rows of class {self.by_code[slight.argmax()]!r} weigh too little beside "
+                    "the others for class_weight='balanced' to make up the difference."
+                )
             return np.asarray(
                 np.divide(mean, statistics.weight, np.ones(len(present)), where=present)
             )
@@ -201,6 +206,12 @@ class Labels:
             # NumPy would turn a list of numbers and strings into strings without a word.
             if isinstance(y, list | tuple) and np.asarray(y).dtype.kind == "U":
                 _check_objects(np.asarray(y, object).ravel().tolist(), name)
+            if len(shape := np.asarray(y).shape) == 2 and shape[1] > 1:
+                raise ValueError(
+                    f"{name} should be a 1d array: it has {shape[1]} columns, and the classifier "
+                    "takes one label a row. For multi-label targets, wrap it in "
+                    "sklearn.multioutput.MultiOutputClassifier."
+                )
             y = column_or_1d(y, warn=True)
         if y.dtype.kind in "OT":
             names = _check_objects(y.tolist(), name)

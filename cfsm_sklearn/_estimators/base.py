@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from sklearn.base import clone, is_classifier
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import Bunch
 
-from cfsm_sklearn._data.blocks import blocks_of, is_lazy, mapped, n_rows
-from cfsm_sklearn._data.inputs import check_ids, has_no_rows
+from cfsm_sklearn._data.blocks import is_lazy, mapped
+from cfsm_sklearn._data.inputs import has_no_rows
 from cfsm_sklearn._data.targets import Targets
-from cfsm_sklearn._estimators import calls, stored
+from cfsm_sklearn._estimators import calls, held, lazy, plans, stored
+from cfsm_sklearn._estimators.commits import Assignment, commit
 from cfsm_sklearn._estimators.contents import Contents
 from cfsm_sklearn._estimators.linear import LinearModel
 from cfsm_sklearn._estimators.params import RULES, Rule, check_linear_params
 from cfsm_sklearn._estimators.protocol import Estimator
 from cfsm_sklearn._estimators.removal import Request, asks_for_nothing, find
 from cfsm_sklearn._estimators.state import Fitted, Training
+from cfsm_sklearn._estimators.turns import lock_of, lock_to_train
 from cfsm_sklearn._feedback import warn
 from cfsm_sklearn._model import Model, Problem
 from cfsm_sklearn._rows import Rows, Storage
@@ -53,7 +58,7 @@ class CSVRGEstimator(Estimator[Fitted]):
         lr: float | None = None,
         lr_schedule: Literal["linear", "constant"] | Callable[[int], float] = "linear",
         refresh_fraction: float | None = None,
-        forget: Literal["auto", "descend", "scrub", "retrain"] = "auto",
+        forget: Literal["auto", "descend", "scrub", "rollback", "retrain"] = "auto",
         augment: Callable[[Any], Any] | None = None,
         device: Any = "auto",
         cuda_graphs: bool | Literal["auto"] = "auto",
@@ -100,13 +105,15 @@ class CSVRGEstimator(Estimator[Fitted]):
         *,
         classes: Any = None,
         sample_ids: Any = None,
+        timestamps: Any = None,
     ) -> Self:
         """Drop all rows and state, and train on these rows. Later calls go on from here.
 
         The parameters are those of :meth:`partial_fit`.
         """
-        self._check_params()
-        return self._add("fit", self._blank(), X, y, classes, sample_weight, sample_ids)
+        with lock_to_train(self):
+            columns = y, sample_weight, sample_ids, timestamps
+            return self._commit(self._added("fit", X, columns, classes, "add"))
 
     def partial_fit(
         self,
@@ -116,6 +123,8 @@ class CSVRGEstimator(Estimator[Fitted]):
         sample_weight: Any = None,
         *,
         sample_ids: Any = None,
+        timestamps: Any = None,
+        if_held: Literal["add", "skip", "replace"] = "add",
     ) -> Self:
         """Add rows, and move to the optimum of all the rows now held.
 
@@ -127,18 +136,23 @@ class CSVRGEstimator(Estimator[Fitted]):
         classes : array-like, optional
             Classifier only: labels to keep in ``classes_`` even while no row has them.
         sample_weight : array-like of shape (n_samples,), optional
-        sample_ids : array-like of shape (n_samples,), optional
-            Integers or strings to remove the rows by. They may repeat, also across calls.
+        sample_ids : array-like of shape (n_samples,), or a frame or dict of them, optional
+            Integers, strings or UUIDs to find the rows by. They may repeat, also across calls.
+            Each column of a frame or dict is an id of that name, such as "order" and "customer".
+        timestamps : array-like of shape (n_samples,), or one time for all, optional
+            Dates, datetimes or numbers, in any order, for ``max_age`` and ``half_life``. A datetime
+            with no zone is in UTC. Either every row held has a time, or none has.
+        if_held : {"add", "skip", "replace"}, default="add"
+            What to do with a row whose id (of several, the first) is held already. "replace" takes
+            out the held rows with that id. It and "skip" make a call safe to repeat.
 
         Returns
         -------
         self
         """
-        self._check_params()
-        state = self._settled() or self._blank()
-        if has_no_rows(X) and has_no_rows(y):
-            return self
-        return self._add("partial_fit", state, X, y, classes, sample_weight, sample_ids)
+        with lock_to_train(self):
+            columns = y, sample_weight, sample_ids, timestamps
+            return self._commit(self._added("partial_fit", X, columns, classes, if_held))
 
     def partial_unfit(
         self,
@@ -146,6 +160,7 @@ class CSVRGEstimator(Estimator[Fitted]):
         y: Any = None,
         *,
         sample_ids: Any = None,
+        before: Any = None,
         missing: Literal["raise", "ignore"] = "raise",
     ) -> Self:
         """Remove rows, and move to the optimum of those that remain.
@@ -156,9 +171,14 @@ class CSVRGEstimator(Estimator[Fitted]):
         ----------
         X, y : optional
             Each ``(x, y)`` removes one equal held row, the newest first.
-        sample_ids : array-like, optional
+        sample_ids : array-like, or a frame or dict of them, optional
             Alone, removes every row with one of these ids. With ``X`` and ``y``, a row must match
             in both value and id: its own id if there is one for each row, otherwise any of them.
+            Named ids are given by name, as in ``{"customer": [7]}``. With several names, a row must
+            match in all: line by line if the columns are of one length, and otherwise, or if one
+            is a set, anywhere in each.
+        before : date, datetime or number, optional
+            Removes the rows whose time is earlier. With ``sample_ids``, only those with these ids.
         missing : {"raise", "ignore"}, default="raise"
             What to do about a row or id that is not held.
 
@@ -166,33 +186,56 @@ class CSVRGEstimator(Estimator[Fitted]):
         -------
         self
         """
-        self._check_params()
-        state = self._settled()
-        if asks_for_nothing(X, y, sample_ids, missing) or (state is None and missing == "ignore"):
-            return self
-        state = state or self._fitted()
-        removal = find(state, self._requests(state, X, y, sample_ids), missing, self.max_samples)
-        return self._commit(calls.remove(self, state, removal))
+        with lock_to_train(self):
+            return self._commit(self._removed(X, y, sample_ids, before, missing))
+
+    def held_rows(self, sample_ids: Any = None) -> Bunch:
+        """Copies of the rows held, in the order in which they came.
+
+        Parameters
+        ----------
+        sample_ids : array-like, or a frame or dict of them, optional
+            Only the rows with these ids, which are given as to :meth:`partial_unfit`.
+
+        Returns
+        -------
+        sklearn.utils.Bunch
+            ``X``, ``y``, ``sample_weight`` (with no decay), ``sample_ids`` (a dict for named ids)
+            and ``timestamps`` (dates as ``datetime64`` in UTC). The last two may be None.
+        """
+        with self._reading() as state:
+            slots = held.slots_with(state, sample_ids)
+            x = self._training().rows.select(slots, ["x"])["x"]
+            return held.as_bunch(state, slots, held.features_as_given(state, x))
 
     def optimality_gap(self) -> float:
         """A proven upper bound on how far the linear model's objective is above its minimum.
 
-        It is in the units of ``tol``, and costs about as much as a ``fit``. Nothing is changed.
+        The objective is that of the parameters as they are now, even if they were set after the
+        last call. The bound is in the units of ``tol``, and costs about as much as a ``fit``.
+        Nothing is changed.
 
         Returns
         -------
         float
-            The bound, or ``inf`` where none can be proven, which needs ``alpha=0``.
+            The bound, or ``inf`` where none can be proven: at ``alpha=0``, or when a new parameter
+            rules out the present weights, as ``fit_intercept=False`` does an intercept.
         """
-        state = self._fitted()
-        if not isinstance(state.model, LinearModel):
-            raise ValueError("Only the linear model has a provable gap. Use gradient_norm().")
-        return state.model.optimality_gap(self._problem(state), self.tol)
+        with self._reading() as state:
+            if not isinstance(state.model, LinearModel):
+                raise ValueError("Only the linear model has a provable gap. Use gradient_norm().")
+            model, problem = self._current(state)
+            assert isinstance(model, LinearModel)
+            served, proven = (one.coefficients(state.targets) for one in (state.model, model))
+            if not all(map(np.array_equal, served, proven)):
+                return np.inf
+            return model.optimality_gap(problem, self.tol)
 
     def gradient_norm(self) -> float:
         """The norm of the objective's gradient over all the rows held. Nothing is changed."""
-        state = self._fitted()
-        return state.model.gradient_norm(self._problem(state))
+        with self._reading() as state:
+            model, problem = self._current(state)
+            return model.gradient_norm(problem)
 
     def without_data(self) -> Self:
         """A copy that predicts, and holds no rows, ids, history or solver state.
@@ -221,6 +264,7 @@ class CSVRGEstimator(Estimator[Fitted]):
 
     @property
     def gap_bound_(self) -> float:
+        """What the last call proved of the objective's excess over its minimum, as for ``tol``."""
         model = self._fitted().model
         if not isinstance(model, LinearModel) or model.solver != "auto":
             raise AttributeError("Only the linear model under solver='auto' has gap_bound_.")
@@ -231,12 +275,14 @@ class CSVRGEstimator(Estimator[Fitted]):
         return self._training(AttributeError).rows.size
 
     @property
-    def sample_ids_(self) -> Array:
-        rows = self._training(AttributeError).rows
-        ids = rows.values("id") if rows.has_ids else np.full(rows.size, None)
-        if all(type(one) is int and -(2**63) <= one < 2**63 for one in ids):
-            ids = ids.astype(np.int64)
-        return read_only(ids)
+    def sample_ids_(self) -> Array | dict[str, Array]:
+        self._training(AttributeError)
+        with self._reading() as state:
+            rows = self._training().rows
+            ids = held.ids_of(state, rows)
+        if isinstance(ids, dict):
+            return {name: read_only(column) for name, column in ids.items()}
+        return read_only(np.full(rows.size, None) if ids is None else ids)
 
     @property
     def n_grad_evals_(self) -> int:
@@ -260,10 +306,19 @@ class CSVRGEstimator(Estimator[Fitted]):
         return self.net_.module_
 
     def __copy__(self) -> Self:
-        attributes, twin = self.__getstate__(), object.__new__(type(self))
-        training = attributes["_state"] and attributes["_state"]["training"]
-        if training and isinstance(training["rows"], Rows):  # on a cluster, and not yet copied
-            training["rows"] = copy.deepcopy(training["rows"])
+        twin = object.__new__(type(self))
+        with lock_of(self):
+            attributes = self.__getstate__()
+            training = attributes["_state"] and attributes["_state"]["training"]
+            if training and isinstance(training["rows"], Rows):  # on a cluster, and not yet copied
+                training["rows"] = copy.deepcopy(training["rows"])
+        twin.__setstate__(attributes)
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = object.__new__(type(self))
+        with lock_of(self):  # rows on a cluster are copied only after __getstate__ has returned
+            attributes = copy.deepcopy(self.__getstate__(), memo)
         twin.__setstate__(attributes)
         return twin
 
@@ -281,6 +336,8 @@ class CSVRGEstimator(Estimator[Fitted]):
         check_linear_params(self)
 
     def _to_plain(self, state: Fitted) -> Plain:
+        if state.training is not None:
+            state.training.rows.recover()
         return stored.to_plain(state)
 
     def _from_plain(self, plain: Plain) -> Fitted:
@@ -296,64 +353,86 @@ class CSVRGEstimator(Estimator[Fitted]):
     def _blank(self) -> Fitted:
         return Fitted(self._new_model(), self._no_targets, None)
 
-    def _add(
-        self, method: str, state: Fitted, X: Any, y: Any, classes: Any, weight: Any, ids: Any
-    ) -> Self:
-        if is_lazy(X) and self.storage is not None:
-            parts = blocks_of(
-                self.storage._connected(), X, y=y, sample_weight=weight, sample_ids=ids
-            )
-            return self._commit(calls.add_blocks(self, state, method, parts, classes))
-        if is_lazy(X):
-            import dask
-
-            X, y, weight, ids = dask.compute(X, y, weight, ids, traverse=False)
+    def _added(
+        self, method: str, X: Any, columns: lazy.Columns, classes: Any, if_held: str
+    ) -> calls.Result:
+        started = time.perf_counter()
+        self._check_params()
+        plans.check_if_held(if_held)
+        state = (method != "fit" and self._settled()) or self._blank()
+        if type(X) is not np.ndarray and is_lazy(X):
+            if self.storage is not None:
+                call = plans.Call(method, started)
+                return lazy.add(self, state, call, X, columns, classes, if_held)
+            X, columns = lazy.computed(X, columns)
+        y, weight, ids, times = columns
+        if method != "fit" and has_no_rows(X) and has_no_rows(y):
+            return calls.Result(self._state)
         model, x = calls.checked(self, state.model, X)
-        new = Contents.checked(state, x.shape[0], y, classes, weight, ids)
-        return self._commit(
-            calls.add(self, model, state.training, calls.Call(method, x.shape[0]), x, new)
+        new = Contents.checked(state, x.shape[0], y, classes, weight, ids, times)
+        plan = plans.adding(self, state, new, method, if_held, started=started)
+        if model is not state.model:
+            state = replace(state, model=model)
+        return calls.run(self, state, plan, x if plan.entering is None else x[plan.entering])
+
+    def _removed(self, X: Any, y: Any, ids: Any, before: Any, missing: str) -> calls.Result:
+        started = time.perf_counter()
+        self._check_params()
+        state = self._settled()
+        if asks_for_nothing(X, y, ids, missing, before) or (state is None and missing == "ignore"):
+            return calls.Result(self._state)
+        state = state or self._fitted()
+        requests = (
+            [Request(None, None, ids, before)] if X is None else self._requests(state, X, y, ids)
         )
+        plan = plans.removing(self, state, find(state, requests, missing), started=started)
+        return calls.run(self, state, plan, None)
 
     def _requests(self, state: Fitted, X: Any, y: Any, ids: Any) -> Iterator[Request]:
-        parts: Iterable[tuple[Any, dict[str, Any]]] = [(X, {"y": y, "sample_ids": ids})]
-        if is_lazy(X):
-            if ids is not None and not isinstance(ids, Set):
-                ids = ids if is_lazy(ids) else check_ids(ids, state.id_kind)[0]
-                ids = ids if n_rows(ids) == n_rows(X) else set(check_ids(ids, state.id_kind)[0])
-            parts = blocks_of(calls.storage_of(self)._connected(), X, y=y, sample_ids=ids)
-        for block, columns in parts:
-            x = None if block is None else state.model.check_rows(block, type(self).__name__)[1]
-            yield Request(x, **columns)
+        parts = lazy.blocks_to_remove(self, X, y, ids) if is_lazy(X) else [(X, y, ids)]
+        for block, *columns in parts:
+            yield Request(state.model.check_rows(block, type(self).__name__)[1], *columns)
 
     def _rows_held(self) -> tuple[Any, Array]:
         """``X`` and ``y`` of the rows that have weight."""
-        state, rows = self._fitted(), self._training().rows
-        held = rows.take(np.flatnonzero(rows.values("weight")))
-        return state.model.as_given(held.x), state.targets.decode(held.y)
+        with self._reading() as state:
+            rows = self._training().rows
+            batch = rows.take(np.flatnonzero(rows.values("weight")))
+        return state.model.as_given(batch.x), state.targets.decode(batch.y)
 
     def _count_held(self, X: Any, y: Any) -> int:
-        state = self._fitted()
-        self._training().rows.erase_dropped()
-        return len(find(state, self._requests(state, X, y, None), "ignore", None).slots)
+        with self._reading() as state:
+            return len(find(state, self._requests(state, X, y, None), "ignore").slots)
 
     def _retrained(self, **params: Any) -> Self:
         """A clone with these parameters, fitted on the rows held."""
         self._check_params()
-        state, training = self._settled() or self._fitted(), self._training()
-        twin: Self = clone(self).set_params(**params)
-        return twin._commit(calls.retrain(twin, state, training.rows, None, calls.Call("fit")))
+        with self._reading() as state:
+            self._settled()
+            twin: Self = clone(self).set_params(**params)
+            timeline, spans = self._training().timeline, plans.spans_of(twin, state.time_unit)
+            call = plans.Call("fit", time.perf_counter())
+            plan = plans.Plan(call, timeline=timeline, half_life=spans and spans.half_life)
+            return twin._commit(calls.retrain(twin, state, plan, None))
 
-    def _commit(self, result: calls.Result) -> Self:
-        if result.warning:  # first, so that a warning turned into an error undoes the call
-            warn(result.warning, ConvergenceWarning)
-        old = self._state and self._state.training
-        self._state = result.state
-        rows = self._training().rows if result.state else None
-        if rows is not None:
-            rows.erase_dropped()
-        if old:
-            old.rows.give_way_to(rows)
+    def _commit(self, result: calls.Result, *others: Assignment) -> Self:
+        """Take on the new state, and make these other assignments with it: all, or none."""
+        state, warning, notices = result
+        if state is self._state and not others:
+            return self
+        for notice in notices:  # first, so that a warning turned into an error undoes the call
+            warn(notice)
+        if warning:
+            warn(warning, ConvergenceWarning)
+        commit(_rows_of(self._state), _rows_of(state), [(self, {"_state": state}), *others])
         return self
+
+    @contextmanager
+    def _reading(self) -> Iterator[Fitted]:
+        """The state, with its rows held still."""
+        with lock_of(self):
+            self._training().rows.recover()
+            yield self._fitted()
 
     def _settled(self, same_kind: bool = True) -> Fitted | None:
         """The state to train on, with nothing left in its buffers by earlier calls."""
@@ -382,8 +461,18 @@ class CSVRGEstimator(Estimator[Fitted]):
         return training
 
     def _problem(self, state: Fitted) -> Problem:
-        training = state.training or self._training()
-        return Problem(training.rows, training.statistics, state.targets, training.class_weight)
+        return calls.problem_of(state, state.training or self._training())
+
+    def _current(self, state: Fitted) -> tuple[Model, Problem]:
+        """A linear model and its problem under today's parameters. A network's are as trained."""
+        if not isinstance(state.model, LinearModel):
+            return state.model, self._problem(state)
+        self._check_params()
+        problem = calls.current_problem(self, state, self._training())
+        model = state.model
+        if problem.rows is not self._training().rows:
+            model = model.without_solver_state()
+        return model.reshaped(self, problem), problem
 
     def _predicted(self, X: Any, finish: Callable[[Array, Any], Array]) -> Array:
         """From the scores and targets of one state, even if another thread commits meanwhile."""
@@ -399,6 +488,10 @@ class CSVRGEstimator(Estimator[Fitted]):
     def _coefficients(self) -> tuple[Array, Array, Any]:
         state = self._fitted()
         return *state.model.coefficients(state.targets), state.targets
+
+
+def _rows_of(state: Fitted | None) -> Rows | None:
+    return state.training.rows if state is not None and state.training is not None else None
 
 
 def read_only(array: Array) -> Array:

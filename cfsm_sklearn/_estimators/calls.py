@@ -1,11 +1,12 @@
-"""The three training calls, as functions from one state to the next.
+"""Carry out a plan: change the rows, and train. These are functions from one state to the next.
 
 None of them changes the state that it is given, so a call that fails has nothing to undo.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Iterator
 from dataclasses import replace
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
@@ -13,18 +14,22 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from sklearn.utils import check_random_state
 
+from cfsm_sklearn._data.ids import IdKind
 from cfsm_sklearn._data.inputs import check_length, check_magnitude
-from cfsm_sklearn._data.targets import Labels
+from cfsm_sklearn._data.targets import Labels, Targets
+from cfsm_sklearn._estimators import weighting as weights
 from cfsm_sklearn._estimators.contents import Contents
-from cfsm_sklearn._estimators.removal import Removal
-from cfsm_sklearn._estimators.state import HISTORY_LENGTH, Fitted, Record, Training
+from cfsm_sklearn._estimators.linear import LinearModel
+from cfsm_sklearn._estimators.plans import Call, Plan, spans_of
+from cfsm_sklearn._estimators.state import HISTORY_LENGTH, Fitted, Record, Timeline, Training
+from cfsm_sklearn._estimators.weighting import Weighting
 from cfsm_sklearn._feedback import progress_bar
 from cfsm_sklearn._model import Model, Problem, Report
 from cfsm_sklearn._paper.stage import Settings, Stage
 from cfsm_sklearn._rows import MEMORY, Batch, Change, MemoryRows, Rows, Storage
-from cfsm_sklearn._rows.base import Fields
+from cfsm_sklearn._rows.base import Fields, fields_of
 from cfsm_sklearn._rows.statistics import TargetStatistics
-from cfsm_sklearn._typing import Table
+from cfsm_sklearn._typing import Array, Table
 
 _settings_of = attrgetter(*Settings._fields)
 AnyModel = TypeVar("AnyModel", bound=Model)
@@ -33,15 +38,22 @@ AnyModel = TypeVar("AnyModel", bound=Model)
 class Result(NamedTuple):
     #: None once no row is left.
     state: Fitted | None
+    #: Why the solver fell short, if it did.
     warning: str | None = None
+    #: The warnings about the rows.
+    notices: tuple[str, ...] = ()
 
 
-class Call(NamedTuple):
-    """What ``history_`` is told."""
+class Step(NamedTuple):
+    """The rows after a call, ready to be trained on."""
 
-    method: str
-    n_added: int = 0
-    n_missing: int = 0
+    rows: Rows
+    statistics: TargetStatistics
+    weighting: Weighting | None
+    #: None to train from the start.
+    change: Change | None
+    #: Whether the statistics were counted afresh, rather than updated.
+    is_recounted: bool = True
 
 
 def checked(estimator: Any, model: AnyModel, X: Any) -> tuple[AnyModel, Table]:
@@ -51,81 +63,57 @@ def checked(estimator: Any, model: AnyModel, X: Any) -> tuple[AnyModel, Table]:
     return model, x
 
 
-def add(
-    estimator: Any, model: Model, before: Training | None, call: Call, x: Table, new: Contents
-) -> Result:
-    """``fit`` or ``partial_fit``."""
-    rows, change = _grown(estimator, before.rows if before else None, x, new)
-    state = Fitted(model, new.targets, before)
-    return _run_stage(
-        estimator, state, rows, None if call.method == "fit" else change, new.id_kind, call
-    )
-
-
-def add_blocks(
-    estimator: Any,
-    state: Fitted,
-    method: str,
-    blocks: Iterable[tuple[Any, dict[str, Any]]],
-    classes: Any,
-) -> Result:
-    """``add``, for rows that come in blocks. ``fit`` trains once, and ``partial_fit`` on each."""
-    model, rows, results, n_added = state.model, None, _Stages(state.training), 0
-    known: Fitted | Contents = state
-    for X, columns in blocks:
-        try:
-            model, x = checked(estimator, model, X)
-            known = new = Contents.checked(known, x.shape[0], classes=classes, **columns)
-        except ValueError as error:
-            error.add_note(f"This is about the block that begins at row {n_added} of X.")
-            raise
-        n_added += x.shape[0]
-        if method == "fit":
-            rows, _ = _grown(estimator, rows, x, new)
-        else:
-            known = state = results.record(
-                add(estimator, model, state.training, Call(method, x.shape[0]), x, new)
-            )
-            model = state.model
-    if method != "fit":
-        return results.as_one() if n_added else Result(state if state.training else None)
-    if rows is None:
-        raise ValueError("X has 0 samples, and at least 1 is required.")
-    state = Fitted(model, known.targets, None)
-    return _run_stage(estimator, state, rows, None, known.id_kind, Call(method, n_added))
-
-
-def remove(estimator: Any, state: Fitted, removal: Removal) -> Result:
-    """``partial_unfit``."""
-    before, slots, call = state.training, removal.slots, Call("partial_unfit", 0, removal.n_missing)
-    assert before is not None
-    if not len(slots):
-        report = Report(gap_bound=before.history[-1].gap_bound)
-        history = _logged(before, call, before.rows.size, report)
-        return Result(replace(state, training=replace(before, history=history)))
-    if len(slots) == before.rows.size:
+def run(estimator: Any, state: Fitted, plan: Plan, x: Table | None) -> Result:
+    """Any of the three calls. ``x`` has the features of the rows that enter."""
+    before, new = state.training, plan.new
+    if plan.empties:
         return Result(None)
-    if estimator.forget == "retrain":
-        return retrain(estimator, state, before.rows.without(slots), before, call)
-    if len(slots) <= (step := before.rows.max_take):
-        change = Change(removed=before.rows.at(slots))
-        return _run_stage(
-            estimator, state, before.rows.without(slots), change, before.id_kind, call
-        )
-    # A stage reads the rows that leave. The newest go first, so that the other slots stay valid.
-    results = _Stages(before)
-    for start in reversed(range(0, len(slots), step)):
-        state = results.record(
-            remove(estimator, state, removal._replace(slots=slots[start : start + step]))
-        )
-    return results.as_one()
+    targets, id_kind = (state.targets, state.id_kind) if new is None else (new.targets, new.id_kind)
+    if before is not None:
+        if plan.is_idle:
+            if not _has_work(estimator, state, targets):
+                return _idle(state, before, plan)
+            state = replace(state, model=state.model.without_solver_state())
+        if plan.retrains:
+            rows = _rows_after(before, plan, x)[0]
+            after = replace(before, rows=rows, id_kind=id_kind)
+            return retrain(estimator, Fitted(state.model, targets, after), plan, before)
+        if len(plan.leaving) > before.rows.max_take:
+            return _in_stages(estimator, state, plan, x)
+    step = changed(estimator, before, plan, x, targets.n_codes)
+    model = state.model
+    if before is not None and step.weighting != before.weighting:
+        model = model.without_solver_state()
+    return trained(estimator, model, targets, id_kind, before, plan, step)
 
 
-def retrain(
-    estimator: Any, state: Fitted, rows: Rows, before: Training | None, call: Call
+def restart(
+    estimator: Any, model: Model, before: Training | None, plan: Plan, x: Table, held: Contents
 ) -> Result:
-    """Train as a ``fit`` on these rows would, which are held in ``state``'s codes."""
-    targets, recode = state.targets, None
+    """Train as ``fit`` does on all the rows that ``plan`` leaves, and go on with the history."""
+    step = _new_store(MEMORY, plan, x, held, np.arange(len(held.y)))._replace(change=None)
+    return trained(estimator, model, held.targets, held.id_kind, before, plan, step)
+
+
+def run_with_new_features(estimator: Any, state: Fitted, plan: Plan, x: Table) -> Result:
+    """``run``, where ``x`` replaces the features of all the rows that ``plan`` leaves.
+
+    The model must suit them. Its stage is told of the rows that enter, and of none that leave.
+    """
+    before, held = state.training, plan.remaining(state)
+    assert before is not None
+    staying, first = before.rows.without(plan.leaving).values("serial"), before.rows.next_serial
+    serials = np.concatenate([staying, np.arange(first, first + plan.n_entering)])
+    step = _new_store(MEMORY, plan, x, held, serials, first + plan.n_entering)
+    added = step.rows.take(np.arange(len(staying), len(serials))) if plan.n_entering else None
+    model, step = state.model.without_solver_state(), step._replace(change=Change(added))
+    return trained(estimator, model, held.targets, held.id_kind, before, plan, step)
+
+
+def retrain(estimator: Any, state: Fitted, plan: Plan, before: Training | None) -> Result:
+    """Train as a ``fit`` on the rows of ``state`` would, and go on with ``before``'s history."""
+    assert state.training is not None
+    rows, targets, recode = state.training.rows, state.targets, None
     if isinstance(targets, Labels):
         held = np.flatnonzero(TargetStatistics.of(rows, targets.n_codes).held)
         recode = np.zeros(targets.n_codes, np.int32)
@@ -138,30 +126,15 @@ def retrain(
             yield {**block, "y": y, "serial": np.arange(start, start := start + len(y))}
 
     fresh = storage_of(estimator)._hold(renumbered(), rows.size)
-    blank = Fitted(state.model.restarted(), targets, before)
-    return _run_stage(estimator, blank, fresh, None, state.id_kind, call)
-
-
-def restart(
-    estimator: Any, model: Model, before: Training | None, call: Call, x: Table, held: Contents
-) -> Result:
-    """Train as ``fit`` does on the rows held, and go on with the history."""
-    check_length(held.y, x.shape[0], "y")
-    state = Fitted(model, held.targets, before)
-    return _run_stage(
-        estimator,
-        state,
-        MemoryRows.copying([held.beside(x)], len(held.y)),
-        None,
-        held.id_kind,
-        call,
-    )
+    step = recounted(fresh, state.training.weighting, plan, targets.n_codes)
+    return trained(estimator, state.model.restarted(), targets, state.id_kind, before, plan, step)
 
 
 def adopt(model: Model, x: Table, held: Contents, seed: int, n_evals: int) -> Fitted:
     """The state of an estimator whose ``model`` was trained on these rows by other means."""
-    rows = MemoryRows.copying([held.beside(x)], len(held.y))
-    history = _logged(None, Call("adapt", rows.size), rows.size, Report(n_evals))
+    rows = MemoryRows.of(x, held.y, *held.for_store(None))
+    call = Call("adapt", time.perf_counter(), rows.size)
+    history = (_record(None, call, rows.size, Report(n_evals))._replace(seconds=None),)
     statistics = TargetStatistics.of(rows, held.targets.n_codes)
     training = Training(rows, statistics, False, None, held.id_kind, seed, 1, n_evals, history)
     return Fitted(model, held.targets, training)
@@ -171,106 +144,222 @@ def storage_of(estimator: Any) -> Storage:
     return estimator.storage or MEMORY
 
 
-def _grown(estimator: Any, before: Rows | None, x: Table, new: Contents) -> tuple[Rows, Change]:
-    """With these rows, and without any that they push out of the window."""
-    n_rows = x.shape[0]
-    check_length(new.y, n_rows, "y")
-    new = new.last(estimator.max_samples)
-    x = x if len(new.y) == n_rows else x[n_rows - len(new.y) :]
+def new_seed(estimator: Any) -> int:
+    return int(check_random_state(estimator.random_state).randint(2**31 - 1))
+
+
+def problem_of(state: Fitted, training: Training) -> Problem:
+    """That of the last call."""
+    scale = _scale(training.weighting, training.timeline)
+    return Problem(training.rows, training.statistics, state.targets, training.class_weight, scale)
+
+
+def current_problem(estimator: Any, state: Fitted, training: Training) -> Problem:
+    """The rows held, under today's ``class_weight`` and ``half_life``."""
+    rows, statistics, weighting = training.rows, training.statistics, training.weighting
+    spans, timeline = spans_of(estimator, state.time_unit), training.timeline
+    if (half_life := spans and spans.half_life) != training.half_life:
+        weighting = weights.suiting(rows, weighting, half_life, timeline and timeline.now)
+        rows = weights.reweighed(rows, training.weighting, weighting)
+        statistics = TargetStatistics.of(rows, state.targets.n_codes)
+    class_weight = _class_weights(estimator, state.targets, statistics)
+    return Problem(rows, statistics, state.targets, class_weight, _scale(weighting, timeline))
+
+
+def changed(
+    estimator: Any, before: Training | None, plan: Plan, x: Table | None, n_codes: int
+) -> Step:
     if before is None:
-        fields = new.beside(x)
-        added = Batch(x, new.y, new.weight, fields["serial"])
-        return storage_of(estimator)._hold([fields], added.size), Change(added)
-    rows, added = before.add(x, new.y, new.weight, new.ids, new.raw)
-    excess = rows.size - (estimator.max_samples or rows.size)
-    if excess <= 0:
-        return rows, Change(added)
-    slots = rows.oldest(excess)
-    return rows.without(slots), Change(added, rows.at(slots))
+        assert plan.new is not None
+        step = _new_store(storage_of(estimator), plan, x, plan.new, np.arange(plan.n_entering))
+        return step._replace(change=None) if plan.call.method == "fit" else step
+    (rows, added), removed, forgotten = _rows_after(before, plan, x), None, None
+    if len(plan.leaving):
+        removed = before.rows.at(plan.leaving)
+        if len(plan.withdrawn) == removed.size:
+            forgotten = removed.serial
+        elif len(plan.withdrawn):
+            forgotten = removed.serial[np.searchsorted(plan.leaving, plan.withdrawn)]
+    change, old = Change(added, removed, forgotten), before.weighting
+    if plan.half_life == before.half_life:
+        statistics = before.statistics.after(change, rows, n_codes)
+        total = sum(statistics.weight.tolist())
+        if weights.is_in_range(total) or (old is None and not statistics.weighted_count.any()):
+            return Step(rows, statistics, old, change, is_recounted=False)
+    step = recounted(rows, old, plan, n_codes)
+    if added is not None and plan.new is not None:
+        added = added._replace(weight=plan.new.for_store(step.weighting)[0])
+    if removed is not None:
+        weight = weights.weights_at(before.rows, plan.leaving, old, step.weighting)
+        removed = removed._replace(weight=weight)
+    return step._replace(change=Change(added, removed, forgotten))
 
 
-class _Stages:
+def recounted(rows: Rows, old: Weighting | None, plan: Plan, n_codes: int) -> Step:
+    """These rows, which are held under ``old``, as a ``fit`` would weigh and count them."""
+    weighting = weights.suiting(rows, old, plan.half_life, plan.timeline and plan.timeline.now)
+    rows = weights.reweighed(rows, old, weighting)
+    return Step(rows, TargetStatistics.of(rows, n_codes), weighting, None)
+
+
+def trained(
+    estimator: Any,
+    model: Model,
+    targets: Targets,
+    id_kind: IdKind,
+    before: Training | None,
+    plan: Plan,
+    step: Step,
+) -> Result:
+    """Run one stage."""
+    rows, statistics, weighting, change, is_recounted = step
+    number = 1 if before is None or change is None else before.stage + 1
+    if before is None or (change is None and isinstance(estimator.random_state, int | np.integer)):
+        seed = new_seed(estimator)
+    else:
+        seed = before.seed
+    targets = targets.pruned(statistics)
+    class_weight = _class_weights(estimator, targets, statistics)
+    problem = Problem(rows, statistics, targets, class_weight, _scale(weighting, plan.timeline))
+    if plan.call.method == "fit" and not problem.active_codes():
+        raise ValueError("Every row's weight is zero: at least one must be a non-zero number.")
+
+    stage = Stage(number, change, seed, Settings._make(_settings_of(estimator)))
+    if estimator.verbose:
+        with progress_bar(estimator.verbose, plan.call.method) as progress:
+            model, report = model.advance(estimator, problem, stage, progress)
+    else:
+        model, report = model.advance(estimator, problem, stage, None)
+    remembers = False
+    if before is not None and not is_recounted:
+        remembers = before.statistics_remember_removed or stage.removes
+    if remembers and report.anchor_moved and not stage.removes:
+        # A copy saved now keeps this anchor, and must have the same totals to go on the same way.
+        statistics, remembers = TargetStatistics.of(rows, targets.n_codes), False
+    n_evals = report.n_evals + (before.n_grad_evals if before else 0)
+    history = _logged(before, plan.call, rows.size, report)
+    kept = id_kind, seed, number, n_evals, history, plan.timeline, weighting
+    training = Training(rows, statistics, remembers, class_weight, *kept)
+    return Result(Fitted(model, targets, training), report.warning, plan.warnings)
+
+
+class Stages:
     """Several stages that make up one call, and one line of the history."""
 
     def __init__(self, before: Training | None) -> None:
         self._before = before
         self._records: list[Record] = []
+        self._notices: dict[str, None] = {}
 
     def record(self, result: Result) -> Fitted:
         assert result.state is not None
         assert result.state.training is not None
         self._last = result.state, result.state.training, result.warning
         self._records.append(result.state.training.history[-1])
+        self._notices |= dict.fromkeys(result.notices)
         return result.state
 
-    def as_one(self) -> Result:
+    def as_one(self, call: Call) -> Result:
         (state, training, warning), records = self._last, self._records
-        call = Call(records[0].method, sum(one.n_added for one in records), records[0].n_missing)
+        scored = [(one.new_loss, one.n_added) for one in records if one.new_loss is not None]
+        losses, counts = zip(*scored, strict=True) if scored else ((), ())
         report = Report(
             sum(one.n_grad_evals for one in records),
             any(one.anchor_moved for one in records),
             gap_bound=records[-1].gap_bound,
+            new_loss=float(np.average(losses, weights=counts)) if scored else None,
         )
-        history = _logged(self._before, call, training.rows.size, report)
-        return Result(replace(state, training=replace(training, history=history)), warning)
+        training = replace(
+            training, history=_logged(self._before, call, training.rows.size, report)
+        )
+        return Result(replace(state, training=training), warning, tuple(self._notices))
 
 
-def _run_stage(
-    estimator: Any,
-    state: Fitted,
-    rows: Rows,
-    change: Change | None,
-    id_kind: str | None,
-    call: Call,
-) -> Result:
-    """Train on ``rows``: from the start if ``change`` is None, else for one stage."""
-    before, n_codes = state.training, state.targets.n_codes
-    if before is None or change is None:
-        statistics, remembers, number = TargetStatistics.of(rows, n_codes), False, 1
-    else:
-        statistics, number = before.statistics.after(change, rows, n_codes), before.stage + 1
-        remembers = before.statistics_remember_removed or change.removed is not None
-    if before is None or (change is None and isinstance(estimator.random_state, int | np.integer)):
-        seed = new_seed(estimator)
-    else:
-        seed = before.seed
-    targets = state.targets.pruned(statistics)
-    class_weight = targets.class_weights(getattr(estimator, "class_weight", None), statistics)
-    problem = Problem(rows, statistics, targets, class_weight)
-    if call.method == "fit" and not problem.active_codes():
-        raise ValueError("Every row's weight is zero: at least one must be a non-zero number.")
-
-    settings = Settings(*_settings_of(estimator))
-    stage = Stage(number, change, seed, settings)
-    with progress_bar(estimator.verbose, call.method) as progress:
-        model, report = state.model.advance(estimator, problem, stage, progress)
-    if remembers and report.anchor_moved and not stage.removes:
-        # A copy saved now keeps this anchor, and must have the same totals to go on the same way.
-        statistics, remembers = TargetStatistics.of(rows, n_codes), False
-    n_evals = report.n_evals + (before.n_grad_evals if before else 0)
-    training = Training(
-        rows,
-        statistics,
-        remembers,
-        class_weight,
-        id_kind,
-        seed,
-        number,
-        n_evals,
-        _logged(before, call, rows.size, report),
-    )
-    return Result(Fitted(model, targets, training), report.warning)
+def _in_stages(estimator: Any, state: Fitted, plan: Plan, x: Table | None) -> Result:
+    """A stage reads the rows that leave. The newest go first, so the other slots stay valid."""
+    assert state.training is not None
+    stages, step, part = Stages(state.training), state.training.rows.max_take, plan
+    for start in reversed(range(0, len(plan.leaving), step)):
+        leaving = plan.leaving[start : start + step]
+        part = part._replace(leaving=leaving, withdrawn=np.intersect1d(leaving, plan.withdrawn))
+        state = stages.record(run(estimator, state, part, x))
+        part = part._replace(new=None)
+    return stages.as_one(plan.call)
 
 
-def new_seed(estimator: Any) -> int:
-    return int(check_random_state(estimator.random_state).randint(2**31 - 1))
+def _new_store(
+    storage: Storage, plan: Plan, x: Table, held: Contents, serials: Array, next_serial: int = 0
+) -> Step:
+    check_length(held.y, x.shape[0], "y")
+    given = {"weight": held.weight, "time": held.times}
+    weighting = weights.suiting(given, None, plan.half_life, plan.timeline and plan.timeline.now)
+    fields = fields_of(x, held.y, *held.for_store(weighting)) | {"serial": serials}
+    rows = storage._hold([fields], next_serial or len(serials))
+    added = Batch(*(fields[name] for name in Batch._fields))
+    return Step(rows, TargetStatistics.of(rows, held.targets.n_codes), weighting, Change(added))
+
+
+def _rows_after(before: Training, plan: Plan, x: Table | None) -> tuple[Rows, Batch | None]:
+    """Under the weighting of ``before``, and with the batch that was added."""
+    rows, added, new = before.rows, None, plan.new
+    if new is not None and len(new.y):
+        rows, added = rows.add(x, new.y, *new.for_store(before.weighting))
+    return rows.without(plan.leaving) if len(plan.leaving) else rows, added
+
+
+def _has_work(estimator: Any, state: Fitted, targets: Targets) -> bool:
+    """Whether a call that changes no row must train all the same, for new classes or parameters."""
+    model, training, known = state.model, state.training, state.targets
+    assert training is not None
+    if getattr(targets, "declared", ()) != getattr(known, "declared", ()):
+        return True
+    if not isinstance(model, LinearModel) or estimator.solver != "auto":
+        return False
+    spans = spans_of(estimator, state.time_unit)
+    if (spans and spans.half_life) != training.half_life or model.gap_bound > estimator.tol:
+        return True
+    problem = current_problem(estimator, state, training)
+    same_weights = np.array_equal(problem.class_weight, training.class_weight)  # type: ignore[arg-type]
+    return not same_weights or model.reshaped(estimator, problem) is not model
+
+
+def _idle(state: Fitted, before: Training, plan: Plan) -> Result:
+    report = Report(gap_bound=before.history[-1].gap_bound)
+    history = _logged(before, plan.call, before.rows.size, report)
+    training = replace(before, history=history, timeline=plan.timeline)
+    return Result(replace(state, training=training), None, plan.warnings)
+
+
+def _class_weights(estimator: Any, targets: Targets, statistics: TargetStatistics) -> Array | None:
+    return targets.class_weights(getattr(estimator, "class_weight", None), statistics)
+
+
+def _scale(weighting: Weighting | None, timeline: Timeline | None) -> float:
+    return 1.0 if weighting is None else weighting.scale(timeline and timeline.now)
 
 
 def _logged(
     before: Training | None, call: Call, n_samples: int, report: Report
 ) -> tuple[Record, ...]:
-    history, held = (before.history, before.rows.size) if before else ((), 0)
-    number, n_removed = history[-1].call + 1 if history else 1, held + call.n_added - n_samples
-    counts = call.n_added, n_removed, call.n_missing, n_samples, report.n_evals
-    record = Record(number, call.method, *counts, report.anchor_moved, report.gap_bound)
-    return history[1 - HISTORY_LENGTH :] + (record,)  # noqa: RUF005
+    record = _record(before, call, n_samples, report)
+    return (*before.history[1 - HISTORY_LENGTH :], record) if before else (record,)
+
+
+def _record(before: Training | None, call: Call, n_samples: int, report: Report) -> Record:
+    number, held = (before.history[-1].call + 1, before.rows.size) if before else (1, 0)
+    return Record(
+        number,
+        call.method,
+        call.n_added,
+        held + call.n_added - n_samples,
+        call.n_missing,
+        n_samples,
+        report.n_evals,
+        report.anchor_moved,
+        report.gap_bound,
+        call.n_expired,
+        call.n_replaced,
+        call.n_skipped,
+        time.perf_counter() - call.started,
+        report.new_loss,
+    )

@@ -13,7 +13,7 @@ from sklearn.metrics import accuracy_score
 from cfsm_sklearn._data.blocks import computed
 from cfsm_sklearn._data.targets import Labels
 from cfsm_sklearn._estimators.base import CSVRGEstimator, read_only
-from cfsm_sklearn._estimators.params import CLASS_WEIGHT, RULES, Rule
+from cfsm_sklearn._estimators.params import CLASS_RULES, RULES, Rule
 from cfsm_sklearn._rows import Storage
 from cfsm_sklearn._typing import Array
 
@@ -118,7 +118,7 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
     ['high']
     """
 
-    _rules: ClassVar[Mapping[str, Rule]] = {**RULES, "class_weight": CLASS_WEIGHT}
+    _rules: ClassVar[Mapping[str, Rule]] = RULES | CLASS_RULES
     _no_targets = Labels()
 
     def __init__(
@@ -145,7 +145,7 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
         lr: float | None = None,
         lr_schedule: Literal["linear", "constant"] | Callable[[int], float] = "linear",
         refresh_fraction: float | None = None,
-        forget: Literal["auto", "descend", "scrub", "retrain"] = "auto",
+        forget: Literal["auto", "descend", "scrub", "rollback", "retrain"] = "auto",
         augment: Callable[[Any], Any] | None = None,
         device: Any = "auto",
         cuda_graphs: bool | Literal["auto"] = "auto",

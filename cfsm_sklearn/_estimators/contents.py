@@ -1,31 +1,36 @@
-"""Validated rows on their way into the store."""
+"""Validated rows on their way into the store, or out of it."""
 
 from __future__ import annotations
 
-from collections.abc import Set
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cfsm_sklearn._data.inputs import check_ids, check_length, check_weights
+from cfsm_sklearn._data.ids import IdKind, check_ids, fields_of_ids
+from cfsm_sklearn._data.inputs import check_length, check_weights
 from cfsm_sklearn._data.targets import Targets
+from cfsm_sklearn._data.times import Unit, check_times
 from cfsm_sklearn._estimators.state import Fitted
-from cfsm_sklearn._rows import MemoryRows
-from cfsm_sklearn._rows.base import Fields, fields_of
-from cfsm_sklearn._typing import Array, Table
+from cfsm_sklearn._estimators.weighting import Weighting, given_field
+from cfsm_sklearn._rows.base import Fields
+from cfsm_sklearn._typing import Array
 
 
 class Contents(NamedTuple):
     """All that is held of some rows, apart from their features."""
 
     y: Array
+    #: As given, with no decay.
     weight: Array
-    ids: Array | None
+    #: By field, in the order given.
+    ids: Fields | None
     #: Under a pipeline, each row as it was before the transformers.
     raw: Array | None
     #: What ``y`` is coded in.
     targets: Targets
-    id_kind: str | None
+    id_kind: IdKind
+    times: Array | None = None
+    time_unit: Unit | None = None
 
     @classmethod
     def checked(
@@ -36,44 +41,64 @@ class Contents(NamedTuple):
         classes: Any,
         sample_weight: Any,
         sample_ids: Any,
+        timestamps: Any = None,
     ) -> Contents:
         if y is None:
             raise ValueError("This estimator requires y to be passed, but the target y is None.")
         targets, codes = known.targets.learn(y, classes)
         check_length(codes, n_rows, "y")
-        ids, id_kind = None, known.id_kind
-        if isinstance(sample_ids, Set):
-            raise ValueError(
-                "sample_ids is a set, which has no order. Pass one id a row, in a list."
-            )
+        ids, id_kind, times, unit = None, known.id_kind, None, None
         if sample_ids is not None:
-            ids, id_kind = check_ids(sample_ids, id_kind)
-            check_length(ids, n_rows, "sample_ids")
-        return cls(codes, check_weights(sample_weight, n_rows), ids, None, targets, id_kind)
+            ids, id_kind = check_ids(sample_ids, id_kind, n_rows)
+        if timestamps is not None:
+            times, unit = check_times(timestamps, known.time_unit, n_rows)
+        weight = check_weights(sample_weight, n_rows)
+        return cls(codes, weight, ids, None, targets, id_kind, times, unit)
 
     @classmethod
-    def of(cls, rows: MemoryRows, targets: Targets, id_kind: str | None) -> Contents:
-        ids, raw = (rows.values(name) if name in rows.columns else None for name in ("id", "raw"))
-        return cls(rows.values("y"), rows.values("weight"), ids, raw, targets, id_kind)
+    def of(
+        cls, state: Fitted, slots: Array | None = None, without: Array | None = None
+    ) -> Contents:
+        """Of the rows held in ``slots``, or of all that are not in ``without``."""
+        training = state.training
+        assert training is not None
+        rows = training.rows if without is None else training.rows.without(without)
+        given, id_fields = given_field(training.weighting), fields_of_ids(training.id_kind)
+        raw = ["raw"] if "raw" in getattr(rows, "columns", ()) else []
+        fields = rows.select(
+            slots, ["y", given, *id_fields, *raw, *["time"] * bool(training.timeline)]
+        )
+        ids = {name: fields[name] for name in id_fields} or None
+        described = state.targets, training.id_kind, fields.get("time"), state.time_unit
+        return cls(fields["y"], fields[given], ids, fields.get("raw"), *described)
 
-    def beside(self, x: Table) -> Fields:
-        """What a new store holds of these rows."""
-        return fields_of(x, self.y, self.weight, self.ids, self.raw)
+    def for_store(self, weighting: Weighting | None) -> tuple[Array, Fields | None]:
+        """The weights that models are to see, and the store's extra fields."""
+        if weighting is None and self.times is None and self.raw is None:
+            return self.weight, self.ids
+        extras = {"time": self.times, "raw": self.raw, "given_weight": weighting and self.weight}
+        extras = {name: part for name, part in extras.items() if part is not None}
+        weight = weighting.weights(self.weight, self.times) if weighting else self.weight
+        return weight, extras | (self.ids or {})
 
-    def last(self, count: int | None) -> Contents:
-        if count is None or count >= len(self.y):
-            return self
-        ids, raw = (None if part is None else part[-count:] for part in (self.ids, self.raw))
-        return self._replace(y=self.y[-count:], weight=self.weight[-count:], ids=ids, raw=raw)
+    def select(self, positions: Array | slice) -> Contents:
+        raw, times = (None if part is None else part[positions] for part in (self.raw, self.times))
+        ids = self.ids and {name: part[positions] for name, part in self.ids.items()}
+        y, weight = self.y[positions], self.weight[positions]
+        return self._replace(y=y, weight=weight, ids=ids, raw=raw, times=times)
 
     def after(self, earlier: Contents) -> Contents:
-        joined = {}
-        for name in ("y", "weight", "ids", "raw"):
-            parts = [(getattr(one, name), len(one.y)) for one in (earlier, self)]
-            if any(part is not None for part, _ in parts):
-                filled = [np.full(size, None) if part is None else part for part, size in parts]
-                joined[name] = np.concatenate(filled)
-        return self._replace(**joined)  # type: ignore[arg-type]
+        def joined(first: Array | None, second: Array | None) -> Any:
+            if first is None and second is None:
+                return None
+            parts = ((first, len(earlier.y)), (second, len(self.y)))
+            return np.concatenate([np.full(n, None) if one is None else one for one, n in parts])
+
+        old, new = earlier.ids or {}, self.ids or {}
+        ids = {name: joined(old.get(name), new.get(name)) for name in old | new}
+        names = ("y", "weight", "raw", "times")
+        parts = {name: joined(getattr(earlier, name), getattr(self, name)) for name in names}
+        return self._replace(ids=ids or None, **parts)
 
     def relearnt(self) -> Contents:
         """Coded as they would be if they were the first rows."""

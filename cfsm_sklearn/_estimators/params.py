@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cfsm_sklearn._data.times import is_span
 from cfsm_sklearn._rows import Storage
 
 
@@ -48,6 +49,15 @@ WEIGHTS = Rule(
     lambda v: isinstance(v, Mapping) and all(map(NON_NEGATIVE.accepts, v.values())),
     "a dict from labels to finite weights >= 0",
 )
+SPAN = Rule(
+    is_span,
+    "a positive span of time: a timedelta, a number for times that are numbers, or a string such "
+    "as '90D', in W, D, h, min, s, ms, us or ns (months and years have no fixed length)",
+)
+BOUNDS = Rule(
+    lambda v: isinstance(v, Mapping) or (isinstance(v, tuple | list | np.ndarray) and len(v) == 2),
+    "a pair (lower, upper) or a dict from feature names to such pairs",
+)
 
 MAKER = NONE | Rule(callable, "a class, function or instance")
 
@@ -60,9 +70,12 @@ RULES = {
     "alpha": NON_NEGATIVE,
     "C": NONE | Rule(lambda v: POSITIVE.accepts(v) or v == math.inf, "a number > 0"),
     "l1_ratio": Rule(lambda v: _is_number(v) and 0 <= v <= 1, "a number from 0 to 1"),
+    "bounds": NONE | BOUNDS,
     "cuda_graphs": one_of("auto") | BOOLEAN,
     "fit_intercept": BOOLEAN,
     "max_samples": NONE | COUNT,
+    "max_age": NONE | SPAN,
+    "half_life": NONE | SPAN,
     "solver": one_of("auto", "csvrg-pl", "sgd"),
     "tol": POSITIVE,
     "max_epochs": NONE | COUNT,
@@ -71,7 +84,7 @@ RULES = {
     "lr": NONE | POSITIVE,
     "lr_schedule": one_of("linear", "constant") | FUNCTION,
     "refresh_fraction": NONE | NON_NEGATIVE,
-    "forget": one_of("auto", "descend", "scrub", "retrain"),
+    "forget": one_of("auto", "descend", "scrub", "rollback", "retrain"),
     "storage": NONE | Rule(lambda v: isinstance(v, Storage), "a DaskStorage"),
     "random_state": NONE | SEED | GENERATOR,
     "verbose": Rule(lambda v: isinstance(v, int | np.integer) and bool(v >= 0), "an integer >= 0"),
@@ -81,15 +94,18 @@ LOSS_RULES = {
     "power": Rule(lambda v: _is_number(v) and 1 <= v <= 2, "a number from 1 to 2"),
     "huber_delta": POSITIVE,
 }
-CLASS_WEIGHT = NONE | one_of("balanced") | WEIGHTS
+CLASS_RULES = {
+    "class_weight": NONE | one_of("balanced") | WEIGHTS,
+    "unknown_classes": one_of("add", "raise"),
+}
 
 
 def check_linear_params(estimator: Any) -> None:
     if estimator.module is None and estimator.criterion is None:
-        if estimator.forget == "scrub":
+        if estimator.forget in ("scrub", "rollback"):
             raise ValueError(
-                "forget='scrub' is for networks. The linear model reaches the retrained optimum "
-                "under forget='auto'."
+                f"forget={estimator.forget!r} is for networks. The linear model reaches the "
+                "retrained optimum under forget='auto'."
             )
         given = [n for n in ("optimizer", "augment", "callbacks") if getattr(estimator, n)]
         for name in (*given, *estimator._torch_params):

@@ -15,6 +15,7 @@ from sklearn.utils import Tags
 
 from cfsm_sklearn._estimators import stored
 from cfsm_sklearn._estimators.params import Rule, check_params
+from cfsm_sklearn._estimators.turns import lock_of
 from cfsm_sklearn._model import Model
 from cfsm_sklearn._typing import Array, Plain
 
@@ -41,8 +42,9 @@ class Estimator(BaseEstimator, Generic[State]):
 
     def set_params(self, **params: Any) -> Self:
         special = {key: params.pop(key) for key in list(params) if key.startswith(self._prefixes)}
-        super().set_params(**params)
-        self._torch_params = {**self._torch_params, **special}
+        with lock_of(self):
+            super().set_params(**params)
+            self._torch_params = {**self._torch_params, **special}
         return self
 
     @property
@@ -77,9 +79,10 @@ class Estimator(BaseEstimator, Generic[State]):
         return tags
 
     def __getstate__(self) -> dict[str, Any]:
-        attributes = dict(super().__getstate__())
-        state = attributes.pop("_state", None)
-        plain = None if state is None else self._to_plain(state)
+        with lock_of(self):
+            attributes = dict(super().__getstate__())
+            state = attributes.pop("_state", None)
+            plain = None if state is None else self._to_plain(state)
         attributes |= {"_format": stored.FORMAT, "_state": plain}
         if self._is_tuned_linear:
             return attributes

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Set
+from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from cfsm_sklearn._data.inputs import check_ids, check_length, has_no_rows
+from cfsm_sklearn._data.ids import check_query
+from cfsm_sklearn._data.inputs import check_length, has_no_rows
+from cfsm_sklearn._data.times import check_times
 from cfsm_sklearn._estimators.state import Fitted
+from cfsm_sklearn._rows import Rows
 from cfsm_sklearn._rows.base import NO_SLOTS
+from cfsm_sklearn._rows.ids import IdQuery
 from cfsm_sklearn._typing import Array, Table
 
 
@@ -19,55 +23,65 @@ class Removal(NamedTuple):
     n_missing: int
 
 
-def asks_for_nothing(X: Any, y: Any, sample_ids: Any, missing: str) -> bool:
+def asks_for_nothing(X: Any, y: Any, sample_ids: Any, missing: str, before: Any = None) -> bool:
     """Checks the form of ``partial_unfit``'s arguments."""
     if missing not in ("raise", "ignore"):
         raise ValueError(f"missing must be 'raise' or 'ignore', got {missing!r}.")
-    if (X is None) != (y is None) or (X is None and sample_ids is None):
-        raise ValueError("partial_unfit needs both X and y, or sample_ids=..., or all three.")
+    if (X is None) != (y is None) or (X is None and sample_ids is None and before is None):
+        raise ValueError(
+            "partial_unfit needs both X and y, or sample_ids=..., or all three, or before=...."
+        )
+    if X is not None and before is not None:
+        raise ValueError("partial_unfit takes before= alone or with sample_ids, not with X and y.")
     return has_no_rows(sample_ids) if X is None else has_no_rows(X) and has_no_rows(y)
 
 
 class Request(NamedTuple):
-    """Rows to remove by value, or ids alone."""
+    """Rows to remove by value, or by id or time alone."""
 
     x: Table | None
     y: Any
     sample_ids: Any
+    before: Any = None
+
+
+class _Absent(NamedTuple):
+    """What a request asked for and is not held."""
+
+    n_absent: int
+    n_asked: int
+    unit: str
+    first: str
 
 
 def find(
-    state: Fitted,
-    requests: Iterable[Request],
-    missing: str,
-    max_samples: int | None,
-    field: Literal["x", "raw"] = "x",
+    state: Fitted, requests: Iterable[Request], missing: str, field: Literal["x", "raw"] = "x"
 ) -> Removal:
     """Several requests are the blocks of one ``X``."""
     assert state.training is not None
-    rows, slots, ids = state.training.rows, NO_SLOTS, None
-    n_asked, n_absent, first, unit = 0, 0, "", "rows"
-    for x, y, sample_ids in requests:
+    rows, slots, query = state.training.rows, NO_SLOTS, None
+    n_absent, n_asked, unit, first = 0, 0, "rows", ""
+    for x, y, sample_ids, before in requests:
         if sample_ids is not None:
-            ids, _ = check_ids(sample_ids, state.id_kind)
-        if x is None:
-            assert ids is not None
-            (found, absent), count, unit = rows.find_ids(ids), len(set(ids)), "ids"
-            first = f"sample_ids[{absent[0]}] = {ids[absent[0]]!r}" if absent else ""
-        else:
-            codes, count, ordered = (
-                state.targets.encode(y),
-                x.shape[0],
-                not isinstance(sample_ids, Set),
-            )
-            check_length(codes, count, "y")
-            found, absent = rows.find_values(x, codes, ids, ordered, field, slots)
+            query = check_query(sample_ids, state.id_kind)
+        if x is not None:
+            codes = state.targets.encode(y)
+            check_length(codes, x.shape[0], "y")
+            found, absent = rows.find_values(x, codes, query, field, slots)
             first = first or (f"row {n_asked + absent[0]} of X" if absent else "")
-        slots = np.union1d(slots, found) if len(slots) else found
-        n_asked, n_absent = n_asked + count, n_absent + len(absent)
+            n_asked, n_absent = n_asked + x.shape[0], n_absent + len(absent)
+            slots = np.union1d(slots, found) if len(slots) else found
+            continue
+        cutoff = None if before is None else _checked_time(before, state)
+        if query is None:
+            assert cutoff is not None
+            return Removal(rows.older_than(cutoff), 0)
+        slots, (n_absent, n_asked, unit, first) = _matching(rows, query)
+        if cutoff is not None:
+            slots = slots[rows.select(slots, ["time"])["time"] < cutoff]
     if n_absent and missing == "raise":
         hint = ""
-        if ids is not None and state.id_kind is None:
+        if query is not None and state.id_kind is None:
             hint = " No row was added with sample_ids."
         elif unit == "rows":
             hint = " A row must equal a held one exactly, label included."
@@ -76,7 +90,43 @@ def find(
             f"held; the first is {first}.{hint} Nothing was removed. Pass missing='ignore' to "
             "skip what is not held."
         )
-    excess = rows.size - len(slots) - (max_samples or rows.size)
-    if len(slots) and excess > 0:  # max_samples was lowered since the last call
-        slots = np.union1d(slots, np.setdiff1d(rows.oldest(excess + len(slots)), slots)[:excess])
     return Removal(slots, n_absent)
+
+
+def _checked_time(before: Any, state: Fitted) -> float:
+    if state.time_unit is None:
+        raise ValueError("before= needs the rows' times, and these were added without timestamps.")
+    if np.ndim(before):
+        raise ValueError(f"before must be one time, got {before!r}.")
+    return check_times(before, state.time_unit, 1, "before")[0].item()
+
+
+def _matching(rows: Rows, query: IdQuery) -> tuple[Array, _Absent]:
+    (field, ids), *others = query.columns.items()
+    slots, found = rows.find_ids(field, ids, [name for name, _ in others])
+    if others:
+        lines = zip(*(column.tolist() for column in found.values()), strict=True)
+        match = np.fromiter(map(query.accepts, lines), bool, len(slots))
+        slots, found = slots[match], {name: column[match] for name, column in found.items()}
+    # Each thing that was asked for, as a label, a position and a value, and whether it was found.
+    groups: list[tuple[str, list[Any], set[Any]]]
+    if others and query.paired:
+        groups = [("sample_ids", query.lines, set(IdQuery(found, True).lines))]
+    else:
+        groups = [
+            (_label(name), column.tolist(), set(found[name].tolist()))
+            for name, column in query.columns.items()
+        ]
+    count, n_asked, first = 0, 0, ""
+    for label, asked, held in groups:
+        absent = set(asked) - held
+        count, n_asked = count + len(absent), n_asked + len(set(asked))
+        if absent and not first:
+            position = next(place for place, one in enumerate(asked) if one in absent)
+            first = f"{label}[{position}] = {asked[position]!r}"
+    return slots, _Absent(count, n_asked, "ids", first)
+
+
+def _label(field: str) -> str:
+    _, named, name = field.partition(":")
+    return f"sample_ids[{name!r}]" if named else "sample_ids"

@@ -5,7 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from cfsm_sklearn._data.ids import IdKind
 from cfsm_sklearn._data.targets import Targets
+from cfsm_sklearn._data.times import Unit
+from cfsm_sklearn._estimators.weighting import Weighting
 from cfsm_sklearn._model import Model
 from cfsm_sklearn._rows import Rows
 from cfsm_sklearn._rows.statistics import TargetStatistics
@@ -15,7 +18,7 @@ HISTORY_LENGTH = 1000
 
 
 class Record(NamedTuple):
-    """One line of ``history_``."""
+    """One line of ``history_``. The defaults are for lines that an earlier version saved."""
 
     call: int
     method: str
@@ -26,6 +29,21 @@ class Record(NamedTuple):
     n_grad_evals: int
     anchor_moved: bool
     gap_bound: float | None = None
+    n_expired: int = 0
+    n_replaced: int = 0
+    n_skipped: int = 0
+    seconds: float | None = None
+    new_loss: float | None = None
+
+
+class Timeline(NamedTuple):
+    """A store under one has the field "time", in ticks of ``unit``."""
+
+    unit: Unit
+    #: The latest time held.
+    now: float
+    #: That of the last call.
+    max_age: float | None
 
 
 @dataclass(frozen=True)
@@ -34,14 +52,21 @@ class Training:
 
     rows: Rows
     statistics: TargetStatistics
-    #: Whether rows have been subtracted from the statistics since it was last counted.
+    #: Whether rows have been subtracted from the statistics since they were last counted.
     statistics_remember_removed: bool
     class_weight: Array | None
-    id_kind: str | None
+    id_kind: IdKind
     seed: int
     stage: int
     n_grad_evals: int
     history: tuple[Record, ...]
+    timeline: Timeline | None = None
+    weighting: Weighting | None = None
+
+    @property
+    def half_life(self) -> float | None:
+        """That of the weights held."""
+        return self.weighting.half_life if self.weighting else None
 
 
 @dataclass(frozen=True)
@@ -51,5 +76,10 @@ class Fitted:
     training: Training | None
 
     @property
-    def id_kind(self) -> str | None:
+    def id_kind(self) -> IdKind:
         return self.training.id_kind if self.training else None
+
+    @property
+    def time_unit(self) -> Unit | None:
+        timeline = self.training and self.training.timeline
+        return timeline.unit if timeline else None

@@ -12,7 +12,8 @@ from typing import Any
 
 from cfsm_sklearn._data.targets import Labels, Targets, Values
 from cfsm_sklearn._estimators.linear import LinearModel
-from cfsm_sklearn._estimators.state import Fitted, Record, Training
+from cfsm_sklearn._estimators.state import Fitted, Record, Timeline, Training
+from cfsm_sklearn._estimators.weighting import Weighting
 from cfsm_sklearn._rows import MemoryRows, Rows
 from cfsm_sklearn._rows.statistics import TargetStatistics
 from cfsm_sklearn._typing import Plain
@@ -58,6 +59,8 @@ def to_plain(state: Fitted) -> Plain:
             "stage": training.stage,
             "n_grad_evals": training.n_grad_evals,
             "history": history_to_plain(training.history),
+            "timeline": training.timeline and training.timeline._asdict(),
+            "weighting": training.weighting and training.weighting._asdict(),
         }
     return plain
 
@@ -114,10 +117,16 @@ def _training(plain: Plain, n_codes: int) -> Training:
     plain = dict(plain)
     rows, saved = plain["rows"], plain.pop("tally")
     rows = rows if isinstance(rows, Rows) else MemoryRows.from_plain(rows)
+    timeline, weighting, history = plain.get("timeline"), plain.get("weighting"), plain["history"]
+    if "n_expired" not in history:  # format 1, in which only a window took rows from an addition
+        lines = zip(history["n_added"], history["n_removed"], strict=True)
+        history = history | {"n_expired": [removed if added else 0 for added, removed in lines]}
     rebuilt = {
         "rows": rows,
         "statistics": TargetStatistics(**saved) if saved else TargetStatistics.of(rows, n_codes),
         "statistics_remember_removed": False,
-        "history": history_from_plain(plain["history"], Record),
+        "history": history_from_plain(history, Record),
+        "timeline": timeline and Timeline(**timeline),
+        "weighting": weighting and Weighting(**weighting),
     }
     return Training(**{**plain, **rebuilt})

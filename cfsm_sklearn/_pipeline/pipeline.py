@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -15,14 +16,15 @@ from sklearn.utils import get_tags
 from sklearn.utils.metadata_routing import MethodMapping, process_routing
 
 from cfsm_sklearn._data.inputs import has_no_rows
-from cfsm_sklearn._estimators import calls
+from cfsm_sklearn._estimators import calls, plans
 from cfsm_sklearn._estimators.base import CSVRGEstimator
 from cfsm_sklearn._estimators.contents import Contents
 from cfsm_sklearn._estimators.params import NONE, POSITIVE, check_params, one_of
-from cfsm_sklearn._estimators.removal import Request, asks_for_nothing, find
+from cfsm_sklearn._estimators.removal import Removal, Request, asks_for_nothing, find
 from cfsm_sklearn._feedback import warn
 from cfsm_sklearn._pipeline import raw
 from cfsm_sklearn._pipeline.serving import Held, ServingPipeline, is_step
+from cfsm_sklearn._rows.base import NO_SLOTS
 from cfsm_sklearn._typing import Array, Plain
 
 #: Transformers that cannot be fitted on this many rows are not waiting for more.
@@ -90,7 +92,7 @@ class IncrementalPipeline(ServingPipeline):
         """
         last = self._checked_last()
         new, form = _new_rows(last._blank(), None, X, y, **self._for_last("fit", params))
-        return self._refit(new.last(last.max_samples), form, calls.Call("fit", len(new.y)))
+        return self._refit(plans.adding(last, None, new, "fit"), form)
 
     def partial_fit(
         self,
@@ -109,22 +111,20 @@ class IncrementalPipeline(ServingPipeline):
         given = {"classes": classes, "sample_weight": sample_weight, "sample_ids": sample_ids}
         given |= self._for_last("partial_fit", params)
         new, form = _new_rows(state or last._blank(), held and held["form"], X, y, **given)
-        call = calls.Call("partial_fit", len(new.y))
+        plan = plans.adding(last, state, new)
         if state is None or held is None:
-            return self._refit(new.last(last.max_samples), form, call, may_wait=True)
+            return self._refit(plan, form, may_wait=True)
 
         def refit() -> Any:
-            everything = new.after(self._contents(state)).last(last.max_samples)
-            return self._refit(everything, form, call, state, may_wait=bool(held["why"]))
+            return self._refit(plan, form, state, may_wait=bool(held["why"]))
 
         def carry_on() -> Any:
             # In the column types of all the rows: a batch's own may be a guess from its gaps.
-            features = self._front(self.steps).transform(raw.decode(new.raw, form))
+            assert plan.new is not None
+            features = self._front(self.steps).transform(raw.decode(plan.new.raw, form))
             model, x = calls.checked(last, state.model, features)
-            result = calls.add(last, model, state.training, call, x, new)
-            # Widening the form is harmless even if the call then fails.
-            self._held = {**held, "form": form}
-            last._commit(result)
+            result = calls.run(last, replace(state, model=model), plan, x)
+            last._commit(result, (self, {"_held": {**held, "form": form}}))
             return self
 
         excess = max(state.training.rows.size + len(new.y) - (last.max_samples or np.inf), 0)
@@ -150,19 +150,17 @@ class IncrementalPipeline(ServingPipeline):
             raise NotFittedError("This IncrementalPipeline holds no rows.")
         rows = None if X is None else raw.encode(X, held["form"])[0]
         training = state.training
-        removal = find(state, [Request(rows, y, sample_ids)], missing, last.max_samples, "raw")
+        removal = find(state, [Request(rows, y, sample_ids)], missing, "raw")
+        plan = plans.removing(last, state, removal)
         if len(removal.slots) == training.rows.size:
             self.__dict__.update(steps=self._clones(), _held=None)
             return self
 
         def refit(may_wait: bool = False) -> Any:
-            call = calls.Call("partial_unfit", 0, removal.n_missing)
-            return self._refit(
-                self._contents(state, removal.slots), held["form"], call, state, may_wait
-            )
+            return self._refit(plan, held["form"], state, may_wait)
 
         def carry_on() -> Any:
-            self._holder._commit(calls.remove(self._holder, state, removal))
+            self._holder._commit(calls.run(self._holder, state, plan, None))
             return self
 
         if not len(removal.slots):
@@ -181,7 +179,9 @@ class IncrementalPipeline(ServingPipeline):
         if self._held is None:
             raise NotFittedError("This IncrementalPipeline holds no rows.")
         state = self._holder._settled(same_kind=False)
-        return self._refit(self._contents(state), self._held["form"], calls.Call("refit"), state)
+        assert state is not None
+        plan = plans.removing(self.steps[-1][1], state, Removal(NO_SLOTS, 0), "refit")
+        return self._refit(plan, self._held["form"], state)
 
     def without_data(self) -> Self:
         """A copy that predicts, and holds no rows.
@@ -211,7 +211,7 @@ class IncrementalPipeline(ServingPipeline):
 
     def _rows_held(self) -> tuple[Any, Array]:
         """The raw ``X`` and ``y`` of the rows that have weight."""
-        rows = self._contents(self._holder._fitted())
+        rows = Contents.of(self._holder._fitted())
         assert self._held is not None
         assert rows.raw is not None
         weighs = rows.weight > 0
@@ -221,7 +221,7 @@ class IncrementalPipeline(ServingPipeline):
         assert self._held is not None
         self._holder._training().rows.erase_dropped()
         request = Request(raw.encode(X, self._held["form"])[0], y, None)
-        return len(find(self._holder._fitted(), [request], "ignore", None, "raw").slots)
+        return len(find(self._holder._fitted(), [request], "ignore", "raw").slots)
 
     def _retrained(self, **params: Any) -> Self:
         """A copy that is refitted on the rows held, with these parameters for its last step."""
@@ -295,24 +295,15 @@ class IncrementalPipeline(ServingPipeline):
             steps[:-1] or [("none", "passthrough")], memory=self.memory, verbose=self.verbose
         )
 
-    @staticmethod
-    def _contents(state: Any, without: Array | None = None) -> Contents:
-        rows = state.training.rows if without is None else state.training.rows.without(without)
-        return Contents.of(rows, state.targets, state.training.id_kind)
-
     def _refit(
-        self,
-        rows: Contents,
-        form: Plain,
-        call: calls.Call,
-        before: Any = None,
-        may_wait: bool = False,
+        self, plan: plans.Plan, form: Plain, before: Any = None, may_wait: bool = False
     ) -> Self:
-        """Fit clones of the steps on ``rows``, and commit them all at once."""
+        """Fit clones of the steps on the rows that ``plan`` leaves, and commit them all at once."""
+        rows, call = plan.remaining(before), plan.call
         if rows.raw is None or (form["kind"] != "items" and any(row is None for row in rows.raw)):
             raise ValueError("Rows were added to the last step directly, and have no raw form.")
         if before and call.method != "refit":
-            call = call._replace(method=f"{call.method} and refit")
+            plan = plan._replace(call=call._replace(method=f"{call.method} and refit"))
         steps, rows = self._clones(), rows.relearnt()
         front, last = self._front(steps), steps[-1][1]
         X, y = raw.decode(rows.raw, form), rows.targets.decode(rows.y)
@@ -340,8 +331,8 @@ class IncrementalPipeline(ServingPipeline):
             steps, last, features = self._clones(), type(last)(), np.zeros((len(y), 1))
             held |= {"n_fitted": 0, "holder": last, "why": str(error)}
         model, x = calls.checked(last, last._new_model(), features)
-        last._commit(calls.restart(last, model, before and before.training, call, x, rows))
-        self.__dict__.update(steps=steps, _held=held)
+        result = calls.restart(last, model, before and before.training, plan, x, rows)
+        last._commit(result, (self, {"steps": steps, "_held": held}))
         return self
 
 

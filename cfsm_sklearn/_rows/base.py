@@ -9,22 +9,23 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar
 import numpy as np
 
 from cfsm_sklearn._rows.batch import Batch
+from cfsm_sklearn._rows.ids import IdQuery
 from cfsm_sklearn._typing import Array, Table
 
 if TYPE_CHECKING:
     from cfsm_sklearn._rows.memory import MemoryRows
 
 Result = TypeVar("Result")
-#: Some rows by field: those of ``Batch``, and perhaps "id" and "raw".
+#: Some rows by field: those of ``Batch``, and any extras, such as "time" or those that hold ids.
 Fields: TypeAlias = dict[str, Table]
 NO_SLOTS = np.empty(0, np.intp)
+#: The fields of one number a row, which a pass over the "labels" can read.
+LABEL_FIELDS = ("y", "weight", "serial", "time", "given_weight")
 
 
-def fields_of(
-    x: Table, y: Array, weight: Array, ids: Array | None, raw: Array | None = None, serial: int = 0
-) -> Fields:
-    fields = {"x": x, "y": y, "weight": weight, "serial": np.arange(serial, serial + len(y))}
-    return fields | {name: part for name, part in (("id", ids), ("raw", raw)) if part is not None}
+def fields_of(x: Table, y: Array, weight: Array, extras: Fields | None, serial: int = 0) -> Fields:
+    serials = np.arange(serial, serial + len(y))
+    return {"x": x, "y": y, "weight": weight, "serial": serials, **(extras or {})}
 
 
 class Storage(ABC):
@@ -46,7 +47,8 @@ class Rows(ABC):
     """The rows held at one moment, oldest first.
 
     ``add`` and ``without`` return a new snapshot and leave this one valid, so a call that fails has
-    nothing to undo. ``erase_dropped``, on the snapshot that is kept, ends all the others.
+    nothing to undo. ``erase_dropped``, on the snapshot that is kept, ends all the others and
+    *settles* it. Only a settled snapshot can be searched.
 
     A *rank* is a row's place among the rows held. A *slot* is the store's own name for it, good for
     one snapshot, and a newer row has a higher one. A *serial* names it for as long as it is held.
@@ -54,7 +56,6 @@ class Rows(ABC):
 
     size: int
     next_serial: int
-    has_ids: bool
 
     @property
     @abstractmethod
@@ -70,16 +71,38 @@ class Rows(ABC):
         """Rows in a block of a few megabytes, if the work on each needs ``scratch`` bytes."""
 
     @abstractmethod
-    def add(
-        self, x: Table, y: Array, weight: Array, ids: Array | None, raw: Array | None = None
-    ) -> tuple[Self, Batch]: ...
+    def add(self, x: Table, y: Array, weight: Array, extras: Fields | None) -> tuple[Self, Batch]:
+        """A row that lacks one of the store's extra fields gets None there."""
 
     @abstractmethod
     def without(self, slots: Array) -> Self: ...
 
     @abstractmethod
+    def with_fields(self, work: Callable[[Fields], Fields], names: Sequence[str]) -> Self:
+        """With the fields that ``work`` makes from those of ``names``, row by row.
+
+        It drops a field by giving None for it. Slots stay the same, and so must the fields that
+        rows are searched by. ``work`` may also be given erased rows, whose fields are zero.
+        """
+
+    @abstractmethod
     def erase_dropped(self) -> None:
-        """Erase the rows that only other snapshots have. Safe to interrupt and repeat."""
+        """Erase the rows that only other snapshots have, and tidy up. Slots may change.
+
+        Safe to interrupt and repeat.
+        """
+
+    def prepare(self) -> None:
+        """Before a commit: do all the erasure that ``recover`` on another snapshot can undo."""
+        return None
+
+    def recover(self) -> None:
+        """Undo the ``prepare`` of any other snapshot."""
+        return None
+
+    def confirm(self) -> None:
+        """After a commit: end the erasure, for good."""
+        self.erase_dropped()
 
     def give_way_to(self, rows: Rows | None) -> None:
         """Erase all of this store, unless ``rows`` is one of its snapshots."""
@@ -87,27 +110,42 @@ class Rows(ABC):
 
     @abstractmethod
     def oldest(self, count: int) -> Array:
-        """The slots of the oldest rows."""
+        """The slots of the rows that came first."""
 
     @abstractmethod
-    def find_ids(self, ids: Array) -> tuple[Array, list[int]]:
-        """The slots of all rows with one of ``ids``, and the positions of ids that have none."""
+    def older_than(self, time: float) -> Array:
+        """The slots of the rows whose "time" is less, in order."""
+
+    @abstractmethod
+    def latest(self, ignoring: Array) -> float:
+        """The greatest "time" outside these slots, which must leave a row."""
+
+    @abstractmethod
+    def find_ids(self, field: str, ids: Array, names: Sequence[str] = ()) -> tuple[Array, Fields]:
+        """The slots of all rows with one of ``ids`` there, and that field and ``names`` of them."""
 
     @abstractmethod
     def find_values(
         self,
         x: Table,
         y: Array,
-        ids: Array | None,
-        ordered: bool = True,
+        ids: IdQuery | None,
         field: Literal["x", "raw"] = "x",
         taken: Array = NO_SLOTS,
     ) -> tuple[Array, list[int]]:
         """One slot for each ``(x, y)``, the newest first, and the positions of rows that have none.
 
-        If ``ids`` is ``ordered`` and has one for each row, a match must have that id. Otherwise,
-        any one of them. No slot is one of ``taken``.
+        If ``ids`` is paired and has a line for each row, a match must have its own. Otherwise, any
+        that ``ids`` accepts. No slot is one of ``taken``.
         """
+
+    @abstractmethod
+    def select(self, slots: Array | None, names: Sequence[str]) -> Fields:
+        """A copy of these fields of some rows, or of all. A field that a row lacks is None."""
+
+    @abstractmethod
+    def slots_of(self, serials: Array) -> Array:
+        """Of rows that are held."""
 
     @abstractmethod
     def at(self, slots: Array) -> Batch: ...

@@ -59,6 +59,17 @@ class Change(NamedTuple):
 
     added: Batch | None = None
     removed: Batch | None = None
+    #: The serials of the removed rows that the user took out or replaced. The rest have expired.
+    forgotten: Array | None = None
+
+    @property
+    def withdrawn(self) -> Batch | None:
+        """The rows of ``forgotten``."""
+        if self.removed is None or self.forgotten is None:
+            return None
+        if len(self.forgotten) == self.removed.size:
+            return self.removed
+        return self.removed.select(np.searchsorted(self.removed.serial, self.forgotten))
 
     @property
     def size(self) -> int:

@@ -15,6 +15,8 @@ from cfsm_sklearn._typing import Array, Table
 
 # The old and the new buffer are both alive during a move, so slow growth keeps peak memory low.
 GROWTH = 1.2
+#: Places in a buffer. Erasing a row writes zeros to its cells.
+Cells: TypeAlias = tuple[Array, Array | slice]
 
 
 def _capacity(count: int) -> int:
@@ -44,14 +46,15 @@ class DenseColumn:
 
     def extended(self, size: int, values: Table) -> Column:
         if isinstance(values, np.ndarray):
-            return DenseColumn(_written(self.buffer, size, values))
+            buffer = _written(self.buffer, size, values)
+            return self if buffer is self.buffer else DenseColumn(buffer)
         return column_of(sparse.csr_array(self.buffer[:size])).extended(size, values)
 
     def take(self, slots: Array | slice) -> Array:
         return self.buffer[slots]
 
-    def erase(self, slots: Array | slice) -> None:
-        self.buffer[slots] = 0
+    def cells(self, slots: Array | slice) -> list[Cells]:
+        return [(self.buffer, slots)]
 
     def erase_from(self, size: int) -> None:
         self.buffer[size:] = 0
@@ -85,10 +88,9 @@ class SparseColumn:
         parts = (self.data[entries], self.indices[entries], indptr)
         return sparse.csr_array(parts, shape=(len(indptr) - 1, self.width))
 
-    def erase(self, slots: Array | slice) -> None:
+    def cells(self, slots: Array | slice) -> list[Cells]:
         entries, _ = self._entries(slots)
-        self.data[entries] = 0
-        self.indices[entries] = 0
+        return [(self.data, entries), (self.indices, entries)]
 
     def erase_from(self, size: int) -> None:
         filled = self.indptr[size]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -45,6 +46,16 @@ def hash_rows(values: Table, digest: Callable[[Any], int] = hash) -> Array:
         return np.fromiter(map(digest, values), np.int64, len(values)).view(np.uint64) * _GOLDEN
     flat = values.reshape(len(values), math.prod(values.shape[1:]))
     return _bits(flat) @ _first_scrambled(flat.shape[1])
+
+
+def hash_ids(ids: Array, digest: Callable[[Any], int] = hash) -> Array:
+    """The same key for the same id, whether it is in an array of int64 or of objects."""
+    if ids.dtype == object:
+        return hash_rows(ids, digest)
+    # Python's hash of an integer, as its manual defines it under "Hashing of numeric types".
+    hashes = np.fmod(ids, sys.hash_info.modulus)
+    hashes[hashes == -1] = -2
+    return hashes.view(np.uint64) * _GOLDEN
 
 
 def hash_pairs(x: Table, y: Array, digest: Callable[[Any], int] = hash) -> Array:

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import numpy as np
 
 from cfsm_sklearn._rows import search
 from cfsm_sklearn._rows.base import NO_SLOTS, Fields, Result, Rows, Storage, fields_of
 from cfsm_sklearn._rows.batch import Batch, table_from_plain, table_to_plain
-from cfsm_sklearn._rows.columns import Column, DenseColumn, column_of
-from cfsm_sklearn._rows.equality import hash_pairs, hash_rows
+from cfsm_sklearn._rows.columns import Cells, Column, DenseColumn, column_of
+from cfsm_sklearn._rows.equality import hash_ids, hash_pairs
+from cfsm_sklearn._rows.ids import IdQuery, is_id_field
 from cfsm_sklearn._rows.index import KeyIndex
 from cfsm_sklearn._rows.segments import Segments
 from cfsm_sklearn._rows.threads import in_order
+from cfsm_sklearn._rows.times import TimeIndex
 from cfsm_sklearn._typing import Array, Plain, Table
 
+Columns: TypeAlias = dict[str, Column | Segments]
 BLOCK_BYTES = 4 << 20
 #: The share of empty slots at which the rows are packed into new buffers.
 MAX_EMPTY = 0.15
@@ -35,17 +38,23 @@ class _Housekeeping:
     writable: bool = True
     #: Built on demand. One is taken out while it changes, so an interruption only loses it.
     indexes: dict[str, KeyIndex] = field(default_factory=dict)
+    times: TimeIndex | None = None
+    #: The id fields that have been scanned, or None to index at once. A job that loads a model
+    #: often searches it only once, and a scan costs far less than building an index.
+    scanned: set[str] | None = field(default_factory=set)
+    #: The snapshot whose commit is under way, and what its erasure has overwritten.
+    journal: tuple[MemoryRows, list[tuple[Cells, Array]]] | None = None
 
 
 @dataclass(eq=False)
 class MemoryRows(Rows):
-    """A slot is a place in the buffers, where a dropped row stays until ``erase_dropped``.
+    """A slot is a place in the buffers, where a dropped row stays until it is erased.
 
-    Sweeps and samples go by rank, so no result depends on where earlier removals left gaps. Only a
-    settled snapshot can be searched, or asked for its oldest rows.
+    Sweeps and samples go by rank, so no result depends on where earlier removals left gaps. A gap
+    keeps its serial number, so that the serials ascend by slot.
     """
 
-    columns: dict[str, Column | Segments]
+    columns: Columns
     n_slots: int
     size: int
     next_serial: int
@@ -56,58 +65,50 @@ class MemoryRows(Rows):
     _first: int = 0
 
     @classmethod
-    def of(
-        cls, x: Table, y: Array, weight: Array, ids: Array | None, raw: Array | None = None
-    ) -> MemoryRows:
+    def of(cls, x: Table, y: Array, weight: Array, extras: Fields | None) -> MemoryRows:
         """A new store with a copy of these rows."""
-        return cls.copying([fields_of(x, y, weight, ids, raw)], len(y))
+        return MEMORY._hold([fields_of(x, y, weight, extras)], len(y))
 
     @classmethod
     def around(cls, fields: Fields, next_serial: int) -> MemoryRows:
         """With no copy until it is changed, since these arrays may be read-only or mapped."""
         size = len(fields["y"])
-        columns: dict[str, Column | Segments] = {k: column_of(part) for k, part in fields.items()}
+        columns: Columns = {k: column_of(part) for k, part in fields.items()}
         columns["held"] = DenseColumn(np.ones(size, bool))
         return cls(columns, size, size, next_serial, _Housekeeping(size, writable=False))
 
     @classmethod
     def copying(cls, blocks: Iterable[Fields], next_serial: int) -> MemoryRows:
-        columns: dict[str, Column | Segments] = {}
+        columns: Columns = {}
         size = 0
         for block in blocks:
-            count = len(block["y"])
-            for name, part in {**block, "held": np.ones(count, bool)}.items():
-                if name not in columns:
-                    columns[name] = (
-                        Segments.like(part) if name == "x" else column_of(part[:0].copy())
-                    )
-                columns[name] = columns[name].extended(size, part)
-            size += count
+            columns = _appended(columns, size, block)
+            size += len(block["y"])
         return cls(columns, size, size, next_serial, _Housekeeping(size))
 
     def add(
-        self, x: Table, y: Array, weight: Array, ids: Array | None, raw: Array | None = None
+        self, x: Table, y: Array, weight: Array, extras: Fields | None
     ) -> tuple[MemoryRows, Batch]:
         rows = self if self._shared.writable else self.packed()
-        count = len(y)
-        added = Batch(x, y, weight, np.arange(rows.next_serial, rows.next_serial + count))
-        values = {**added._asdict(), "held": np.ones(count, bool)}
-        columns = dict(rows.columns)
-        for name, part in (("id", ids), ("raw", raw)):
-            if part is not None and name not in columns:
-                columns[name] = DenseColumn(np.full(rows.n_slots, None, object))
-            if name in columns:
-                values[name] = np.full(count, None, object) if part is None else part
-        rows._shared.written = max(rows._shared.written, rows.n_slots + count)
-        columns = {k: column.extended(rows.n_slots, values[k]) for k, column in columns.items()}
+        count, shared = len(y), rows._shared
+        fields = fields_of(x, y, weight, extras, rows.next_serial)
+        shared.written = max(shared.written, rows.n_slots + count)
+        columns = _appended(rows.columns, rows.n_slots, fields)
         counts = rows.n_slots + count, rows.size + count, rows.next_serial + count
-        return MemoryRows(columns, *counts, rows._shared, rows._dropped, rows._first), added
+        added = Batch(x, y, weight, fields["serial"])
+        return MemoryRows(columns, *counts, shared, rows._dropped, rows._first), added
 
     def without(self, slots: Array) -> MemoryRows:
-        counts = self.n_slots, self.size - len(slots), self.next_serial
-        dropped = np.concatenate([self._dropped, slots])
-        rows = MemoryRows(self.columns, *counts, self._shared, dropped, self._first)
-        return rows if self._shared.writable else rows.packed()
+        rows = self if self._shared.writable else self.packed()
+        counts = rows.n_slots, rows.size - len(slots), rows.next_serial
+        dropped = np.concatenate([rows._dropped, slots]) if len(rows._dropped) else slots
+        return MemoryRows(rows.columns, *counts, rows._shared, dropped, rows._first)
+
+    def with_fields(self, work: Callable[[Fields], Fields], names: Sequence[str]) -> MemoryRows:
+        made = work({name: self.field(name) for name in names})
+        columns = {name: column for name, column in self.columns.items() if name not in made}
+        columns |= {name: column_of(new.copy()) for name, new in made.items() if new is not None}
+        return replace(self, columns=columns)
 
     def oldest(self, count: int) -> Array:
         held, span = self.field("held"), count
@@ -118,28 +119,99 @@ class MemoryRows(Rows):
                 return slots[:count]
             span *= 2
 
+    def older_than(self, time: float) -> Array:
+        return self._time_index().older_than(time, self.field("time"), self.field("held"))
+
+    def latest(self, ignoring: Array) -> float:
+        return self._time_index().latest(ignoring, self.field("time"), self.field("held"))
+
+    def find_ids(self, field: str, ids: Array, names: Sequence[str] = ()) -> tuple[Array, Fields]:
+        scanned = self._shared.scanned
+        if field not in self.columns:
+            slots = NO_SLOTS
+        elif scanned is None or field in scanned:
+            slots = search.find_ids(self._index(field), self.field(field), ids)
+        else:
+            slots = np.flatnonzero(search.among(self.field(field), ids) & self.field("held"))
+            scanned.add(field)
+        return slots, self.select(slots, [field, *names])
+
+    def find_values(
+        self,
+        x: Table,
+        y: Array,
+        ids: IdQuery | None,
+        field: Literal["x", "raw"] = "x",
+        taken: Array = NO_SLOTS,
+    ) -> tuple[Array, list[int]]:
+        if ids is not None and not ids.columns.keys() <= self.columns.keys():
+            return NO_SLOTS, list(range(len(y)))
+        held_ids = {name: self.field(name) for name in ids.columns} if ids else {}
+        read_x, read_y = self.columns[field].take, self.columns["y"].take
+        return search.find_values(self._index(field), read_x, read_y, x, y, ids, held_ids, taken)
+
     def packed(self) -> MemoryRows:
         """The same rows in new buffers with no gaps."""
-        return self.copying(self.fields(), self.next_serial)
+        rows = self.copying(self.fields(), self.next_serial)
+        rows._shared.scanned = self._shared.scanned
+        return rows
 
     def erase_dropped(self) -> None:
-        shared = self._shared
+        if self._shared.journal:
+            self.recover()
+        if len(self._dropped) or self._shared.written > self.n_slots:
+            self.confirm()
+        if self.size < (1 - MAX_EMPTY) * self.n_slots:
+            # Between calls, when a call's own memory is free. Gaps do no harm if this fails.
+            with suppress(MemoryError):
+                self.__dict__ = vars(self.packed())
+
+    def prepare(self) -> None:
+        shared, dropped = self._shared, self._dropped
         if shared.written > self.n_slots:
             for column in self.columns.values():
                 column.erase_from(self.n_slots)
             shared.written = self.n_slots
-        if len(self._dropped):
-            for kind in list(shared.indexes):
-                index = shared.indexes.pop(kind)
-                index.remove(self._dropped)
-                shared.indexes[kind] = index
-            for column in self.columns.values():
-                column.erase(self._dropped)
-            self._dropped = NO_SLOTS
-            if self.size < (1 - MAX_EMPTY) * self.n_slots:
-                # Only now, when the call's own memory is free. Gaps do no harm if this fails.
-                with suppress(MemoryError):
-                    self.__dict__ = vars(self.packed())
+        if not len(dropped):
+            return
+        erased = (column for name, column in self.columns.items() if name != "serial")
+        cells = [cells for column in erased for cells in column.cells(dropped)]
+        shared.journal = self, [((buffer, places), buffer[places]) for buffer, places in cells]
+        for buffer, places in cells:
+            buffer[places] = 0
+        indexes, times, shared.indexes, shared.times = shared.indexes, shared.times, {}, None
+        for index in indexes.values():
+            index.remove(dropped)
+        if times is not None:
+            times.remove(dropped, self.field("time"), self.field("held"))
+        shared.indexes, shared.times = indexes, times
+
+    def recover(self) -> None:
+        shared = self._shared
+        if shared.journal is not None and shared.journal[0] is not self:
+            shared.indexes, shared.times = {}, None
+            for (buffer, places), values in shared.journal[1]:
+                buffer[places] = values
+        shared.journal = None
+
+    def confirm(self) -> None:
+        if self._shared.journal is None:  # a signal handler may have read the old snapshot
+            self.prepare()
+        self._dropped, self._shared.journal = NO_SLOTS, None
+
+    def select(self, slots: Array | None, names: Sequence[str]) -> Fields:
+        count, columns = self.size if slots is None else len(slots), self.columns
+        take = self.values if slots is None else lambda name: columns[name].take(slots)
+        return {name: take(name) if name in columns else np.full(count, None) for name in names}
+
+    def slots_of(self, serials: Array) -> Array:
+        return np.searchsorted(self.field("serial"), serials)
+
+    def between(self, first: int, stop: int) -> Fields:
+        """All fields of the rows with ``first <= serial < stop``. They may be views."""
+        slots = self._held_within(*self.slots_of(np.array([first, stop])))
+        span = _span(slots) if len(slots) else slice(0, 0)
+        return {name: column.take(span) for name, column in self.columns.items() if name != "held"}
 
     def at(self, slots: Array | slice) -> Batch:
         return Batch(*[self.columns[name].take(slots) for name in Batch._fields])
@@ -148,10 +220,8 @@ class MemoryRows(Rows):
         return self.at(ranks if self.size == self.n_slots else self._slots[ranks])
 
     def since(self, serial: int) -> Iterator[Batch]:
-        start = max(self.n_slots - (self.next_serial - serial), 0)
-        held = self.field("held")[start:] & (self.field("serial")[start:] >= serial)
-        held[self._dropped[self._dropped >= start] - start] = False
-        slots, step = start + np.flatnonzero(held), self.block_rows()
+        start = int(self.field("serial").searchsorted(serial))
+        slots, step = self._held_within(start, self.n_slots), self.block_rows()
         return (self.at(_span(slots[i : i + step])) for i in range(0, len(slots), step))
 
     def ranks_of(self, serials: Array) -> Array:
@@ -161,12 +231,6 @@ class MemoryRows(Rows):
         names = [name for name in self.columns if name != "held"]
         for span in list(self._spans(0)) or [slice(0, 0)]:
             yield {name: self.columns[name].take(span) for name in names}
-
-    def between(self, first: int, stop: int) -> Fields:
-        """All that is held of the rows whose serial numbers are in this range. It has some."""
-        start, end = np.searchsorted(self._serials, [first, stop])
-        span = _span(self._slots[start:end])
-        return {name: column.take(span) for name, column in self.columns.items() if name != "held"}
 
     def blocks(self) -> Iterator[Batch]:
         """Every row once, in order, in batches of bounded size."""
@@ -195,8 +259,10 @@ class MemoryRows(Rows):
         in_order(lambda span: work(self.at(span)), list(self._spans(scratch)), keep)
         return total[0]
 
-    find_ids = search.find_ids
-    find_values = search.find_values
+    def _held_within(self, start: int, stop: int) -> Array:
+        held, dropped = self.field("held")[start:stop].copy(), self._dropped
+        held[dropped[(start <= dropped) & (dropped < stop)] - start] = False
+        return start + np.flatnonzero(held)
 
     def _spans(self, scratch: int) -> Iterator[Array | slice]:
         step = self.block_rows(scratch)
@@ -223,12 +289,16 @@ class MemoryRows(Rows):
             return column.buffer[: self.size].copy()
         return column.take(self._slots)
 
-    @property
-    def has_ids(self) -> bool:  # type: ignore[override]
-        return "id" in self.columns
+    def _time_index(self) -> TimeIndex:
+        index, self._shared.times, times = self._shared.times, None, self.field("time")
+        if index is None or index.capacity < self.n_slots or index.dtype != times.dtype:
+            index = TimeIndex(self.n_slots, times.dtype)
+        index.cover(times, self.field("held"))
+        self._shared.times = index
+        return index
 
-    def index(self, kind: Literal["x", "raw", "id"]) -> KeyIndex:
-        """The index of a settled snapshot, brought up to date."""
+    def _index(self, kind: str) -> KeyIndex:
+        """The index of one field of a settled snapshot, brought up to date."""
         index = self._shared.indexes.pop(kind, None)
         if index is None or index.capacity < self.n_slots:
             index = KeyIndex(self.n_slots)
@@ -239,7 +309,7 @@ class MemoryRows(Rows):
                 return slots, slots
             which = _span(slots)
             values = self.columns[kind].take(which)
-            return slots, hash_rows(values) if kind == "id" else hash_pairs(values, y[which])
+            return slots, hash_ids(values) if is_id_field(kind) else hash_pairs(values, y[which])
 
         if index.covered < self.n_slots:
             step, y, held = max(self.block_rows() // 4, 64), self.field("y"), self.field("held")
@@ -264,13 +334,7 @@ class MemoryRows(Rows):
     @cached_property
     def _slots(self) -> Array:
         """The slot of each rank."""
-        held = self.field("held").copy()
-        held[self._dropped] = False
-        return np.flatnonzero(held)
-
-    @cached_property
-    def _serials(self) -> Array:
-        return self.values("serial")
+        return self._held_within(0, self.n_slots)
 
     def block_rows(self, scratch: int = 0) -> int:
         return rows_within(BLOCK_BYTES, max(self.columns["x"].row_bytes(self.n_slots), scratch))
@@ -278,13 +342,30 @@ class MemoryRows(Rows):
 
 class _Memory(Storage):
     def _hold(self, blocks: Iterable[Fields], next_serial: int) -> MemoryRows:
-        return MemoryRows.copying(blocks, next_serial)
+        rows = MemoryRows.copying(blocks, next_serial)
+        rows._shared.scanned = None
+        return rows
 
     def _holds(self, rows: Rows) -> bool:
         return type(rows) is MemoryRows
 
 
 MEMORY = _Memory()
+
+
+def _appended(columns: Columns, size: int, fields: Fields) -> Columns:
+    """With these rows after the first ``size`` slots. A field that some rows lack is None there."""
+    count = len(fields["y"])
+    fields = {**fields, "held": np.ones(count, bool)}
+    if fields.keys() != columns.keys():
+        fields = {name: np.full(count, None) for name in columns.keys() - fields.keys()} | fields
+        columns = dict(columns)
+        for name, values in fields.items():
+            if name == "x" and not size:
+                columns[name] = Segments.like(values)
+            elif name not in columns:
+                columns[name] = column_of(np.full(size, None) if size else values[:0].copy())
+    return {name: column.extended(size, fields[name]) for name, column in columns.items()}
 
 
 def rows_within(n_bytes: int, row_bytes: float) -> int:

@@ -1,70 +1,70 @@
-"""Find held rows by value or by id, without a scan."""
+"""Find held rows by value, through an index of their keys."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
-from cfsm_sklearn._rows.base import NO_SLOTS
-from cfsm_sklearn._rows.equality import equal_rows, hash_pairs, hash_rows
+from cfsm_sklearn._rows.equality import equal_rows, hash_ids, hash_pairs
+from cfsm_sklearn._rows.ids import IdQuery
+from cfsm_sklearn._rows.index import KeyIndex
 from cfsm_sklearn._typing import Array, Table
 
-if TYPE_CHECKING:
-    from cfsm_sklearn._rows.memory import MemoryRows
+#: Reads one field at some slots.
+Reader = Callable[[Any], Table]
 
 
-def find_ids(rows: MemoryRows, ids: Array) -> tuple[Array, list[int]]:
-    if not rows.has_ids:
-        return np.empty(0, np.intp), np.sort(np.unique(ids, return_index=True)[1]).tolist()
-    index, held = rows.index("id"), rows.field("id")
-    found: list[int] = []
-    missing: list[int] = []
-    seen = set()
-    for position, (wanted, key) in enumerate(zip(ids, hash_rows(ids).tolist(), strict=True)):
-        if wanted not in seen:
-            seen.add(wanted)
-            slots = [slot for slot in index.slots(key) if held[slot] == wanted]
-            found += slots
-            if not slots:
-                missing.append(position)
-    return np.sort(np.array(found, np.intp)), missing
+def among(values: Array, wanted: Array) -> Array:
+    """Whether each of these ids is one of ``wanted``."""
+    if object in (values.dtype, wanted.dtype):  # NumPy would compare every pair
+        has = set(wanted.tolist()).__contains__
+        return np.fromiter(map(has, values.tolist()), bool, len(values))
+    return np.isin(values, wanted)
+
+
+def find_ids(index: KeyIndex, held: Array, ids: Array) -> Array:
+    """The ascending slots at which ``held`` has one of ``ids``."""
+    keys = set(hash_ids(ids).tolist())
+    slots = np.array(sorted(slot for key in keys for slot in index.slots(key)), np.intp)
+    wanted = set(ids.tolist())
+    return slots[[one in wanted for one in held[slots].tolist()]] if len(slots) else slots
 
 
 def find_values(
-    rows: MemoryRows,
+    index: KeyIndex,
+    read_x: Reader,
+    read_y: Reader,
     x: Table,
     y: Array,
-    ids: Array | None,
-    ordered: bool = True,
-    field: Literal["x", "raw"] = "x",
-    taken: Array = NO_SLOTS,
+    ids: IdQuery | None,
+    held_ids: Mapping[str, Array],
+    taken: Array,
 ) -> tuple[Array, list[int]]:
-    if ids is not None and not rows.has_ids:
-        return np.empty(0, np.intp), list(range(len(y)))
-    index = rows.index(field)
+    """As ``Rows.find_values``. ``held_ids`` has the fields of ``ids``, by slot."""
     keys, skipped = hash_pairs(x, y).tolist(), set(taken.tolist())
-    allowed: list[frozenset[Any] | None]
-    if ids is None or not ordered or len(ids) != len(keys):
-        allowed = [None if ids is None else frozenset(ids)] * len(keys)
-    else:
-        allowed = [frozenset([one]) for one in ids]
+    by_row = ids is not None and ids.paired and len(ids.lines) == len(keys)
+    own_ids = ids.lines if ids and by_row else [None] * len(keys)
+
+    def has_ids(slot: int, own: tuple[Any, ...] | None) -> bool:
+        assert ids is not None
+        held = tuple(held_ids[field][slot] for field in ids.columns)
+        return ids.accepts(held) if own is None else held == own
 
     def candidates(position: int) -> Iterator[int]:
-        slots, wanted = index.slots(keys[position]), allowed[position]
+        slots, own = index.slots(keys[position]), own_ids[position]
         slots = (slot for slot in slots if slot not in skipped) if skipped else slots
-        return slots if wanted is None else (s for s in slots if rows.field("id")[s] in wanted)
+        return slots if ids is None else (slot for slot in slots if has_ids(slot, own))
 
     def equal(positions: Array | None, slots: Array) -> Array:
         asked_x, asked_y = (x, y) if positions is None else (x[positions], y[positions])
-        same_x = equal_rows(rows.columns[field].take(slots), asked_x)
-        return same_x & equal_rows(rows.columns["y"].take(slots), asked_y)
+        return equal_rows(read_x(slots), asked_x) & equal_rows(read_y(slots), asked_y)
 
     # Equal requests share a cursor, so that each takes the next older copy.
     cursors: dict[Any, Iterator[int]] = {}
     found = []
-    for position, request in enumerate(zip(keys, allowed, strict=True)):
+    for position, request in enumerate(zip(keys, own_ids, strict=True)):
         if request not in cursors:
             cursors[request] = candidates(position)
         found.append(next(cursors[request], -1))

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from cfsm_sklearn._rows.base import grouped
-from cfsm_sklearn._rows.columns import Column, DenseColumn, column_of
+from cfsm_sklearn._rows.columns import Cells, Column, DenseColumn, column_of
 from cfsm_sklearn._typing import Array, Table
 
 SEGMENT_BYTES = 16 << 20
@@ -70,9 +70,8 @@ class Segments:
         order = np.concatenate([places for _, places, _ in groups])
         return stacked if (np.diff(order) > 0).all() else stacked[np.argsort(order)]
 
-    def erase(self, slots: Array) -> None:
-        for part, _, own in self._groups(slots):
-            part.erase(own)
+    def cells(self, slots: Array) -> list[Cells]:
+        return [cells for part, _, own in self._groups(slots) for cells in part.cells(own)]
 
     def erase_from(self, size: int) -> None:
         self.parts[-1].erase_from(size - (len(self.parts) - 1) * self.length)

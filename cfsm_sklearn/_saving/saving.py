@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import os
 import pickle
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 import pyarrow as pa
@@ -14,6 +14,7 @@ from xxhash import xxh3_128_hexdigest
 
 from cfsm_sklearn._estimators import stored
 from cfsm_sklearn._estimators.base import CSVRGEstimator
+from cfsm_sklearn._estimators.turns import lock_of
 from cfsm_sklearn._pipeline.pipeline import IncrementalPipeline
 from cfsm_sklearn._rows import MemoryRows, Rows, Storage
 from cfsm_sklearn._saving import origins, pieces, tables
@@ -58,7 +59,7 @@ def save(estimator: Any, path: str | os.PathLike[str]) -> None:
         raise ValueError(f"estimator must be a scikit-learn estimator, got {estimator!r}.")
     folder = folder_at(path)
     with ExitStack() as locks:
-        locks.enter_context(_lock_of(estimator))
+        locks.enter_context(lock_of(estimator))
         transaction = Transaction(folder, origins.of(estimator, folder))
         try:
             manifest = _Pickler(estimator, transaction, locks).written()
@@ -112,7 +113,7 @@ class _Pickler(pickle.Pickler):
             return "storage", vars(value)["_replicas"]
         if isinstance(value, BaseEstimator):
             # A training call erases rows in place, so none may run until they have been written.
-            self._locks.enter_context(_lock_of(value))
+            self._locks.enter_context(lock_of(value))
             self._has_pipeline |= isinstance(value, IncrementalPipeline)
         if isinstance(value, CSVRGEstimator) and value not in self._holders:
             self._holders.append(value)
@@ -147,7 +148,3 @@ def _keeping_large(arrays: list[pickle.PickleBuffer]) -> Any:
 
 def _replicas_of(rows: Any) -> int | None:
     return None if isinstance(rows, MemoryRows) else rows.cluster.n_replicas
-
-
-def _lock_of(estimator: Any) -> Any:
-    return getattr(estimator, "_lock", None) or nullcontext()

@@ -10,7 +10,15 @@ import pytest
 from scipy import sparse
 
 from cfsm_sklearn._rows.equality import hash_pairs
-from tests.helpers import KINDS, flat_weights, make_data, make_model, reloaded, true_gap
+from tests.helpers import (
+    KINDS,
+    flat_weights,
+    make_data,
+    make_model,
+    reloaded,
+    true_gap,
+    untimed_history,
+)
 
 SECRET = 1.2345678912345
 SECRET_ID = "the-secret-customer"
@@ -80,7 +88,7 @@ def test_a_copy_is_independent_and_goes_on_exactly(solver, duplicate):
     for one in (model, twin):
         one.partial_unfit(X[:5], y[:5]).partial_fit(X[210:], y[210:])
     assert (flat_weights(model) == flat_weights(twin)).all()
-    assert model.history_ == twin.history_
+    assert untimed_history(model) == untimed_history(twin)
 
 
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])

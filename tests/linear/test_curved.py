@@ -14,7 +14,16 @@ from benchmarks.linear.methods import Product
 from benchmarks.linear.oracle import Oracle
 from cfsm_sklearn._linear import curvature
 from cfsm_sklearn._linear.curved import anchor, geometry
-from tests.helpers import DEFAULTS, KINDS, flat_weights, make_data, make_model, reloaded, true_gap
+from tests.helpers import (
+    DEFAULTS,
+    KINDS,
+    flat_weights,
+    make_data,
+    make_model,
+    reloaded,
+    true_gap,
+    untimed_history,
+)
 
 pytestmark = pytest.mark.usefixtures("storage")
 
@@ -259,7 +268,7 @@ def test_optimality_gap_is_an_upper_bound_and_a_tight_one(kind, fit_intercept, a
             model.fit(X, y, weight)
         gap, saved = true_gap(model, X, y, weight), reloaded(model)
         assert gap - 1e-13 <= model.optimality_gap() <= 1.05 * gap + 2e-6
-        assert model.history_ == saved.history_
+        assert untimed_history(model) == untimed_history(saved)
         assert (flat_weights(model) == flat_weights(saved)).all()
 
 

@@ -5,7 +5,7 @@ from scipy import optimize, sparse
 from torch import nn
 
 from cfsm_sklearn.modules import Linear
-from tests.helpers import KINDS, flat_weights, make_data, make_model, true_gap
+from tests.helpers import KINDS, flat_weights, make_data, make_model, true_gap, untimed_history
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -48,7 +48,7 @@ def test_under_the_papers_solvers_both_paths_take_the_same_steps(kind, form, sta
             model.partial_fit(X[row : row + 20], y[row : row + 20], sample_weight=weight[row:][:20])
             model.partial_unfit(X[row : row + 2], y[row : row + 2])
         assert_allclose(*map(flat_weights, models), atol=1e-12)
-    assert models[0].history_ == models[1].history_
+    assert untimed_history(models[0]) == untimed_history(models[1])
     assert models[0].gradient_norm() == pytest.approx(models[1].gradient_norm())
 
 

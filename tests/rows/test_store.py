@@ -65,11 +65,11 @@ def test_the_store_behaves_as_a_list_does(form, storage):
 
 def compare_with_a_list(form, steps):
     held = [((float(i % 2), 2.0, 0), 100 + i) for i in range(95)]
-    rows = hold(*arrays([row for row, _ in held]), np.ones(95), np.arange(100, 195).astype(object))
+    rows = hold(*arrays([row for row, _ in held]), np.ones(95), {"id": np.arange(100, 195)})
     for action, argument in steps:
         if action in ("add", "abandon") and argument:
             values, ids = zip(*argument, strict=True)
-            grown, _ = rows.add(*arrays(values, form), np.ones(len(ids)), np.array(ids, object))
+            grown, _ = rows.add(*arrays(values, form), np.ones(len(ids)), {"id": np.array(ids)})
             if action == "add":
                 rows, held = grown, held + argument
             else:
@@ -83,8 +83,8 @@ def compare_with_a_list(form, steps):
             assert missing == expected
             rows = rows.without(slots)
         elif action == "ids":
-            slots, missing = rows.find_ids(np.array(argument, object))
-            assert bool(missing) == all(one != argument[0] for _, one in held)
+            slots, found = rows.find_ids("id", np.array(argument))
+            assert found["id"].tolist() == [one for _, one in held if one == argument[0]]
             rows, held = rows.without(slots), [row for row in held if row[1] != argument[0]]
         elif action == "oldest":
             rows, held = rows.without(rows.oldest(argument)), held[argument:]

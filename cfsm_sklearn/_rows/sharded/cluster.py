@@ -83,7 +83,11 @@ class Cluster:
 
         self._retry([], attempt)
 
-    def rewrite(self, plans: Sequence[tuple[Shard, Sequence[Shard], Array]]) -> None:
+    def rewrite(
+        self,
+        plans: Sequence[tuple[Shard, Sequence[Shard], Array]],
+        work: Callable[[Sequence[Part], Array], Part] = rewritten,
+    ) -> None:
         """Make each shard from some others, without the rows at the given places among them."""
 
         async def attempt() -> None:
@@ -91,9 +95,7 @@ class Cluster:
             for shard, sources, leaving in plans:
                 for worker, *_ in sources[0].replicas:
                     parts = [_nearest(source, worker).rows for source in sources]
-                    made.append(
-                        (shard, worker, self._workers.submit(worker, rewritten, parts, leaving))
-                    )
+                    made.append((shard, worker, self._workers.submit(worker, work, parts, leaving)))
             await self._adopt(made)
 
         self._retry([source for _, sources, _ in plans for source in sources], attempt)

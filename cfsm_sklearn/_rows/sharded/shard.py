@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from cfsm_sklearn._rows.base import Fields
+from cfsm_sklearn._rows.base import LABEL_FIELDS, NO_SLOTS, Fields
 from cfsm_sklearn._rows.batch import Batch, stacked
-from cfsm_sklearn._rows.equality import hash_pairs, hash_rows
+from cfsm_sklearn._rows.equality import hash_ids, hash_pairs
+from cfsm_sklearn._rows.ids import is_id_field
 from cfsm_sklearn._typing import Array, Table
 
 
@@ -107,29 +108,38 @@ def rewritten(parts: Sequence[Part], leaving: Array) -> Part:
     return Part(fields)
 
 
-def taken(part: Part, which: Array | slice, names: Iterable[str] = Batch._fields) -> Part:
-    fields = {name: part.fields[name] for name in names if name in part.fields}
-    return Part(selected(fields, which))
+def edited(
+    parts: Sequence[Part], _: Array, work: Callable[[Fields], Fields], names: Sequence[str]
+) -> Part:
+    """One shard after ``Rows.with_fields``."""
+    fields = parts[0].fields
+    fields = fields | work({name: fields[name] for name in names})
+    return Part({name: values for name, values in fields.items() if values is not None})
+
+
+def taken(part: Part, which: Array | slice, names: Iterable[str] | None = Batch._fields) -> Part:
+    """``names`` is None for every field."""
+    fields = part.fields
+    named = fields if names is None else {name: fields[name] for name in names if name in fields}
+    return Part(selected(named, which))
 
 
 def summary(part: Part) -> Part:
-    """Labels and sorted keys. Being apart, they can be read while the rows stay on disk."""
+    """Labels, times and sorted keys. Being apart, they can be read while the rows stay on disk."""
     fields = part.fields
-    found = {name: fields[name].copy() for name in ("y", "weight", "serial")}
-    for kind, keys in {
-        "x": keys_of(fields["x"], fields["y"]),
-        "id": keys_of(fields.get("id")),
-    }.items():
+    found = {name: fields[name].copy() for name in LABEL_FIELDS if name in fields}
+    if "time" in fields:
+        found["time range"] = np.array([fields["time"].min(), fields["time"].max()])
+    keyed = {name: keys_of(fields[name]) for name in filter(is_id_field, fields)}
+    for kind, keys in {"x": keys_of(fields["x"], fields["y"]), **keyed}.items():
         order = np.argsort(keys).astype(np.int32)
-        found |= {f"{kind} keys": keys[order], f"{kind} order": order}
+        found |= {f"keys of {kind}": keys[order], f"order of {kind}": order}
     return Part(found)
 
 
-def keys_of(values: Table | None, y: Array | None = None) -> Array:
+def keys_of(values: Table, y: Array | None = None) -> Array:
     """Hashes that every process agrees on, which Python's own of strings are not."""
-    if values is None:
-        return np.empty(0, np.uint64)
-    return hash_rows(values, _digest) if y is None else hash_pairs(values, y, _digest)
+    return hash_ids(values, _digest) if y is None else hash_pairs(values, y, _digest)
 
 
 def _digest(value: Any) -> int:
@@ -142,11 +152,24 @@ def _digest(value: Any) -> int:
 
 def having(summary: Part, kind: str, wanted: Array) -> Array:
     """The places of the rows whose key is one of ``wanted``, which are distinct."""
-    keys = summary.fields[f"{kind} keys"]
+    keys = summary.fields.get(f"keys of {kind}")
+    if keys is None:
+        return NO_SLOTS
     starts = np.searchsorted(keys, wanted)
     counts = np.searchsorted(keys, wanted, "right") - starts
     runs = np.repeat(starts - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())
-    return np.sort(summary.fields[f"{kind} order"][runs])
+    return np.sort(summary.fields[f"order of {kind}"][runs])
+
+
+def older_than(summary: Part, time: float) -> Array:
+    fields = summary.fields
+    return np.flatnonzero(fields["time"] < time) if fields["time range"][0] < time else NO_SLOTS
+
+
+def latest(summary: Part, ignoring: Array) -> float:
+    fields = summary.fields
+    times = np.delete(fields["time"], ignoring) if len(ignoring) else fields["time range"]
+    return times.max().item() if len(times) else -np.inf
 
 
 def places_of(summary: Part, serials: Array) -> Array:

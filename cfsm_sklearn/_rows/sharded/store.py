@@ -10,9 +10,11 @@ from typing import Any, Literal, NoReturn, TypeVar
 
 import numpy as np
 
-from cfsm_sklearn._rows.base import NO_SLOTS, Fields, Result, Rows, fields_of, grouped
+from cfsm_sklearn._rows.base import LABEL_FIELDS, NO_SLOTS, Fields, Result, Rows, fields_of, grouped
 from cfsm_sklearn._rows.batch import Batch, stacked
+from cfsm_sklearn._rows.ids import IdQuery
 from cfsm_sklearn._rows.memory import BLOCK_BYTES, MemoryRows, rows_within
+from cfsm_sklearn._rows.search import among
 from cfsm_sklearn._rows.sharded import shard as parts
 from cfsm_sklearn._rows.sharded.cluster import Cluster, Shard
 from cfsm_sklearn._rows.sharded.shard import Form, Part
@@ -35,7 +37,6 @@ class ShardedRows(Rows):
     form: Form
     #: What a row takes, going by the first ones.
     row_bytes: float
-    has_ids: bool = False
     #: Whether rows have left, and the workers have not yet been seen to free them.
     erasing: bool = False
 
@@ -55,7 +56,7 @@ class ShardedRows(Rows):
         found = cluster.map(described, [(shard, None) for shard in shards])
         empty, size = parts.joined([one for one, _ in found]), sum(one.size for one in shards)
         form, row_bytes = Form.of(empty["x"]), found[0][1]
-        return cls(cluster, tuple(shards), size, next_serial, form, row_bytes, "id" in empty)
+        return cls(cluster, tuple(shards), size, next_serial, form, row_bytes)
 
     @property
     def is_sparse(self) -> bool:
@@ -69,16 +70,19 @@ class ShardedRows(Rows):
         return rows_within(BLOCK_BYTES, max(self.row_bytes, scratch))
 
     def add(
-        self, x: Table, y: Array, weight: Array, ids: Array | None, raw: Array | None = None
+        self, x: Table, y: Array, weight: Array, extras: Fields | None
     ) -> tuple[ShardedRows, Batch]:
         self.cluster.check(self.shards)
-        new = fields_of(x, y, weight, ids, serial=self.next_serial)
+        new = fields_of(x, y, weight, extras, serial=self.next_serial)
         rows = self._extended([new], self.next_serial + len(y))
         return rows._rewritten({}), Batch(x, y, weight, new["serial"])
 
     def without(self, slots: Array) -> ShardedRows:
         leaving = {shard: places for shard, _, places in self._located(slots)}
         return replace(self._rewritten(leaving), size=self.size - len(slots), erasing=True)
+
+    def with_fields(self, work: Callable[[Fields], Fields], names: Sequence[str]) -> ShardedRows:
+        return self._remade(self.cluster, partial(parts.edited, work=work, names=names))
 
     def erase_dropped(self) -> None:
         self.cluster.release_all_but(self.shards, wait=self.erasing)
@@ -91,23 +95,47 @@ class ShardedRows(Rows):
     def oldest(self, count: int) -> Array:
         return np.arange(count)
 
-    def find_ids(self, ids: Array) -> tuple[Array, list[int]]:
-        ranks = self._having("id", parts.keys_of(ids))
-        slots, missing = self._candidates(ranks, ("y", "id")).find_ids(ids)
-        return ranks[slots], missing
+    def older_than(self, time: float) -> Array:
+        return self._ranks(parts.older_than, time)
+
+    def latest(self, ignoring: Array) -> float:
+        ignored = {shard: places for shard, _, places in self._located(ignoring)}
+        jobs = [(shard, ignored.get(shard, NO_SLOTS)) for shard in self.shards]
+        return max(self.cluster.map(parts.latest, jobs, "summary"))
+
+    def find_ids(self, field: str, ids: Array, names: Sequence[str] = ()) -> tuple[Array, Fields]:
+        ranks = self._having(field, parts.keys_of(ids))
+        candidates = self.select(ranks, [field, *names])
+        match = among(candidates[field], ids)
+        return ranks[match], parts.selected(candidates, match)
 
     def find_values(
         self,
         x: Table,
         y: Array,
-        ids: Array | None,
-        ordered: bool = True,
+        ids: IdQuery | None,
         field: Literal["x", "raw"] = "x",
         taken: Array = NO_SLOTS,
     ) -> tuple[Array, list[int]]:
         ranks = np.setdiff1d(self._having("x", parts.keys_of(x, y)), taken)
-        slots, missing = self._candidates(ranks, ("x", "y", "id")).find_values(x, y, ids, ordered)
+        # The few rows whose keys match are searched as rows in memory are.
+        candidates = _local(self.select(ranks, ["x", "y", "serial", *(ids.columns if ids else ())]))
+        slots, missing = candidates.find_values(x, y, ids)
         return ranks[slots], missing
+
+    def select(self, slots: Array | None, names: Sequence[str]) -> Fields:
+        if slots is None:
+            of = "summary" if set(names) <= set(LABEL_FIELDS) else "rows"
+            work = partial(parts.taken, names=(*names, "serial"))
+            found = self.cluster.map(work, [(shard, slice(None)) for shard in self.shards], of)
+            fields = self.form.widened(parts.joined([part.fields for part in found]))
+        else:
+            fields = self._fetched(slots, names)
+        count = parts.n_rows(fields)
+        return {name: fields[name] if name in fields else np.full(count, None) for name in names}
+
+    def slots_of(self, serials: Array) -> Array:
+        return self.ranks_of(serials)
 
     def at(self, slots: Array) -> Batch:
         return Batch(**self._fetched(slots, Batch._fields))
@@ -139,14 +167,10 @@ class ShardedRows(Rows):
 
     def fields(self) -> Iterator[Fields]:
         for start, stop in itertools.pairwise(self._starts):
-            yield self._fetched(np.arange(start, stop), (*Batch._fields, "id"))
+            yield self._fetched(np.arange(start, stop), None)
 
     def values(self, name: str) -> Table:
-        of = "summary" if name in ("y", "weight", "serial") else "rows"
-        work = partial(parts.taken, names=(name, "serial"))
-        found = self.cluster.map(work, [(shard, slice(None)) for shard in self.shards], of)
-        fields = self.form.widened(parts.joined([part.fields for part in found]))
-        return fields[name] if name in fields else np.full(self.size, None)
+        return self.select(None, [name])[name]
 
     def reduce(
         self,
@@ -156,9 +180,10 @@ class ShardedRows(Rows):
     ) -> Result:
         form, count = self.form, len(self.shards)
         count = -(-count // COHORT) if needs == "mixed rows" else count
+        names = LABEL_FIELDS if needs == "labels" else Batch._fields
 
         def on_worker(some: list[Part]) -> Result:
-            blocks = [{k: p.fields[k] for k in Batch._fields if k in p.fields} for p in some]
+            blocks = [{k: p.fields[k] for k in names if k in p.fields} for p in some]
             return work(_local(form.widened(parts.joined(blocks) if blocks[1:] else blocks[0])))
 
         cohorts = [self.shards[start::count] for start in range(count)]
@@ -177,11 +202,13 @@ class ShardedRows(Rows):
         )
 
     def __deepcopy__(self, memo: Any) -> ShardedRows:
-        twin = replace(self, cluster=Cluster(self.cluster.client, self.cluster.n_replicas))
+        return self._remade(Cluster(self.cluster.client, self.cluster.n_replicas), parts.rewritten)
+
+    def _remade(self, cluster: Cluster, work: Callable[..., Part]) -> ShardedRows:
+        """With a new shard in place of each, made by the workers that have it."""
         plans = [(Shard(one.size, one.first_serial), [one], NO_SLOTS) for one in self.shards]
-        twin.cluster.rewrite(plans)
-        twin.shards = tuple(shard for shard, _, _ in plans)
-        return twin
+        cluster.rewrite(plans, work)
+        return replace(self, cluster=cluster, shards=tuple(shard for shard, _, _ in plans))
 
     @property
     def _length(self) -> int:
@@ -193,16 +220,15 @@ class ShardedRows(Rows):
         return np.cumsum([0, *(shard.size for shard in self.shards)])
 
     def _extended(self, blocks: Iterable[Fields], next_serial: int) -> ShardedRows:
-        shards, form, has_ids = list(self.shards), self.form, self.has_ids
+        shards, form = list(self.shards), self.form
         for fields in parts.recut(blocks, self._length):
             shard = Shard(parts.n_rows(fields), int(fields["serial"][0]))
             # Beside the last one, if the two may yet be merged.
             near = shards[-1] if shards and shards[-1].size + shard.size <= self._length else None
             shards.append(self.cluster.put(shard, Part(fields), near))
-            form, has_ids = Form.of(fields["x"], form), has_ids or "id" in fields
+            form = Form.of(fields["x"], form)
         size = sum(shard.size for shard in shards)
-        changes = {"size": size, "next_serial": next_serial, "form": form, "has_ids": has_ids}
-        return replace(self, shards=tuple(shards), **changes)  # type: ignore[arg-type]
+        return replace(self, shards=tuple(shards), size=size, next_serial=next_serial, form=form)
 
     def _rewritten(self, leaving: dict[Shard, Array]) -> ShardedRows:
         """Without these rows, and with small neighbours merged.
@@ -234,25 +260,22 @@ class ShardedRows(Rows):
         groups = grouped(np.searchsorted(self._starts, ranks, "right") - 1)
         return [(self.shards[n], where, ranks[where] - self._starts[n]) for n, where in groups]
 
-    def _fetched(self, ranks: Array, names: Sequence[str]) -> Fields:
+    def _fetched(self, ranks: Array, names: Sequence[str] | None) -> Fields:
         located = self._located(ranks) or [(self.shards[0], NO_SLOTS, NO_SLOTS)]
-        work = partial(parts.taken, names={*names, "serial"})
+        work = partial(parts.taken, names=None if names is None else (*names, "serial"))
         found = self.cluster.map(work, [(shard, _compact(places)) for shard, _, places in located])
         fields, order = parts.joined([p.fields for p in found]), stacked([w for _, w, _ in located])
-        if self.has_ids and "id" in names:
-            fields.setdefault("id", np.full(len(ranks), None))
         in_order = (np.diff(order) > 0).all()
         return self.form.widened(fields if in_order else parts.selected(fields, np.argsort(order)))
 
     def _having(self, kind: str, keys: Array) -> Array:
         """The ranks of the rows that have one of these keys."""
-        work = partial(parts.having, wanted=np.unique(keys))
-        found = self.cluster.map(work, [(shard, kind) for shard in self.shards], "summary")
-        return stacked([places + i for places, i in zip(found, self._starts, strict=False)])
+        return self._ranks(partial(parts.having, wanted=np.unique(keys)), kind)
 
-    def _candidates(self, ranks: Array, names: Sequence[str]) -> MemoryRows:
-        """The few rows whose keys match, to be searched as rows in memory are."""
-        return _local(self._fetched(ranks, names))
+    def _ranks(self, find: Callable[[Part, Any], Array], argument: Any) -> Array:
+        """Of the places that ``find(summary, argument)`` gives in each shard."""
+        found = self.cluster.map(find, [(shard, argument) for shard in self.shards], "summary")
+        return stacked([places + i for places, i in zip(found, self._starts, strict=False)])
 
 
 def _row_bytes(fields: Fields) -> float:

@@ -1,0 +1,344 @@
+"""Decide which rows a call adds and which leave. This needs no features, and changes nothing.
+
+Every rule on what is held is here. In order: ``if_held`` skips or replaces rows; *now* is the
+latest time of the rest; ``max_age`` expires the rows that are too old; and ``max_samples`` then
+evicts those that came first.
+"""
+
+from __future__ import annotations
+
+import time
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cfsm_sklearn._data.ids import fields_of_ids
+from cfsm_sklearn._data.times import Unit, span_in_ticks
+from cfsm_sklearn._estimators import typos
+from cfsm_sklearn._estimators.contents import Contents
+from cfsm_sklearn._estimators.removal import Removal
+from cfsm_sklearn._estimators.state import Fitted, Timeline, Training
+from cfsm_sklearn._estimators.strays import check_strays
+from cfsm_sklearn._estimators.typos import Spans
+from cfsm_sklearn._rows import Rows
+from cfsm_sklearn._rows.base import NO_SLOTS, Fields
+from cfsm_sklearn._rows.search import among
+from cfsm_sklearn._typing import Array
+
+
+class Call(NamedTuple):
+    """What ``history_`` is told."""
+
+    method: str
+    #: When it began, by ``time.perf_counter``.
+    started: float
+    n_added: int = 0
+    n_missing: int = 0
+    n_expired: int = 0
+    n_replaced: int = 0
+    n_skipped: int = 0
+
+
+class Plan(NamedTuple):
+    call: Call
+    #: The call's rows that get in, or None for a removal. There may be none.
+    new: Contents | None = None
+    #: Their positions in the call, or None if all get in.
+    entering: Array | None = None
+    #: The slots of the held rows that go, in order.
+    leaving: Array = NO_SLOTS
+    #: Those of them that the user removed or replaced. The others expire.
+    withdrawn: Array = NO_SLOTS
+    #: After the call. None for rows without times.
+    timeline: Timeline | None = None
+    #: In ticks.
+    half_life: float | None = None
+    warnings: tuple[str, ...] = ()
+    #: Whether ``forget="retrain"`` applies.
+    retrains: bool = False
+    #: Whether no row is left.
+    empties: bool = False
+
+    @property
+    def n_entering(self) -> int:
+        return 0 if self.new is None else len(self.new.y)
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.n_entering or len(self.leaving))
+
+    def remaining(self, state: Fitted | None) -> Contents:
+        """All the rows that are held after the call, in order."""
+        if state is None or state.training is None:
+            assert self.new is not None
+            return self.new
+        held = Contents.of(state, without=self.leaving)
+        return held if self.new is None else self.new.after(held)
+
+
+class Part(NamedTuple):
+    """Says that some rows are one block of a call."""
+
+    #: Rows from this serial on came in earlier blocks, so ``if_held`` does not count them as held.
+    first_serial: int
+
+
+def adding(
+    estimator: Any,
+    state: Fitted | None,
+    new: Contents,
+    method: str = "partial_fit",
+    if_held: str = "add",
+    part: Part | None = None,
+    started: float | None = None,
+) -> Plan:
+    """For ``fit``, ``state`` is None or has no rows."""
+    held, n_rows = state.training if state else None, len(new.y)
+    call = Call(method, started or time.perf_counter(), n_rows)
+    if held is not None and (held.timeline is None) != (new.times is None):
+        raise ValueError(
+            "The rows held have times, so these need timestamps too."
+            if new.times is None
+            else "The rows held were added without timestamps, so no later row can have one. To "
+            "give them all times, call fit, for example on held_rows()."
+        )
+    spans, size = spans_of(estimator, new.time_unit), held.rows.size if held else 0
+    limit, known = estimator.max_samples, state.targets if state else None
+    if spans is None and if_held == "add" and (limit is None or size + n_rows <= limit):
+        return Plan(call, new, warnings=check_strays(estimator, known, new.targets, new.y))
+
+    twins = _twins(held, new, if_held, part)
+    replaced = twins.slots if if_held == "replace" else NO_SLOTS
+    held_now = _now_without(held, replaced)
+    skipped, kept_twins, now = _skipped(new, twins if if_held == "skip" else None, held_now, spans)
+    counted, expired, warnings = np.ones(n_rows, bool), NO_SLOTS, []
+    if spans is not None:
+        assert new.times is not None
+        assert now is not None
+        if spans.max_age is not None:
+            counted = skipped | (new.times >= now - spans.max_age)
+        expired = _expired(held, replaced, now, spans)
+        if part is None and not skipped.all():
+            earlier = earlier_rows(held, size - len(replaced), len(expired))
+            warnings += suspicions(new.times[~skipped], new.weight[~skipped], held, earlier, spans)
+        warnings += _suspicions_of_held(held, replaced, spans)
+    if limit is not None:
+        counted[np.flatnonzero(counted)[:-limit]] = False
+    entering = np.flatnonzero(counted & ~skipped)
+    # A row that stands in for a skipped one is spared, or repeating the call would add that one.
+    spared = kept_twins.newest_of(new, counted & skipped) if kept_twins else NO_SLOTS
+    gone = _union(replaced, expired)
+    evicted = _evicted(held, gone, spared, len(entering), limit)
+    leaving, n_skipped = _union(gone, evicted), int(skipped.sum())
+    kept = new if len(entering) == n_rows else new.select(entering)
+    if spans is not None and limit is not None:  # which may have taken the latest row
+        now = _latest(_now_without(held, leaving), kept.times)
+    call = call._replace(
+        n_added=n_rows - n_skipped,
+        n_expired=n_rows - n_skipped - len(entering) + len(leaving) - len(replaced),
+        n_replaced=len(replaced),
+        n_skipped=n_skipped,
+    )
+    return Plan(
+        call,
+        kept,
+        None if kept is new else entering,
+        leaving,
+        replaced,
+        _timeline(spans, now),
+        spans and spans.half_life,
+        (*warnings, *check_strays(estimator, known, kept.targets, kept.y)),
+        retrains=estimator.forget == "retrain" and bool(len(replaced)),
+    )
+
+
+def removing(
+    estimator: Any,
+    state: Fitted,
+    removal: Removal,
+    method: str = "partial_unfit",
+    started: float | None = None,
+) -> Plan:
+    """The windows apply too, since they may have been narrowed after the last call."""
+    held, slots = state.training, removal.slots
+    assert held is not None
+    call = Call(method, started or time.perf_counter(), 0, removal.n_missing)
+    if len(slots) == held.rows.size:
+        return Plan(call, leaving=slots, withdrawn=slots, empties=True)
+    spans, leaving, now = spans_of(estimator, state.time_unit), slots, _now_without(held, slots)
+    warnings = []
+    if spans is not None:
+        assert now is not None
+        leaving = _union(slots, _expired(held, slots, now, spans))
+        warnings = _suspicions_of_held(held, slots, spans)
+    if len(evicted := _evicted(held, leaving, NO_SLOTS, 0, estimator.max_samples)):
+        leaving = _union(leaving, evicted)
+        now = _now_without(held, leaving)
+    if leaving is not slots:
+        call = call._replace(n_expired=len(leaving) - len(slots))
+    retrains = estimator.forget == "retrain" and bool(len(slots))
+    timeline, half_life = _timeline(spans, now), spans and spans.half_life
+    return Plan(call, None, None, leaving, slots, timeline, half_life, tuple(warnings), retrains)
+
+
+def check_if_held(if_held: Any) -> None:
+    if not isinstance(if_held, str) or if_held not in ("add", "skip", "replace"):
+        raise ValueError(f"if_held must be 'add', 'skip' or 'replace', got {if_held!r}.")
+
+
+def spans_of(estimator: Any, unit: Unit | None) -> Spans | None:
+    """None for rows without times."""
+    max_age, half_life = estimator.max_age, estimator.half_life
+    if unit is not None:
+        ticks = span_in_ticks(max_age, unit, "max_age"), span_in_ticks(half_life, unit, "half_life")
+        return Spans(unit, *ticks)
+    if max_age is not None or half_life is not None:
+        raise ValueError(
+            f"{'half_life' if max_age is None else 'max_age'} needs every row's time. Pass "
+            "timestamps= to fit and partial_fit, from the first call on."
+        )
+    return None
+
+
+def suspicions(
+    times: Array, weight: Array, held: Training | None, earlier: typos.Earlier | None, spans: Spans
+) -> list[str]:
+    """The warnings about a call's times. It raises if they show a mistake by themselves."""
+    if spans.horizon == np.inf:
+        return []
+    found = typos.check_jump(times, earlier, spans, refuse=True)
+    if found is None and held and earlier and earlier.now - times[0].item() > spans.horizon:
+        scale = held.weighting.scale(earlier.now) if held.weighting else 1.0
+        total, each = float(held.statistics.weight.sum()) * scale, float(weight.mean())
+        n_counting = min(total / each if spans.half_life and each else np.inf, earlier.size)
+        found = typos.check_lateness(times, earlier.now, n_counting, spans)
+    return [found] if found else []
+
+
+class _Twins(NamedTuple):
+    """The held rows that have the id of one of a call's rows."""
+
+    field: str
+    slots: Array
+    fields: Fields
+
+    def select(self, which: Array) -> _Twins:
+        return _Twins(self.field, self.slots[which], {k: v[which] for k, v in self.fields.items()})
+
+    def newest_of(self, new: Contents, rows: Array) -> Array:
+        """The slot of one twin for each id among these of the ``new`` rows."""
+        assert new.ids is not None
+        twins = self.select(among(self.fields[self.field], new.ids[self.field][rows]))
+        newest = dict(zip(twins.fields[self.field].tolist(), twins.slots.tolist(), strict=True))
+        return np.array(sorted(newest.values()), np.intp)
+
+
+def _twins(held: Training | None, new: Contents, if_held: str, part: Part | None) -> _Twins:
+    check_if_held(if_held)
+    if if_held == "add":
+        return _Twins("", NO_SLOTS, {})
+    if new.ids is None:
+        raise ValueError(f"if_held={if_held!r} goes by the rows' ids, so it needs sample_ids.")
+    field = next(iter(new.ids))
+    if field != fields_of_ids(new.id_kind)[0]:
+        assert isinstance(new.id_kind, dict)
+        raise ValueError(
+            f"if_held goes by the first id, so sample_ids must begin with that of the rows held: "
+            f"{next(iter(new.id_kind))!r}."
+        )
+    if held is None:
+        return _Twins(field, NO_SLOTS, {})
+    names = ["serial", *(["time"] if held.timeline else [])]
+    twins = _Twins(field, *held.rows.find_ids(field, new.ids[field], names))
+    return twins.select(twins.fields["serial"] < part.first_serial) if part else twins
+
+
+def _skipped(
+    new: Contents, twins: _Twins | None, held_now: float | None, spans: Spans | None
+) -> tuple[Array, _Twins | None, float | None]:
+    """Which rows to skip, the twins that they are skipped for, and *now* with the others in.
+
+    A twin that this very call expires does not count, or repeating the call would add its row.
+    """
+    if twins is None or new.ids is None or not len(twins.slots):
+        return np.zeros(len(new.y), bool), None, _latest(held_now, new.times)
+    while True:
+        skipped = among(new.ids[twins.field], twins.fields[twins.field])
+        now = _latest(held_now, None if new.times is None else new.times[~skipped])
+        if spans is None or spans.max_age is None or now is None:
+            return skipped, twins, now
+        stays = twins.fields["time"] >= now - spans.max_age
+        if stays.all():
+            return skipped, twins, now
+        twins = twins.select(stays)
+
+
+def _latest(now: float | None, times: Array | None) -> float | None:
+    if times is None or not len(times):
+        return now
+    latest = times.max().item()
+    return latest if now is None else max(now, latest)
+
+
+def _now_without(held: Training | None, slots: Array) -> float | None:
+    """The latest time of the other rows held, if there is one."""
+    if held is None or held.timeline is None or len(slots) == held.rows.size:
+        return None
+    return held.rows.latest(slots) if len(slots) else held.timeline.now
+
+
+def _timeline(spans: Spans | None, now: float | None) -> Timeline | None:
+    return None if spans is None or now is None else Timeline(spans.unit, now, spans.max_age)
+
+
+def _expired(held: Training | None, gone: Array, now: float, spans: Spans) -> Array:
+    """The slots of the rows that are too old, apart from those that are ``gone`` anyway."""
+    if held is None or held.timeline is None or spans.max_age is None:
+        return NO_SLOTS
+    if now <= held.timeline.now and spans.max_age == held.timeline.max_age:
+        return NO_SLOTS
+    slots = held.rows.older_than(now - spans.max_age)
+    return np.setdiff1d(slots, gone, assume_unique=True) if len(gone) else slots
+
+
+def _evicted(
+    held: Training | None, gone: Array, spared: Array, n_entering: int, limit: int | None
+) -> Array:
+    """The slots of the rows that ``max_samples`` has no more room for."""
+    excess = 0 if held is None or limit is None else held.rows.size - len(gone) + n_entering - limit
+    if held is None or excess <= 0:
+        return NO_SLOTS
+    passed_over = _union(gone, spared)
+    slots = held.rows.oldest(excess + len(passed_over))
+    return (
+        np.setdiff1d(slots, passed_over, assume_unique=True)[:excess] if len(passed_over) else slots
+    )
+
+
+def _union(first: Array, second: Array) -> Array:
+    return (
+        np.union1d(first, second)
+        if len(first) and len(second)
+        else (second if len(second) else first)
+    )
+
+
+def earlier_rows(held: Training | None, size: int, n_expired: int) -> typos.Earlier | None:
+    if held is None or held.timeline is None:
+        return None
+    return typos.Earlier(held.timeline.now, size, n_expired)
+
+
+def _suspicions_of_held(held: Training | None, gone: Array, spans: Spans) -> list[str]:
+    """A mistyped time may have come while it did no harm, before these spans were set."""
+    if held is None or held.timeline is None or len(gone) == held.rows.size:
+        return []
+    if (held.timeline.max_age, held.half_life) == spans[1:] or spans.horizon == np.inf:
+        return []
+    found = typos.check_jump(_times_without(held.rows, gone), None, spans, refuse=False)
+    return [f"Among the rows held: {found}"] if found else []
+
+
+def _times_without(rows: Rows, slots: Array) -> Array:
+    fields = rows.select(None, ["time", "serial"])
+    return fields["time"][~np.isin(fields["serial"], rows.select(slots, ["serial"])["serial"])]

@@ -1,0 +1,49 @@
+"""``unknown_classes``: labels that are outside the declared classes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from cfsm_sklearn._data.targets import Labels, Targets
+from cfsm_sklearn._typing import Array
+
+#: A message names no more labels than this.
+SHOWN = 10
+
+
+def check_strays(
+    estimator: Any, known: Targets | None, labels: Targets, y: Array
+) -> tuple[str, ...]:
+    """The warning about the classes that the codes ``y`` add to those ``known``, or an error."""
+    if not isinstance(labels, Labels) or not 0 < len(labels.declared) < len(labels.code_of):
+        return ()
+    strays = sorted({labels.by_code[code] for code in np.unique(y)} - set(labels.declared))
+    if strays and estimator.unknown_classes == "raise":
+        raise ValueError(
+            f"y has {_listed(map(repr, strays))}, outside the declared classes "
+            f"({_listed(map(repr, labels.declared))}), so nothing was changed. Declare more with "
+            "classes=, or set unknown_classes='add'."
+        )
+    before = sorted({*(known.code_of if isinstance(known, Labels) else ()), *labels.declared})
+    if not (strays := sorted(set(strays).difference(before))):
+        return ()
+    column = {label: place for place, label in enumerate(sorted(before + strays))}
+    moves = _listed(
+        f"class {label!r} from column {place} to {column[label]}"
+        for place, label in enumerate(before)
+        if place != column[label]
+    )
+    return (
+        f"y has {_listed(map(repr, strays))}, outside the declared classes. predict_proba now has "
+        f"{len(column)} columns, which moves {moves or 'no other class'}. To refuse such labels, "
+        "set unknown_classes='raise'.",
+    )
+
+
+def _listed(items: Iterable[str]) -> str:
+    texts = list(items)
+    rest = f" and {len(texts) - SHOWN:,} more" if len(texts) > SHOWN else ""
+    return ", ".join(texts[:SHOWN]) + rest

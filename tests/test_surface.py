@@ -64,7 +64,7 @@ HOLDS_ROWS = {"without_data()", "n_samples_", "sample_ids_", "history_"}
 REMOVES = "partial_unfit(X=None, y=None, *, sample_ids=None, {}missing='raise')"
 ADDS = "partial_fit(X, y, classes=None, sample_weight=None, *, sample_ids=None{})"
 LINEAR = {"coef_", "intercept_", "n_grad_evals_", "net_", "optimality_gap()", "gradient_norm()"}
-LINEAR |= {"gap_bound_"}
+LINEAR |= {"gap_bound_", "to_sklearn()"}
 LINEAR |= {"fit(X, y, sample_weight=None, *, classes=None, sample_ids=None, timestamps=None)"}
 LINEAR |= {ADDS.format(", timestamps=None, if_held='add'"), REMOVES.format("before=None, ")}
 LINEAR |= {"held_rows(sample_ids=None)"}
@@ -72,11 +72,8 @@ ADAPTS = {"adapt(X, y)", "local_regret_", *PREDICTS}
 MEMBERS = {
     "CSVRGClassifier": PREDICTS | HOLDS_ROWS | LINEAR | CLASSIFIES,
     "CSVRGRegressor": PREDICTS | HOLDS_ROWS | LINEAR,
-<<<<<<< HEAD
-    "IncrementalPipeline": {"refit()", "to_sklearn()", ADDS.format(", **params"), *HOLDS_ROWS},
-=======
-    "IncrementalPipeline": {"refit()", ADDS.format(", **params"), REMOVES.format(""), *HOLDS_ROWS},
->>>>>>> da3c234 (Give rows times and named ids, and make calls safe to repeat)
+    "IncrementalPipeline": {"refit()", "to_sklearn()", *HOLDS_ROWS}
+    | {ADDS.format(", **params"), REMOVES.format("")},
     "OnlineMetaClassifier": {
         "fit(X, y, tasks=None, *, classes=None)",
         "partial_fit(X, y, classes=None, *, query=None)",

@@ -6,6 +6,7 @@ import itertools
 import os
 import pickle
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import fsspec
@@ -127,6 +128,39 @@ def test_a_fault_at_any_step_leaves_the_old_model_or_the_new(fault, first, folde
     assert outcomes == sorted(outcomes)
     assert outcomes.count(False) > 12
     assert outcomes.count(True) > 3
+
+
+@pytest.mark.parametrize("lands", [False, True], ids=["the request is lost", "the answer is lost"])
+def test_so_does_an_object_store_that_goes_away_at_any_request(lands, folder, monkeypatch):
+    old, outcomes = contents(load(folder)), []
+    for step in itertools.count():
+        save(model := load(folder), url := f"memory://{folder.parent.name}/{step}")
+        changed(model)
+        steps = itertools.count()
+
+        def failing(real, step=step, steps=steps):
+            def request(*arguments, **options):
+                now = next(steps)
+                answer = real(*arguments, **options) if now < step + lands else None
+                if now >= step:
+                    raise ConnectionError
+                return answer
+
+            return request
+
+        with monkeypatch.context() as patch, suppress(ConnectionError):
+            for name in ("ls", "cat_file", "pipe_file", "rm_file"):
+                patch.setattr(MemoryFileSystem, name, failing(getattr(MemoryFileSystem, name)))
+            save(model, url)
+            break
+        found = contents(load(url))
+        assert found in (old, contents(model))
+        outcomes.append(found != old)
+        save(model, url)
+        assert contents(load(url)) == contents(model)
+        assert len(folders.folder_at(url).sizes()) <= len(sizes(folder)) + 1
+    assert outcomes == sorted(outcomes)
+    assert min(outcomes.count(False), outcomes.count(True)) > 3
 
 
 def test_everything_is_flushed_before_the_commit_and_that_before_any_removal(folder, monkeypatch):

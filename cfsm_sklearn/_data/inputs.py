@@ -34,7 +34,9 @@ def check_table(
     X: Any, known: Features | None, owner: str, dtype: Any = _FLOATS
 ) -> tuple[Table, Features]:
     """``X`` as a C-ordered array or a canonical CSR array. It may share memory with ``X``."""
-    if known is None or not _is_ready(X, known):
+    if _is_ready(X, known):
+        known = known or Features(X.shape[1], None)
+    else:
         X, known = _validate(X, known, owner, dtype)
     if isinstance(X, np.ndarray):
         return np.ascontiguousarray(X), known
@@ -55,13 +57,17 @@ def _is_canonical(X: Any) -> bool:
     return bool(rising.all() and X.data.all())
 
 
-def _is_ready(X: Any, known: Features) -> bool:
+def _is_ready(X: Any, known: Features | None) -> bool:
     """Whether scikit-learn's validation, which costs as much as a small call, has nothing to do."""
-    if type(X) not in (np.ndarray, sparse.csr_array, sparse.csr_matrix) or known.names is not None:
+    if type(X) not in (np.ndarray, sparse.csr_array, sparse.csr_matrix) or X.dtype not in _FLOATS:
         return False
-    if X.shape[1:] != (known.width,) or not X.shape[0] or X.dtype not in _FLOATS:
+    if (
+        X.ndim != 2
+        or 0 in X.shape
+        or (known and (known.width != X.shape[1] or known.names is not None))
+    ):
         return False
-    return bool(np.isfinite(X if isinstance(X, np.ndarray) else X.data).all())
+    return is_moderate(X if isinstance(X, np.ndarray) else X.data)
 
 
 def _validate(X: Any, known: Features | None, owner: str, dtype: Any) -> tuple[Table, Features]:
@@ -102,9 +108,23 @@ def local(values: Any) -> Any:
     return to_numpy(values)
 
 
+def is_moderate(floats: Array) -> bool:
+    """True only if all are finite and within ``MAX_MAGNITUDE``. It takes one pass, in BLAS."""
+    flat = floats.ravel("K")
+    return float(np.vdot(flat, flat)) < MAX_MAGNITUDE**2
+
+
+def is_plain(values: Any) -> bool:
+    """Whether it is an array of float64 in which there is no value to refuse."""
+    is_array = type(values) is np.ndarray and values.dtype == np.float64
+    return is_array and values.size > 0 and is_moderate(values)
+
+
 def check_magnitude(values: Table, name: str) -> None:
     data = values if isinstance(values, np.ndarray) else values.data
-    if data.dtype == np.float64 and data.size and max(data.max(), -data.min()) > MAX_MAGNITUDE:
+    if data.dtype != np.float64 or is_moderate(data):
+        return
+    if max(data.max(), -data.min()) > MAX_MAGNITUDE:
         raise ValueError(f"{name} has values beyond {MAX_MAGNITUDE:g}, too large to train on.")
 
 
@@ -129,6 +149,8 @@ def check_weights(sample_weight: Any, n_rows: int) -> Array:
     if sample_weight is None:
         return np.ones(n_rows)
     sample_weight = local(sample_weight)
+    if is_plain(sample_weight) and sample_weight.shape == (n_rows,) and sample_weight.min() >= 0:
+        return np.ascontiguousarray(sample_weight)
     if np.isscalar(sample_weight):
         sample_weight = np.full(n_rows, sample_weight)
     weight: Array = check_array(

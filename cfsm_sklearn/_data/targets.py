@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import repeat
 from numbers import Real
 from typing import Any, TypeAlias
 
@@ -13,7 +14,7 @@ import numpy as np
 from scipy import sparse
 from sklearn.utils.validation import check_array, column_or_1d
 
-from cfsm_sklearn._data.inputs import check_magnitude, local
+from cfsm_sklearn._data.inputs import check_magnitude, is_plain, local
 from cfsm_sklearn._rows.statistics import TargetStatistics
 from cfsm_sklearn._typing import Array
 
@@ -59,10 +60,9 @@ class Values:
 
     def _checked(self, y: Any) -> Array:
         y = local(y)
-        ready = type(y) is np.ndarray and y.dtype == np.float64 and y.ndim in (1, 2) and y.size
-        if not (ready and np.isfinite(y).all()):
+        if not (is_plain(y) and y.ndim in (1, 2)):
             y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
-        check_magnitude(y, "y")
+            check_magnitude(y, "y")
         if self.shape is not None and math.prod(y.shape[1:]) != math.prod(self.shape):
             raise ValueError(
                 f"y has {math.prod(y.shape[1:])} targets a row, but the rows held have "
@@ -106,22 +106,23 @@ class Labels:
         """These labels with any new ones, and the code of each row."""
         labels = self
         if classes is not None:
-            names, dtype = self._checked(classes, "classes")
+            names, _, dtype = self._checked(classes, "classes")
             declared = tuple(sorted({*self.declared, *names}))
             labels = replace(self._with(names, dtype), declared=declared)
-        names, dtype = labels._checked(y, "y")
+        names, places, dtype = labels._checked(y, "y")
         known = len(labels.code_of)
         labels = labels._with(names, dtype)
-        if len(labels.code_of) - known > max(MAX_SINGLETONS, 0.9 * len(names)):
+        codes = labels._codes(names, places)
+        if len(labels.code_of) - known > max(MAX_SINGLETONS, 0.9 * len(codes)):
             raise ValueError(
-                f"Nearly all of these {len(names):,} rows bring a class of their own. Is y a "
+                f"Nearly all of these {len(codes):,} rows bring a class of their own. Is y a "
                 "column of ids, or a regression target? If not, declare them with classes=."
             )
-        return labels, labels._codes(names)
+        return labels, codes
 
     def encode(self, y: Any) -> Array:
         """The code of each row, or -1 for a label that is not known."""
-        return self._codes(self._checked(y, "y")[0])
+        return self._codes(*self._checked(y, "y")[:2])
 
     def decode(self, codes: Array) -> Array:
         position = np.zeros(self.n_codes, np.intp)
@@ -176,9 +177,9 @@ class Labels:
     def _is_text(self) -> bool:
         return isinstance(next(iter(self.code_of), None), str)
 
-    def _codes(self, names: list[Any]) -> Array:
-        code_of = self.code_of
-        return np.array([code_of.get(name, -1) for name in names], np.int32)
+    def _codes(self, names: list[Any], places: Array | None) -> Array:
+        codes = np.fromiter(map(self.code_of.get, names, repeat(-1)), np.int32, len(names))
+        return codes if places is None else codes[places]
 
     def _with(self, names: list[Any], dtype: str) -> Labels:
         new = sorted(set(names).difference(self.code_of))
@@ -195,8 +196,11 @@ class Labels:
             dtype = np.promote_types(self.dtype, dtype).str
         return replace(self, by_code=(*by_code, *arriving), dtype=dtype)
 
-    def _checked(self, y: Any, name: str) -> tuple[list[Any], str]:
-        """The labels as Python objects, and their dtype."""
+    def _checked(self, y: Any, name: str) -> tuple[list[Any], Array | None, str]:
+        """The labels as Python objects, each row's place among them, and their dtype.
+
+        The places are None if every row is listed.
+        """
         y = local(y)
         if sparse.issparse(y):
             raise ValueError(f"{name} is sparse. Pass one label a row, in a dense array.")
@@ -227,7 +231,10 @@ class Labels:
                 f"Mixed label types: {name} has {y[:1].tolist()[0]!r}, but the classes so far are "
                 f"{'strings' if self._is_text else 'numbers'}."
             )
-        return y.tolist(), "U" if y.dtype.kind == "U" else y.dtype.str
+        places = None
+        if len(y) > 1000 and y.dtype.kind in "biuf":
+            y, places = (distinct := np.unique(y)), distinct.searchsorted(y)
+        return y.tolist(), places, "U" if y.dtype.kind == "U" else y.dtype.str
 
 
 def _check_objects(labels: list[Any], name: str) -> list[Any]:

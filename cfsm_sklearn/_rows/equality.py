@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from cfsm_sklearn._jit import kernel
 from cfsm_sklearn._typing import Array, Table
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -45,7 +46,21 @@ def hash_rows(values: Table, digest: Callable[[Any], int] = hash) -> Array:
     if values.dtype == object:
         return np.fromiter(map(digest, values), np.int64, len(values)).view(np.uint64) * _GOLDEN
     flat = values.reshape(len(values), math.prod(values.shape[1:]))
-    return _bits(flat) @ _first_scrambled(flat.shape[1])
+    dtype = np.float32 if flat.dtype == np.float32 else np.float64
+    keys = np.empty(len(flat), np.uint64)
+    _hash_dense(np.ascontiguousarray(flat, dtype), _first_scrambled(flat.shape[1]), keys)
+    return keys
+
+
+@kernel
+def _hash_dense(values: Array, multipliers: Array, keys: Array) -> None:
+    """``keys = _bits(values) @ multipliers``, in one pass."""
+    for i in range(len(values)):
+        row, key = values[i], np.uint64(0)
+        for j in range(len(row)):
+            bits = np.float64(row[j] + 0.0).view(np.uint64)
+            key += (bits ^ (bits >> np.uint64(32))) * multipliers[j]
+        keys[i] = key
 
 
 def hash_ids(ids: Array, digest: Callable[[Any], int] = hash) -> Array:

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import TypeAlias
 
 import numpy as np
 
+from cfsm_sklearn._jit import kernel
 from cfsm_sklearn._typing import Array
 
-#: Up to this many slots, a loop is quicker than NumPy.
-FEW = 16
+#: The arrays of a ``KeyIndex`` and its shift, as its kernels take them.
+Links: TypeAlias = tuple[Array, Array, Array, Array, np.uint64]
 
 
 class KeyIndex:
-    """Each bucket is a doubly linked list of slots, the newest first. -1 ends a list."""
+    """Each bucket is a doubly linked list of slots, the newest first. -1 ends a list.
+
+    A key's highest bits name its bucket.
+    """
 
     def __init__(self, size: int) -> None:
         #: Slots from this one on have not been indexed yet.
@@ -23,49 +28,17 @@ class KeyIndex:
         link = np.int32 if self.capacity < 2**31 else np.int64
         self._shift = 64 - bits
         self._newest = np.full(1 << bits, -1, link)
-        self._older = np.full(self.capacity, -1, link)
-        self._newer = np.full(self.capacity, -1, link)
+        self._older, self._newer = np.full((2, self.capacity), -1, link)
         self._keys = np.zeros(self.capacity, np.uint64)
+        shift = np.uint64(self._shift)
+        self._table: Links = self._newest, self._older, self._newer, self._keys, shift
 
     def insert(self, slots: Array, keys: Array) -> None:
         """Add ``slots``, which ascend and are newer than all that is here."""
-        if len(slots) <= FEW:
-            self._insert_each(slots.tolist(), keys.tolist())
-            return
-        self._keys[slots] = keys
-        buckets = keys >> np.uint64(self._shift)
-        order = np.argsort(buckets, kind="stable")
-        slots, buckets = slots[order], buckets[order]
-        boundary = buckets[1:] != buckets[:-1]
-        first, last = np.append(True, boundary), np.append(boundary, True)
-        older = np.where(first, self._newest[buckets], np.append(-1, slots[:-1]))
-        self._older[slots] = older
-        self._newer[older[older >= 0]] = slots[older >= 0]
-        self._newest[buckets[last]] = slots[last]
-
-    def _insert_each(self, slots: list[int], keys: list[int]) -> None:
-        newest, older, newer = self._newest.data, self._older.data, self._newer.data
-        for slot, key in zip(slots, keys, strict=True):
-            before = older[slot] = newest[key >> self._shift]
-            if before >= 0:
-                newer[before] = slot
-            self._keys.data[slot], newest[key >> self._shift] = key, slot
+        _insert(self._table, slots, keys)
 
     def remove(self, slots: Array) -> None:
-        newest, older, newer = self._newest.data, self._older.data, self._newer.data
-        keys = self._keys.data
-        for slot in slots.tolist():
-            if slot >= self.covered:
-                continue
-            before, after = older[slot], newer[slot]
-            if after >= 0:
-                older[after] = before
-            elif newest[keys[slot] >> self._shift] == slot:
-                newest[keys[slot] >> self._shift] = before
-            if before >= 0:
-                newer[before] = after
-            older[slot] = newer[slot] = -1
-            keys[slot] = 0
+        _remove(self._table, slots, self.covered)
 
     def slots(self, key: int) -> Iterator[int]:
         """The slots with this key, the newest first."""
@@ -75,3 +48,76 @@ class KeyIndex:
             if keys[slot] == key:
                 yield slot
             slot = older[slot]
+
+    def all_with(self, keys: Array) -> Array:
+        """The slots that have one of ``keys``, in order."""
+        keys = np.sort(keys)
+        slots = np.empty(_all_with(self._table, keys, np.empty(0, np.intp)), np.intp)
+        _all_with(self._table, keys, slots)
+        slots.sort()
+        return slots
+
+    def one_for_each(self, keys: Array) -> Array:
+        """The newest slot with each key, or -1. A key that comes again gets the next older one."""
+        slots = np.empty(len(keys), np.intp)
+        _one_for_each(self._table, keys, keys.argsort(kind="stable"), slots)
+        return slots
+
+
+@kernel
+def _insert(table: Links, slots: Array, new: Array) -> None:
+    newest, older, newer, keys, shift = table
+    for i in range(len(slots)):
+        slot, bucket = slots[i], new[i] >> shift
+        keys[slot], older[slot], newer[slot] = new[i], newest[bucket], -1
+        if newest[bucket] >= 0:
+            newer[newest[bucket]] = slot
+        newest[bucket] = slot
+
+
+@kernel
+def _remove(table: Links, slots: Array, covered: int) -> None:
+    newest, older, newer, keys, shift = table
+    for slot in slots:
+        if slot >= covered:
+            continue
+        before, after, bucket = older[slot], newer[slot], keys[slot] >> shift
+        if newest[bucket] == slot:
+            newest[bucket] = before
+        elif after >= 0:
+            older[after] = before
+        if before >= 0:
+            newer[before] = after
+        older[slot], newer[slot], keys[slot] = -1, -1, 0
+
+
+@kernel
+def _all_with(table: Links, ascending: Array, out: Array) -> int:
+    """How many slots there are. ``out`` gets those that it has room for."""
+    newest, older, _, keys, shift = table
+    count = 0
+    for i in range(len(ascending)):
+        key = ascending[i]
+        slot = -1 if i and key == ascending[i - 1] else newest[key >> shift]
+        while slot >= 0:
+            if keys[slot] == key:
+                if count < len(out):
+                    out[count] = slot
+                count += 1
+            slot = older[slot]
+    return count
+
+
+@kernel
+def _one_for_each(table: Links, asked: Array, order: Array, out: Array) -> None:
+    newest, older, _, keys, shift = table
+    slot = -1
+    for i in range(len(order)):
+        key = asked[order[i]]
+        if not i or key != asked[order[i - 1]]:
+            slot = newest[key >> shift]
+        elif slot >= 0:
+            slot = older[slot]
+        while slot >= 0 and keys[slot] != key:
+            slot = older[slot]
+        out[order[i]] = slot

@@ -36,12 +36,10 @@ class _Housekeeping:
     #: Slots up to here may have been written, perhaps by a call that then failed.
     written: int
     writable: bool = True
+    numbering: object = field(default_factory=object)
     #: Built on demand. One is taken out while it changes, so an interruption only loses it.
     indexes: dict[str, KeyIndex] = field(default_factory=dict)
     times: TimeIndex | None = None
-    #: The id fields that have been scanned, or None to index at once. A job that loads a model
-    #: often searches it only once, and a scan costs far less than building an index.
-    scanned: set[str] | None = field(default_factory=set)
     #: The snapshot whose commit is under way, and what its erasure has overwritten.
     journal: tuple[MemoryRows, list[tuple[Cells, Array]]] | None = None
 
@@ -126,14 +124,9 @@ class MemoryRows(Rows):
         return self._time_index().latest(ignoring, self.field("time"), self.field("held"))
 
     def find_ids(self, field: str, ids: Array, names: Sequence[str] = ()) -> tuple[Array, Fields]:
-        scanned = self._shared.scanned
-        if field not in self.columns:
-            slots = NO_SLOTS
-        elif scanned is None or field in scanned:
+        slots = NO_SLOTS
+        if field in self.columns:
             slots = search.find_ids(self._index(field), self.field(field), ids)
-        else:
-            slots = np.flatnonzero(search.among(self.field(field), ids) & self.field("held"))
-            scanned.add(field)
         return slots, self.select(slots, [field, *names])
 
     def find_values(
@@ -152,9 +145,7 @@ class MemoryRows(Rows):
 
     def packed(self) -> MemoryRows:
         """The same rows in new buffers with no gaps."""
-        rows = self.copying(self.fields(), self.next_serial)
-        rows._shared.scanned = self._shared.scanned
-        return rows
+        return self.copying(self.fields(), self.next_serial)
 
     def erase_dropped(self) -> None:
         if self._shared.journal:
@@ -259,6 +250,23 @@ class MemoryRows(Rows):
         in_order(lambda span: work(self.at(span)), list(self._spans(scratch)), keep)
         return total[0]
 
+    def feature_views(self) -> Iterator[tuple[int, Table]]:
+        """The features by slot, gaps included and with no copy: each block, and its first slot."""
+        column, step = self.columns["x"], self.block_rows()
+        for start in range(0, self.n_slots, step):
+            yield start, column.take(slice(start, min(start + step, self.n_slots)))
+
+    def in_use(self) -> Array:
+        """Whether each slot has a row of this snapshot."""
+        held = self.field("held").copy()
+        held[self._dropped] = False
+        return held
+
+    @property
+    def numbering(self) -> object:
+        """The same object for as long as a slot keeps its row."""
+        return self._shared.numbering
+
     def _held_within(self, start: int, stop: int) -> Array:
         held, dropped = self.field("held")[start:stop].copy(), self._dropped
         held[dropped[(start <= dropped) & (dropped < stop)] - start] = False
@@ -312,7 +320,7 @@ class MemoryRows(Rows):
             return slots, hash_ids(values) if is_id_field(kind) else hash_pairs(values, y[which])
 
         if index.covered < self.n_slots:
-            step, y, held = max(self.block_rows() // 4, 64), self.field("y"), self.field("held")
+            step, y, held = self.block_rows(), self.field("y"), self.field("held")
             in_order(
                 keyed, range(index.covered, self.n_slots, step), lambda pair: index.insert(*pair)
             )
@@ -342,9 +350,7 @@ class MemoryRows(Rows):
 
 class _Memory(Storage):
     def _hold(self, blocks: Iterable[Fields], next_serial: int) -> MemoryRows:
-        rows = MemoryRows.copying(blocks, next_serial)
-        rows._shared.scanned = None
-        return rows
+        return MemoryRows.copying(blocks, next_serial)
 
     def _holds(self, rows: Rows) -> bool:
         return type(rows) is MemoryRows

@@ -18,7 +18,8 @@ Reader = Callable[[Any], Table]
 
 def among(values: Array, wanted: Array) -> Array:
     """Whether each of these ids is one of ``wanted``."""
-    if object in (values.dtype, wanted.dtype):  # NumPy would compare every pair
+    # NumPy would compare every pair of objects, and is slow to start.
+    if object in (values.dtype, wanted.dtype) or len(values) + len(wanted) < 200:
         has = set(wanted.tolist()).__contains__
         return np.fromiter(map(has, values.tolist()), bool, len(values))
     return np.isin(values, wanted)
@@ -26,10 +27,8 @@ def among(values: Array, wanted: Array) -> Array:
 
 def find_ids(index: KeyIndex, held: Array, ids: Array) -> Array:
     """The ascending slots at which ``held`` has one of ``ids``."""
-    keys = set(hash_ids(ids).tolist())
-    slots = np.array(sorted(slot for key in keys for slot in index.slots(key)), np.intp)
-    wanted = set(ids.tolist())
-    return slots[[one in wanted for one in held[slots].tolist()]] if len(slots) else slots
+    slots = index.all_with(hash_ids(ids))
+    return slots[among(held[slots], ids)]
 
 
 def find_values(
@@ -43,7 +42,7 @@ def find_values(
     taken: Array,
 ) -> tuple[Array, list[int]]:
     """As ``Rows.find_values``. ``held_ids`` has the fields of ``ids``, by slot."""
-    keys, skipped = hash_pairs(x, y).tolist(), set(taken.tolist())
+    keys, skipped = hash_pairs(x, y), set(taken.tolist())
     by_row = ids is not None and ids.paired and len(ids.lines) == len(keys)
     own_ids = ids.lines if ids and by_row else [None] * len(keys)
 
@@ -53,7 +52,7 @@ def find_values(
         return ids.accepts(held) if own is None else held == own
 
     def candidates(position: int) -> Iterator[int]:
-        slots, own = index.slots(keys[position]), own_ids[position]
+        slots, own = index.slots(int(keys[position])), own_ids[position]
         slots = (slot for slot in slots if slot not in skipped) if skipped else slots
         return slots if ids is None else (slot for slot in slots if has_ids(slot, own))
 
@@ -61,16 +60,15 @@ def find_values(
         asked_x, asked_y = (x, y) if positions is None else (x[positions], y[positions])
         return equal_rows(read_x(slots), asked_x) & equal_rows(read_y(slots), asked_y)
 
-    # Equal requests share a cursor, so that each takes the next older copy.
-    cursors: dict[Any, Iterator[int]] = {}
-    found = []
-    for position, request in enumerate(zip(keys, own_ids, strict=True)):
-        if request not in cursors:
-            cursors[request] = candidates(position)
-        found.append(next(cursors[request], -1))
-    match = np.array(found, np.intp)
-    if -1 not in found and equal(None, match).all():
-        return np.sort(match), []
+    if ids is None and not skipped:
+        match = index.one_for_each(keys)
+    else:  # equal requests share a cursor, so that each takes the next older copy
+        requests = list(zip(keys.tolist(), own_ids, strict=True))
+        cursors = {request: candidates(position) for position, request in enumerate(requests)}
+        match = np.array([next(cursors[request], -1) for request in requests], np.intp)
+    slots = np.sort(match)
+    if slots[0] >= 0 and equal(None, match).all():
+        return slots, []
 
     matched = np.flatnonzero(match >= 0)
     if len(matched) and not equal(matched, match[matched]).all():

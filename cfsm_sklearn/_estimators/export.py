@@ -16,6 +16,7 @@ from sklearn.base import BaseEstimator, clone, is_classifier
 from sklearn.multioutput import MultiOutputRegressor
 from sklearn.pipeline import Pipeline
 
+from cfsm_sklearn._estimators.calls import problem_of
 from cfsm_sklearn._estimators.linear import LinearModel
 from cfsm_sklearn._estimators.state import Fitted
 from cfsm_sklearn._typing import Array
@@ -59,8 +60,9 @@ def _total_weight(state: Fitted) -> float:
     """What turns a penalty on the mean loss into one on the sum. It is unknown without the rows."""
     if (training := state.training) is None:
         return 1.0
-    by_class = 1.0 if training.class_weight is None else training.class_weight
-    return float((training.statistics.weight * by_class).sum()) or 1.0
+    problem = problem_of(state, training)
+    by_class = 1.0 if problem.class_weight is None else problem.class_weight
+    return float((problem.statistics.weight * by_class).sum() * problem.weight_scale) or 1.0
 
 
 def _classifier(estimator: Any, penalty: float) -> Any:

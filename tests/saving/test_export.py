@@ -97,6 +97,13 @@ def test_its_parameters_give_the_same_model_in_scikit_learn(name):
     assert_allclose(outputs(fresh, X), outputs(model, X), atol=1e-3)
 
 
+def test_under_a_half_life_its_penalty_suits_the_decayed_weights():
+    (X, y), days = make_data("regression", 300), np.arange(300)
+    model = make_model("regression", alpha=0.3, half_life=70, tol=1e-9).fit(X, y, timestamps=days)
+    fresh = clone(model.to_sklearn()).fit(X, y, sample_weight=0.5 ** ((days[-1] - days) / 70))
+    assert_allclose(fresh.predict(X), model.predict(X), atol=1e-3)
+
+
 def test_a_pipeline_becomes_a_plain_one_that_predicts_the_same_and_so_does_its_onnx(tmp_path):
     model, X = trained_pipeline()
     save(model, tmp_path)

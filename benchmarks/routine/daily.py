@@ -6,6 +6,7 @@ back. Exits with 1 if the model that it ends with is not the one that retraining
 
 from __future__ import annotations
 
+import io
 import pickle
 import subprocess
 import sys
@@ -104,6 +105,7 @@ def routine(
     nights = [in_this_process] * (1 + n_inside) + [as_a_process] * n_processes
     rng, frame = np.random.default_rng(0), frame.rename(columns={frame.columns[-1]: "label"})
     frame["customer"] = rng.integers(len(frame) // ROWS_A_CUSTOMER, size=len(frame))
+    frame = pd.read_parquet(io.BytesIO(frame.to_parquet()))  # so missing values have one form
     test, frame = frame[-N_TEST:], frame[:-N_TEST]
     first, later = frame[: -N_ADDED * len(nights)], frame[-N_ADDED * len(nights) :]
     folders = {jobs.update: scratch / "ours", jobs.refit: scratch / "plain"}

@@ -13,7 +13,7 @@ __all__ = ["plot_history"]
 
 
 def plot_history(estimator: Any) -> Figure:
-    """Plot the rows held, the work done and the anchor's moves, call by call.
+    """Plot the rows held, the work done and the loss on new rows, call by call.
 
     Parameters
     ----------
@@ -22,7 +22,8 @@ def plot_history(estimator: Any) -> Figure:
     Returns
     -------
     matplotlib.figure.Figure
-        Two panels over the calls in ``estimator.history_``.
+        Three panels over the calls in ``estimator.history_``. The last has ``new_loss``, the loss
+        on each call's rows before training on them, which rises when the data drift.
 
     Examples
     --------
@@ -35,13 +36,16 @@ def plot_history(estimator: Any) -> Figure:
     plt = require("matplotlib.pyplot")
     history = estimator.history_
     calls, moves = [one["call"] for one in history], [one for one in history if one["anchor_moved"]]
-    figure, (rows, work) = plt.subplots(2, sharex=True, figsize=(7, 4.5), layout="constrained")
+    figure, (rows, work, loss) = plt.subplots(3, sharex=True, figsize=(7, 6), layout="constrained")
     rows.plot(calls, [one["n_samples"] for one in history], ".-", markersize=3)
     rows.set(ylabel="rows held", ylim=(0, None))
     work.plot(calls, [one["n_grad_evals"] for one in history], ".-", markersize=3)
     moved = [[one[name] for one in moves] for name in ("call", "n_grad_evals")]
     work.plot(*moved, "o", fillstyle="none", label="anchor moved")
-    work.set(xlabel="call", ylabel="one-row gradients", ylim=(0, None))
-    work.xaxis.get_major_locator().set_params(integer=True)
+    work.set(ylabel="one-row gradients", ylim=(0, None))
     work.legend()
+    scored = [one for one in history if one["new_loss"] is not None]
+    loss.plot(*([one[name] for one in scored] for name in ("call", "new_loss")), ".-", markersize=3)
+    loss.set(xlabel="call", ylabel="loss on new rows")
+    loss.xaxis.get_major_locator().set_params(integer=True)
     return figure

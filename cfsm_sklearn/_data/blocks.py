@@ -22,7 +22,7 @@ def named_columns(values: Any) -> dict[Any, Any] | None:
     """The columns of a dict or of any library's frame, by name. None for anything else."""
     if isinstance(values, Mapping):
         return dict(values)
-    if not hasattr(type(values), "columns"):
+    if not hasattr(type(values), "columns") or getattr(values, "ndim", 2) == 1:  # Dask's Series
         return None
     names = values.column_names if hasattr(type(values), "column_names") else values.columns
     return {name: values[name] for name in names}

@@ -121,6 +121,8 @@ def _checked(column: Any, known: str | None, label: str) -> tuple[Array, str]:
         return np.empty(0, np.int64), known or "integer"
     if array.dtype.kind in "iu" and np.can_cast(array.dtype, np.int64):
         ids, kind = array.astype(np.int64, copy=False), "integer"
+    elif array.dtype.kind == "f" and _are_exact(array):
+        ids, kind = array.astype(np.int64), "integer"
     else:  # tolist would turn dates into integers, and hide a float's precision
         ids, kind = _from_objects(
             list(array) if array.dtype.kind in "fmM" else array.tolist(), label
@@ -152,6 +154,12 @@ def _from_objects(ids: list[Any], label: str) -> tuple[Array, str]:
     if kinds == {"integer"}:
         return _narrowed(list(map(int, ids))), "integer"
     return np.fromiter(map(str, ids), object, len(ids)), kinds.pop()
+
+
+def _are_exact(floats: Array) -> bool:
+    """Whether all are whole, and so small that the next whole number is another float."""
+    limit = 2.0 ** min(np.finfo(floats.dtype).nmant + 1, 63)
+    return bool(((np.abs(floats) < limit) & (floats == np.floor(floats))).all())
 
 
 def _check_whole(one: Any, place: str) -> None:

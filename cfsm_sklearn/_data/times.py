@@ -126,6 +126,8 @@ def _parsed(text: str) -> int | None:
 
 def _as_array(values: Any) -> Array:
     values = local(values)
+    if np.ma.is_masked(values):
+        return np.array(values.tolist(), object)
     if getattr(getattr(values, "dtype", None), "tz", None):  # pandas gives these in UTC
         return np.asarray(values, values.dtype.base)
     if hasattr(values, "__array__"):

@@ -34,14 +34,32 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
     optimizer : torch optimizer class, optional
         For modules. It is handed the solver's gradient. Adam for "auto", and otherwise plain SGD.
     alpha : float, default=1e-4
-        The objective is the weighted mean loss plus ``alpha / 2`` times the squared weights.
-        Intercepts are not penalised. (The paper's α is ``refresh_fraction``.)
+        The objective is the weighted mean loss plus ``alpha`` times the penalty, which by default
+        is half the squared weights. Intercepts are not penalised. (The paper's α is
+        ``refresh_fraction``.)
+    C : float, optional
+        If set, ``alpha`` is ignored, and is ``1 / (C * total_weight)`` at every call. The model is
+        then ``LogisticRegression(C=C)``, however many rows it holds.
+    l1_ratio : float, default=0.0
+        For the linear model: the share of the penalty that is the weights' L1 norm. Above 0, some
+        coefficients become exactly 0.
+    bounds : pair or dict, optional
+        For the linear model with two classes: ``(lower, upper)`` for the coefficients, each a
+        number, one number a feature, or None for no bound. Or a dict from feature name to a pair.
     fit_intercept : bool, default=True
         Whether the linear model has an intercept.
     class_weight : dict or "balanced", optional
         Multiplies each row's weight. "balanced" follows the rows now held.
+    unknown_classes : {"add", "raise"}, default="add"
+        What to do with a label outside the declared ``classes``. "add" gives it a column, with a
+        warning that names the columns that moved. With none declared, any label may come.
     max_samples : int, optional
-        A sliding window: past this many rows, the oldest leave.
+        A sliding window: past this many rows, those that came first leave.
+    max_age : str, timedelta or number, optional
+        A window in time, such as "90D". A row leaves once its timestamp is more than this before
+        the latest one held. It is a number if the timestamps are numbers.
+    half_life : str, timedelta or number, optional
+        A row's weight halves with each such span between its timestamp and the latest one held.
     solver : {"auto", "csvrg-pl", "sgd"}, default="auto"
         "auto" is the tuned method, and the only one that holds ``tol``. "csvrg-pl" is the paper's
         Algorithms 1 and 2, and "sgd" its baseline.
@@ -63,14 +81,18 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
     refresh_fraction : float, optional
         Move the anchor once the rows added or removed since it was set reach this share of the
         rows held: 0.01 for "csvrg-pl", and 0.7 for "auto", which also moves it when ``tol`` asks.
-    forget : {"auto", "descend", "scrub", "retrain"}, default="auto"
+    forget : {"auto", "descend", "scrub", "rollback", "retrain"}, default="auto"
         After a removal, "descend" runs one stage on the remaining rows. "scrub", for networks,
-        first undoes what the removed rows left in the weights. "retrain" gives the very weights of
-        a fresh ``fit``. "auto" scrubs a network under ``solver="auto"``, and otherwise descends.
+        first undoes what the removed rows left in the weights. "rollback", for networks, trains on
+        from a checkpoint that is older than those rows. "retrain" gives the very weights of a
+        fresh ``fit``. "auto" scrubs a network under ``solver="auto"``, and otherwise descends.
     augment : callable, optional
         For modules: a random transform of each training batch, such as torchvision's.
     device : str or torch.device, default="auto"
         For modules. "auto" is CUDA where there is one.
+    cuda_graphs : bool or "auto", default="auto"
+        Whether to replay a module's training step as a CUDA graph. "auto" does so for this
+        package's modules, and True for any. It has no effect on a CPU.
     callbacks : list of skorch callbacks, optional
         For modules. One that cannot work here is refused by name.
     storage : DaskStorage, optional
@@ -94,8 +116,11 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
         Only if ``X`` had string column names.
     n_samples_ : int
         How many rows are held.
-    sample_ids_ : ndarray of shape (n_samples,)
-        Their ids, oldest first. None for a row that was added without one.
+    sample_ids_ : ndarray of shape (n_samples,), or a dict of them for named ids
+        Their ids, in the order in which they came. None for a row that was added without one.
+    gap_bound_ : float
+        For the linear model under ``solver="auto"``: the most that the objective can be above its
+        minimum, as the last call proved. If it is above ``tol``, that call warned.
     n_grad_evals_ : int
         One-row gradients since ``fit``. A Hessian product with one row counts as one.
     net_ : skorch.NeuralNet
@@ -103,8 +128,11 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
     module_ : torch.nn.Module
     history_ : list of dict
         The last 1,000 calls, in a form that ``pandas.DataFrame`` accepts. Each has ``call`` (its
-        number), ``method``, ``n_added``, ``n_removed``, ``n_missing``, ``n_samples`` (held after
-        it), ``n_grad_evals``, and ``anchor_moved`` (whether the solver made a new anchor).
+        number), ``method``, ``seconds``, ``n_samples`` (held after it), ``n_added``,
+        ``n_skipped``, ``n_removed`` (of which ``n_expired`` by a window and ``n_replaced`` by
+        ``if_held``), ``n_missing``, ``new_loss`` (the mean loss on the added rows before training
+        on them), ``gap_bound``, ``n_grad_evals`` and ``anchor_moved`` (whether the solver made a
+        new anchor).
 
     Examples
     --------

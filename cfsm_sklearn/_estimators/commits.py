@@ -6,6 +6,7 @@ up to the last assignment can be rolled back. After that only memory is freed.
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, TypeAlias
@@ -44,10 +45,13 @@ def commit(old: Rows | None, new: Rows | None, assignments: Sequence[Assignment]
         if not isinstance(error, Exception | KeyboardInterrupt):
             raise
         # To raise would say that nothing has changed, and a retry might remove more rows.
-        warn(
-            f"{error!r} came after the call had taken effect, so the call returned. Its last step, "
-            "which frees the removed rows' memory, will end in the next call."
-        )
+        try:
+            warn(
+                f"{error!r} came after the call had taken effect, so the call returned. Its last "
+                "step, which frees the removed rows' memory, will end in the next call."
+            )
+        except UserWarning as warning:  # under a filter that turns warnings into errors
+            warnings.showwarning(warning, UserWarning, __file__, 0)
 
 
 def _put_back(held: dict[str, Any], before: dict[str, Any], names: dict[str, Any]) -> None:

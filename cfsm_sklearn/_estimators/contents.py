@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -87,18 +88,22 @@ class Contents(NamedTuple):
         y, weight = self.y[positions], self.weight[positions]
         return self._replace(y=y, weight=weight, ids=ids, raw=raw, times=times)
 
-    def after(self, earlier: Contents) -> Contents:
-        def joined(first: Array | None, second: Array | None) -> Any:
-            if first is None and second is None:
-                return None
-            parts = ((first, len(earlier.y)), (second, len(self.y)))
-            return np.concatenate([np.full(n, None) if one is None else one for one, n in parts])
+    @classmethod
+    def joined(cls, parts: Sequence[Contents]) -> Contents:
+        """Coded as the last part is. Where only some have a field, the others' rows get None."""
 
-        old, new = earlier.ids or {}, self.ids or {}
-        ids = {name: joined(old.get(name), new.get(name)) for name in old | new}
+        def column(pieces: list[Array | None]) -> Any:
+            if all(piece is None for piece in pieces):
+                return None
+            pairs = zip(pieces, parts, strict=True)
+            return np.concatenate([np.full(len(b.y), None) if a is None else a for a, b in pairs])
+
+        all_ids = [part.ids or {} for part in parts]
+        id_fields = dict.fromkeys(name for ids in all_ids for name in ids)
+        ids = {name: column([one.get(name) for one in all_ids]) for name in id_fields}
         names = ("y", "weight", "raw", "times")
-        parts = {name: joined(getattr(earlier, name), getattr(self, name)) for name in names}
-        return self._replace(ids=ids or None, **parts)
+        columns = {name: column([getattr(part, name) for part in parts]) for name in names}
+        return parts[-1]._replace(ids=ids or None, **columns)
 
     def relearnt(self) -> Contents:
         """Coded as they would be if they were the first rows."""

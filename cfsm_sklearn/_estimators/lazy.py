@@ -1,8 +1,15 @@
-"""Training calls on Dask collections, whose rows pass through this process one block at a time."""
+"""Training calls on Dask collections, whose rows pass through this process one block at a time.
+
+Which rows a window in time or ``if_held`` lets in depends on all of a call's rows. So such a call
+first parks its features on the cluster, and is planned whole. Any other goes block by block.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Generator, Iterable, Iterator, Mapping, Set
+from contextlib import closing
+from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,11 +20,14 @@ from cfsm_sklearn._estimators.calls import Result, Stages
 from cfsm_sklearn._estimators.contents import Contents
 from cfsm_sklearn._estimators.plans import Call, Plan
 from cfsm_sklearn._estimators.state import Fitted, Training
-from cfsm_sklearn._typing import Array, Table
+from cfsm_sklearn._rows.base import NO_SLOTS, Fields, fields_of
+from cfsm_sklearn._typing import Table
 
 Block = tuple[Any, dict[str, Any]]
 #: ``y``, ``sample_weight``, ``sample_ids`` and ``timestamps``.
 Columns = tuple[Any, Any, Any, Any]
+#: Each stage's plan, and the features of the rows that enter.
+Steps = Generator[tuple[Plan, Table], None, None]
 
 
 def computed(X: Any, columns: Columns) -> tuple[Any, Columns]:
@@ -35,8 +45,10 @@ def add(
 ) -> Result:
     by_name = dict(zip(("y", "sample_weight", "sample_ids", "timestamps"), columns, strict=True))
     blocks = blocks_of(estimator.storage._connected(), X, **by_name)
-    reader = _Reader(estimator, state, call, classes, if_held)
-    return (_fit if call.method == "fit" else _partial_fit)(estimator, reader, blocks)
+    reader = _Reader(estimator, state, call, classes)
+    is_plain = if_held == "add" and by_name["timestamps"] is None
+    with closing(reader.each(blocks) if is_plain else reader.whole(blocks, if_held)) as steps:
+        return (_fit if call.method == "fit" else _partial_fit)(estimator, reader, steps)
 
 
 def blocks_to_remove(estimator: Any, X: Any, y: Any, ids: Any) -> Iterator[tuple[Any, Any, Any]]:
@@ -61,9 +73,9 @@ def _by_row_or_any(ids: Any, count: int) -> Any:
     return ids if len(ids) == count else set(ids)
 
 
-def _fit(estimator: Any, reader: _Reader, blocks: Iterable[Block]) -> Result:
+def _fit(estimator: Any, reader: _Reader, steps: Steps) -> Result:
     """Hold all the rows, and then train once."""
-    for plan, x in reader.plans(blocks):
+    for plan, x in steps:
         assert plan.new is not None
         model, new = reader.state.model, plan.new
         step = calls.changed(estimator, reader.state.training, plan, x, new.targets.n_codes)
@@ -72,73 +84,79 @@ def _fit(estimator: Any, reader: _Reader, blocks: Iterable[Block]) -> Result:
     state, held = reader.state, reader.state.training
     if held is None:
         raise ValueError("X has 0 samples, and at least 1 is required.")
-    plan = reader.as_one()
+    plan = reader.total
     step = calls.recounted(held.rows, held.weighting, plan, state.targets.n_codes)
     return calls.trained(estimator, state.model, state.targets, held.id_kind, None, plan, step)
 
 
-def _partial_fit(estimator: Any, reader: _Reader, blocks: Iterable[Block]) -> Result:
+def _partial_fit(estimator: Any, reader: _Reader, steps: Steps) -> Result:
     """Run one stage for each block."""
     state, stages = reader.state, Stages(reader.state.training)
-    for plan, x in reader.plans(blocks):
+    for plan, x in steps:
         # Retraining renumbers the rows, so it waits for the last block.
         result = calls.run(estimator, reader.state, plan._replace(retrains=False), x)
         reader.state = stages.record(result)
-    if not reader.n_rows:
+    if reader.state is state:
         return Result(state if state.training else None)
-    plan = reader.as_one()
+    plan = reader.total
     if plan.retrains:
         stages.record(calls.retrain(estimator, reader.state, plan, reader.state.training))
     return stages.as_one(plan.call)._replace(notices=plan.warnings)
 
 
 class _Reader:
-    """Plans each block from ``state``, which its user brings up to date in between."""
+    """Plans the stages of one call. Its user brings ``state`` up to date after each."""
 
-    def __init__(
-        self, estimator: Any, state: Fitted, call: Call, classes: Any, if_held: str
-    ) -> None:
-        self.estimator, self.state, self.classes, self.if_held = estimator, state, classes, if_held
-        self.n_rows = 0
-        self._before, self._total = state.training, Plan(call)
-        self._times: list[Array] = []
+    def __init__(self, estimator: Any, state: Fitted, call: Call, classes: Any) -> None:
+        self.estimator, self.state, self.classes = estimator, state, classes
+        #: The counts and warnings of the whole call.
+        self.total = Plan(call)
+        self._n_read = 0
 
-    def plans(self, blocks: Iterable[Block]) -> Iterator[tuple[Plan, Table]]:
-        part = plans.Part(self._before.rows.next_serial if self._before else 0)
-        for X, columns in blocks:
-            try:
-                model, x = calls.checked(self.estimator, self.state.model, X)
-                new = Contents.checked(self.state, x.shape[0], classes=self.classes, **columns)
-                method = self._total.call.method
-                plan = plans.adding(self.estimator, self.state, new, method, self.if_held, part)
-            except ValueError as error:
-                error.add_note(f"This is about the block that begins at row {self.n_rows} of X.")
-                raise
-            self._count(plan, new)
-            self.state = Fitted(model, self.state.targets, self.state.training)
+    def each(self, blocks: Iterable[Block]) -> Steps:
+        for block in blocks:
+            x, new = self._checked(block, self.state)
+            plan, total = plans.adding(self.estimator, self.state, new), self.total
+            call = total.call._replace(
+                n_added=self._n_read, n_expired=total.call.n_expired + plan.call.n_expired
+            )
+            self.total = Plan(call, warnings=total.warnings + plan.warnings)
             yield plan, x if plan.entering is None else x[plan.entering]
 
-    def as_one(self) -> Plan:
-        """The counts and warnings of all the blocks. A mistyped time shows only among them all."""
-        total, before = self._total, self._before
-        spans = plans.spans_of(self.estimator, self.state.time_unit)
-        if spans is None or not self._times:
-            return total
-        earlier, times = None, np.concatenate(self._times)
-        if before is not None:
-            size = before.rows.size - total.call.n_replaced
-            earlier = plans.earlier_rows(before, size, min(total.call.n_expired, size))
-        found = plans.suspicions(times, np.ones(1), before, earlier, spans)
-        return total._replace(warnings=(*found, *total.warnings))
+    def whole(self, blocks: Iterable[Block], if_held: str) -> Steps:
+        parts: list[Contents] = []
 
-    def _count(self, plan: Plan, new: Contents) -> None:
-        total = self._total
-        counts = (mine + its for mine, its in zip(total.call[2:], plan.call[2:], strict=True))
-        self._total = plan._replace(
-            call=Call(total.call.method, total.call.started, *counts),
-            warnings=total.warnings + plan.warnings,
-            retrains=total.retrains or plan.retrains,
-        )
-        self.n_rows += len(new.y)
-        if new.times is not None and plan.call.n_added:
-            self._times.append(new.times)
+        def parked(block: Block) -> Fields:
+            x, new = self._checked(block, parts[-1] if parts else self.state)
+            parts.append(new)
+            return fields_of(x, new.y, new.weight, None, self._n_read - len(new.y))
+
+        fields = map(parked, blocks)
+        if (first := next(fields, None)) is None:
+            return
+        features = self.estimator.storage._hold(chain([first], fields), 0)
+        try:
+            method, started, *_ = self.total.call
+            new, parts = Contents.joined(parts), []
+            plan = plans.adding(self.estimator, self.state, new, method, if_held, started)
+            assert plan.new is not None
+            self.total, new = plan, plan.new
+            entering = np.arange(features.size) if plan.entering is None else plan.entering
+            for start in range(0, max(len(entering), 1), features.max_take):
+                some = slice(start, start + features.max_take)
+                x = features.select(entering[some], ["x"])["x"]
+                yield plan._replace(new=new.select(some)), x
+                plan = plan._replace(leaving=NO_SLOTS, withdrawn=NO_SLOTS)
+        finally:
+            features.give_way_to(None)
+
+    def _checked(self, block: Block, known: Fitted | Contents) -> tuple[Table, Contents]:
+        try:
+            model, x = calls.checked(self.estimator, self.state.model, block[0])
+            new = Contents.checked(known, x.shape[0], classes=self.classes, **block[1])
+        except ValueError as error:
+            error.add_note(f"This is about the block that begins at row {self._n_read} of X.")
+            raise
+        self.state = replace(self.state, model=model)
+        self._n_read += len(new.y)
+        return x, new

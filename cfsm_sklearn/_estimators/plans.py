@@ -73,14 +73,7 @@ class Plan(NamedTuple):
             assert self.new is not None
             return self.new
         held = Contents.of(state, without=self.leaving)
-        return held if self.new is None else self.new.after(held)
-
-
-class Part(NamedTuple):
-    """Says that some rows are one block of a call."""
-
-    #: Rows from this serial on came in earlier blocks, so ``if_held`` does not count them as held.
-    first_serial: int
+        return held if self.new is None else Contents.joined([held, self.new])
 
 
 def adding(
@@ -89,7 +82,6 @@ def adding(
     new: Contents,
     method: str = "partial_fit",
     if_held: str = "add",
-    part: Part | None = None,
     started: float | None = None,
 ) -> Plan:
     """For ``fit``, ``state`` is None or has no rows."""
@@ -107,7 +99,7 @@ def adding(
     if spans is None and if_held == "add" and (limit is None or size + n_rows <= limit):
         return Plan(call, new, warnings=check_strays(estimator, known, new.targets, new.y))
 
-    twins = _twins(held, new, if_held, part)
+    twins = _twins(held, new, if_held)
     replaced = twins.slots if if_held == "replace" else NO_SLOTS
     held_now = _now_without(held, replaced)
     skipped, kept_twins, now = _skipped(new, twins if if_held == "skip" else None, held_now, spans)
@@ -118,9 +110,10 @@ def adding(
         if spans.max_age is not None:
             counted = skipped | (new.times >= now - spans.max_age)
         expired = _expired(held, replaced, now, spans)
-        if part is None and not skipped.all():
-            earlier = earlier_rows(held, size - len(replaced), len(expired))
-            warnings += suspicions(new.times[~skipped], new.weight[~skipped], held, earlier, spans)
+        if not skipped.all():
+            others = size - len(replaced), len(expired)
+            earlier = None if held_now is None else typos.Earlier(held_now, *others)
+            warnings += _suspicions(new.times[~skipped], new.weight[~skipped], held, earlier, spans)
         warnings += _suspicions_of_held(held, replaced, spans)
     if limit is not None:
         counted[np.flatnonzero(counted)[:-limit]] = False
@@ -200,7 +193,7 @@ def spans_of(estimator: Any, unit: Unit | None) -> Spans | None:
     return None
 
 
-def suspicions(
+def _suspicions(
     times: Array, weight: Array, held: Training | None, earlier: typos.Earlier | None, spans: Spans
 ) -> list[str]:
     """The warnings about a call's times. It raises if they show a mistake by themselves."""
@@ -233,7 +226,7 @@ class _Twins(NamedTuple):
         return np.array(sorted(newest.values()), np.intp)
 
 
-def _twins(held: Training | None, new: Contents, if_held: str, part: Part | None) -> _Twins:
+def _twins(held: Training | None, new: Contents, if_held: str) -> _Twins:
     check_if_held(if_held)
     if if_held == "add":
         return _Twins("", NO_SLOTS, {})
@@ -248,9 +241,8 @@ def _twins(held: Training | None, new: Contents, if_held: str, part: Part | None
         )
     if held is None:
         return _Twins(field, NO_SLOTS, {})
-    names = ["serial", *(["time"] if held.timeline else [])]
-    twins = _Twins(field, *held.rows.find_ids(field, new.ids[field], names))
-    return twins.select(twins.fields["serial"] < part.first_serial) if part else twins
+    names = ["time"] if held.timeline else []
+    return _Twins(field, *held.rows.find_ids(field, new.ids[field], names))
 
 
 def _skipped(
@@ -321,12 +313,6 @@ def _union(first: Array, second: Array) -> Array:
         if len(first) and len(second)
         else (second if len(second) else first)
     )
-
-
-def earlier_rows(held: Training | None, size: int, n_expired: int) -> typos.Earlier | None:
-    if held is None or held.timeline is None:
-        return None
-    return typos.Earlier(held.timeline.now, size, n_expired)
 
 
 def _suspicions_of_held(held: Training | None, gone: Array, spans: Spans) -> list[str]:

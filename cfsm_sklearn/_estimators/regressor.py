@@ -24,8 +24,20 @@ class CSVRGRegressor(MultiOutputMixin, RegressorMixin, CSVRGEstimator):
     ``Ridge(alpha=alpha * total_weight)`` trained on the rows that it then holds. ``tol`` is a share
     of the targets' total variance. The loss is half the squared error, summed over the targets.
 
-    The parameters and attributes are those of :class:`CSVRGClassifier`, without ``class_weight``
-    and ``classes_``.
+    The other parameters and attributes are those of :class:`CSVRGClassifier`, without
+    ``class_weight``, ``unknown_classes`` and ``classes_``. With ``C`` and the squared error, the
+    model is ``Ridge(alpha=1 / C)``.
+
+    Parameters
+    ----------
+    loss : {"squared_error", "poisson", "gamma", "tweedie", "huber"}, default="squared_error"
+        "poisson", "gamma" and "tweedie" are half the deviance under a log link, as in
+        ``TweedieRegressor``. A module's output is then the log of the prediction. For any loss,
+        the unit of ``tol`` is twice the loss of the best constant model.
+    power : float, default=1.5
+        Of "tweedie", from 1 (Poisson) to 2 (gamma).
+    huber_delta : float, default=1.0
+        The error, in the target's units, beyond which "huber" grows linearly.
 
     Attributes
     ----------
@@ -68,7 +80,7 @@ class CSVRGRegressor(MultiOutputMixin, RegressorMixin, CSVRGEstimator):
         lr: float | None = None,
         lr_schedule: Literal["linear", "constant"] | Callable[[int], float] = "linear",
         refresh_fraction: float | None = None,
-        forget: Literal["auto", "descend", "scrub", "retrain"] = "auto",
+        forget: Literal["auto", "descend", "scrub", "rollback", "retrain"] = "auto",
         augment: Callable[[Any], Any] | None = None,
         device: Any = "auto",
         cuda_graphs: bool | Literal["auto"] = "auto",

@@ -18,8 +18,9 @@ from cfsm_sklearn._typing import Array
 HALF_LIVES = 10
 #: A gap of less than this share of ``max_age`` is never suspect.
 WINDOW_SHARE = 0.25
-#: Nor is a longer one, while the rows that it expires are few. They count as many once their ratio
-#: to the rows after the gap, times their ratio to the rows that stay before it, is above this.
+#: Nor is a longer one, while the rows that it expires are few. They are many if they are more than
+#: those left, or if their ratio to the rows after the gap, times their ratio to the rows that stay
+#: before it, is above this.
 LOSS = 20
 #: A gap is out of the ordinary at this many times the 90th percentile of the others.
 ORDINARY = 6
@@ -44,7 +45,7 @@ class Spans(NamedTuple):
 
 
 class Earlier(NamedTuple):
-    """The rows that were held before the call."""
+    """The rows that were held before the call, apart from those that it replaces."""
 
     now: float
     size: int
@@ -112,4 +113,5 @@ def _harms(ages: Array, n_after: int, old: float, earlier: Earlier | None, spans
     n_within, n_without_gap = np.searchsorted(ages, [spans.max_age, spans.max_age + old], "right")
     n_staying = n_held - n_lost + n_within - n_after
     n_lost += int(n_without_gap - n_within)
-    return bool(n_lost > n_after and n_lost**2 > LOSS * n_after * n_staying)
+    is_many = n_lost > n_after and n_lost**2 > LOSS * n_after * n_staying
+    return bool(is_many or n_lost > n_after + n_staying)

@@ -27,6 +27,23 @@ def test_declared_classes_keep_their_columns_and_have_no_probability():
     assert model.partial_unfit(X[y == 1], 2 * y[y == 1]).classes_.tolist() == [0, 1, 2, 3]
 
 
+def test_a_label_outside_the_declared_classes_is_warned_of_or_refused():
+    model = CSVRGClassifier().partial_fit([[0], [1]], [0, 1], classes=[0, 1])
+    with pytest.raises(ValueError, match=r"y has -1, outside the declared classes \(0, 1\)"):
+        model.set_params(unknown_classes="raise").partial_fit([[2], [3]], [1, -1])
+    assert (model.n_samples_, model.classes_.tolist()) == (2, [0, 1])
+    with pytest.warns(UserWarning, match="y has -1.*class 1 from column 1 to 2"):
+        model.set_params(unknown_classes="add").partial_fit([[2], [3]], [1, -1])
+    assert model.classes_.tolist() == [-1, 0, 1]
+
+
+@pytest.mark.filterwarnings("error")
+def test_with_none_declared_new_labels_come_silently():
+    model = CSVRGClassifier(unknown_classes="raise").fit([[0], [1]], [0, 1])
+    assert model.partial_fit([[2]], [-1]).classes_.tolist() == [-1, 0, 1]
+
+
+@pytest.mark.filterwarnings("ignore:y has 5, outside")
 @pytest.mark.parametrize("classes", [None, [0, 1], [1, 2], [0, 1, 2]])
 def test_one_active_class_is_always_predicted(classes):
     model = CSVRGClassifier().fit([[1], [2], [3]], [1, 1, 5], classes=classes)

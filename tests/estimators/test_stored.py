@@ -37,6 +37,8 @@ def memory_of(root):
             parts.append(item.tobytes())
         elif isinstance(item, str):
             parts.append(item.encode())
+        elif isinstance(item, float):
+            parts.append(np.float64(item).tobytes())
         else:
             queue += gc.get_referents(item)
     return b"".join(parts)
@@ -64,6 +66,32 @@ def test_a_removed_row_leaves_no_copy_in_memory_or_in_a_pickle(way, form, solver
     else:
         model.partial_unfit(form(X[:1]), labels[:1])
     assert not any(trace in pickle.dumps(model) + memory_of(model) for trace in [*traces, key])
+
+
+@pytest.mark.parametrize("way", ["replace", "id", "before", "max_age"])
+def test_a_rows_time_weight_and_every_id_are_erased_with_it(way):
+    (X, y), weight, times = make_data("binary", 100), np.ones(100), np.linspace(20, 30, 100)
+    ids = {"order": np.arange(100), "customer": np.array(["plain"] * 100, object)}
+    X[0, 2], weight[0], ids["order"][0], ids["customer"][0] = SECRET, SECRET / 3, 7**20, SECRET_ID
+    times[0] = SECRET * (15 if way in ("before", "max_age") else 25)  # the oldest, or the latest
+    model = make_model("binary", half_life=9, max_age=14)
+    model.fit(X, y, weight, sample_ids=ids, timestamps=times).held_rows({"customer": ["plain"]})
+    model.partial_unfit(sample_ids={"order": [50]})
+    secrets = X[0, 2], weight[0], times[0], ids["order"][0]
+    traces = [*(one.tobytes() for one in secrets), SECRET_ID.encode()]
+    assert all(trace in pickle.dumps(model) and trace in memory_of(model) for trace in traces)
+
+    if way == "id":
+        model.partial_unfit(sample_ids={"customer": [SECRET_ID]})
+    elif way == "before":
+        model.partial_unfit(before=19)
+    else:
+        new = {"order": [7**20 if way == "replace" else 100], "customer": ["plain"]}
+        time = 25 if way == "replace" else 33
+        model.partial_fit(X[1:2], y[1:2], sample_ids=new, timestamps=time, if_held="replace")
+    traces += [trace[::-1] for trace in traces]  # as pickle writes a Python float
+    found = {trace for trace in traces if trace in pickle.dumps(model) + memory_of(model)}
+    assert found == ({secrets[-1].tobytes()} if way == "replace" else set())
 
 
 @pytest.mark.parametrize("solver", ["auto", "csvrg-pl"])

@@ -1,0 +1,180 @@
+"""Named ids, ``if_held`` and ``held_rows``."""
+
+import pickle
+from decimal import Decimal
+from uuid import UUID
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+from numpy.testing import assert_array_equal
+from scipy import sparse
+from sklearn.base import clone
+
+from cfsm_sklearn._rows.sharded import store
+from tests.helpers import flat_weights, make_data, make_model, true_gap
+
+X, Y = make_data("binary", 60, 3)
+ORDERS = np.arange(60)
+IDS = {"order": ORDERS, "customer": np.array(list("abc") * 20), "shop": ORDERS % 2}
+
+
+def ids_of(rows):
+    return {name: column[rows] for name, column in IDS.items()}
+
+
+def dense(x):
+    return x.toarray() if sparse.issparse(x) else np.asarray(x)
+
+
+def counts(model):
+    names = "n_added", "n_skipped", "n_removed", "n_replaced", "n_expired"
+    return [model.history_[-1][name] for name in names]
+
+
+@pytest.mark.parametrize("frame", [dict, pd.DataFrame, pl.DataFrame, pa.table])
+def test_rows_are_removed_by_any_of_their_ids(frame, storage):
+    model = make_model("binary").fit(X[:30], Y[:30], sample_ids=frame(ids_of(slice(30))))
+    model.partial_fit(X[30:], Y[30:], sample_ids=dict(reversed(ids_of(slice(30, 60)).items())))
+    model.partial_unfit(sample_ids=frame({"customer": ["b"]}))
+    model.partial_unfit(sample_ids={"order": [0, 1, 59]}, missing="ignore")
+    kept = (ORDERS % 3 != 1) & (ORDERS % 59 > 0)
+    assert model.history_[-1]["n_missing"] == 1
+    np.testing.assert_equal(model.sample_ids_, ids_of(kept))
+    assert true_gap(model, X[kept], Y[kept]) <= 1e-4
+
+
+@pytest.mark.parametrize(
+    ("query", "sixths"),
+    [
+        ({"customer": ["a", "b"], "shop": [0, 1]}, [0, 1]),
+        ({"customer": ["a", "b"], "shop": [1]}, [1, 3]),
+        ({"shop": {0, 1}, "customer": ["a", "b"]}, [0, 1, 3, 4]),
+    ],
+)
+def test_with_several_names_a_row_must_match_in_all(query, sixths):
+    model, match = make_model("binary").fit(X, Y, sample_ids=IDS), np.isin(ORDERS % 6, sixths)
+    assert_array_equal(model.held_rows(query).X, X[match])
+    assert_array_equal(model.partial_unfit(sample_ids=query).sample_ids_["order"], ORDERS[~match])
+
+
+@pytest.mark.parametrize(
+    ("added", "asked"),
+    [
+        ([UUID(int=1), UUID(int=2)], [UUID(int=2)]),
+        ([UUID(int=1), UUID(int=10)], [str(UUID(int=10)).upper()]),
+        (np.array([1.0, 2.0**53 - 1]), [2**53 - 1]),
+        (np.array([-2, -1]), np.array([-1.0], np.float32)),
+        (np.array([0, 2**64 - 1], np.uint64), [2**64 - 1]),
+        ([2**70, 2**62], np.array([2**62])),
+        (pd.Series([1, 2], dtype="Int64"), [Decimal(2)]),
+        (pd.Series(["x", "y"], dtype="category"), pl.Series(["y"])),
+    ],
+)
+def test_an_id_is_the_same_in_any_type_that_holds_it_exactly(added, asked, storage):
+    model = make_model("regression").fit([[0], [1]], [0, 1], sample_ids=added)
+    assert model.partial_unfit(sample_ids=asked).sample_ids_.tolist() == list(added)[:1]
+
+
+@pytest.mark.parametrize(
+    ("method", "arguments", "message"),
+    [
+        ("partial_fit", {"sample_ids": [1]}, "ids with no name, but the rows held have the ids"),
+        ("partial_fit", {"sample_ids": {"order": [1]}}, r"has the ids \['order'\], but"),
+        ("partial_fit", {"sample_ids": ids_of([0]) | {"order": [np.nan]}}, "none missing"),
+        ("partial_fit", {"sample_ids": ids_of([0]) | {"order": np.array([2.0**53])}}, "digits"),
+        ("partial_fit", {"sample_ids": ids_of([0]) | {"shop": [0, 1]}}, r"\['shop'\] has 2"),
+        ("partial_fit", {"if_held": "skip"}, "needs sample_ids"),
+        ("partial_fit", {"if_held": "update"}, "if_held must be"),
+        (
+            "partial_fit",
+            {"sample_ids": dict(reversed(ids_of([0]).items())), "if_held": "replace"},
+            "must begin with that of the rows held: 'order'",
+        ),
+        ("partial_unfit", {"sample_ids": [1]}, r"such as \{'order'"),
+        ("partial_unfit", {"sample_ids": {"client": ["a"]}, "missing": "ignore"}, "'client'"),
+        ("partial_unfit", {"sample_ids": {"customer": "a"}}, "not one id"),
+        ("partial_unfit", {"sample_ids": {"customer": ["a", "z"]}}, r"\['customer'\]\[1\] = 'z'"),
+        ("partial_unfit", {"sample_ids": {"order": [0], "customer": ["b"]}}, "1 of the 1 ids"),
+    ],
+)
+def test_bad_ids_are_named_and_change_nothing(method, arguments, message):
+    before = pickle.dumps(model := make_model("binary").fit(X, Y, sample_ids=IDS))
+    with pytest.raises(ValueError, match=message):
+        getattr(model, method)(*(X[:1], Y[:1]) * (method == "partial_fit"), **arguments)
+    assert pickle.dumps(model) == before
+
+
+@pytest.mark.parametrize("if_held", ["skip", "replace"])
+def test_a_repeated_call_leaves_the_same_rows(if_held, storage):
+    model = make_model("binary").fit(X[:40], Y[:40], sample_ids=ids_of(slice(40)))
+    corrected = 30 if if_held == "replace" else 40
+    y, seen = np.r_[Y[:corrected], 1 - Y[corrected:]], []
+    for _ in range(2):
+        model.partial_fit(X[30:], 1 - Y[30:], sample_ids=ids_of(slice(30, 60)), if_held=if_held)
+        assert_array_equal(model.held_rows().y, y)
+        assert true_gap(model, X, y) <= 1e-4
+        seen.append(counts(model))
+    assert (
+        seen
+        == {
+            "skip": [[20, 10, 0, 0, 0], [0, 30, 0, 0, 0]],
+            "replace": [[30, 0, 10, 10, 0], [30, 0, 30, 30, 0]],
+        }[if_held]
+    )
+
+
+def test_replacing_under_retrain_gives_the_weights_of_a_fresh_fit():
+    model = make_model("binary", forget="retrain").fit(X, 1 - Y, sample_ids=ORDERS)
+    model.partial_fit(X[9:], Y[9:], sample_ids=ORDERS[9:], if_held="replace")
+    fresh = clone(model).fit(X, np.r_[1 - Y[:9], Y[9:]])
+    assert_array_equal(flat_weights(model), flat_weights(fresh))
+
+
+@pytest.mark.parametrize("if_held", ["add", "skip", "replace"])
+def test_a_dask_collection_leaves_the_rows_that_an_array_does(if_held, on_dask, monkeypatch):
+    monkeypatch.setattr(store, "TAKE_BYTES", 1)
+    (X, y), rng = make_data("multiclass", 500, 3), np.random.default_rng(0)
+    ids, times = rng.integers(400, size=500), np.arange(500) - rng.integers(200, size=500)
+    windows = {"max_samples": 170, "max_age": 260, "half_life": 90}
+    lazy, eager = (make_model("multiclass", **windows, storage=one) for one in (on_dask, None))
+    for model, form in [(eager, np.asarray), (lazy, lambda x: da.from_array(x, 110))]:
+        model.fit(form(X[:200]), y[:200], sample_ids=ids[:200], timestamps=form(times[:200]))
+        columns = {"sample_ids": form(ids[200:]), "timestamps": times[200:]}
+        for _ in range(2):
+            model.partial_fit(form(X[200:]), y[200:], if_held=if_held, **columns)
+    held = eager.held_rows()
+    np.testing.assert_equal(lazy.held_rows(), held)
+    assert counts(lazy) == counts(eager)
+    assert true_gap(lazy, held.X, held.y, 2 ** (held.timestamps / 90)) <= 1e-4
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda x: x.astype(np.float32),
+        sparse.csr_array,
+        lambda x: pd.DataFrame(x, columns=list("abc")),
+        lambda x: pl.DataFrame(x, schema=list("abc")),
+    ],
+)
+def test_held_rows_are_copies_that_fit_takes_back(form, storage):
+    labels, days = np.array(["no", "yes"])[Y], np.datetime64("2024-01-01") + ORDERS[::-1]
+    model = make_model("binary", half_life="9D", class_weight={"no": 2})
+    model.fit(form(X), labels, 1 + ORDERS, sample_ids=IDS, timestamps=days)
+    model.partial_unfit(sample_ids={"order": range(5)})
+    for _ in range(2):
+        held = model.held_rows()
+        assert type(held.X) is type(form(X))
+        assert_array_equal(dense(held.X), dense(form(X[5:])), strict=True)
+        np.testing.assert_equal(
+            [held.y, held.sample_weight, held.sample_ids, held.timestamps],
+            [labels[5:], 1 + ORDERS[5:], ids_of(slice(5, 60)), days[5:]],
+        )
+        twin = clone(model).fit(**held)
+        held.sample_weight[:] = held.sample_ids["order"][:] = held.timestamps.view(int)[:] = 0
+    assert np.allclose(twin.predict_proba(form(X)), model.predict_proba(form(X)), atol=0.03)
+    assert model.held_rows({"customer": ["z"]}).X.shape == (0, 3)

@@ -72,8 +72,9 @@ ADAPTS = {"adapt(X, y)", "local_regret_", *PREDICTS}
 MEMBERS = {
     "CSVRGClassifier": PREDICTS | HOLDS_ROWS | LINEAR | CLASSIFIES,
     "CSVRGRegressor": PREDICTS | HOLDS_ROWS | LINEAR,
-    "IncrementalPipeline": {"refit()", "to_sklearn()", *HOLDS_ROWS}
-    | {ADDS.format(", **params"), REMOVES.format("")},
+    "IncrementalPipeline": {"refit()", "to_sklearn()", "held_rows(sample_ids=None)", "gap_bound_"}
+    | {ADDS.format(", timestamps=None, if_held='add', **params"), REMOVES.format("before=None, ")}
+    | HOLDS_ROWS,
     "OnlineMetaClassifier": {
         "fit(X, y, tasks=None, *, classes=None)",
         "partial_fit(X, y, classes=None, *, query=None)",

@@ -1,1 +1,1 @@
-"""Transformers in front of an estimator whose rows can change."""
+"""``IncrementalPipeline``: it holds raw rows, and keeps its transformers fitted to them."""

@@ -77,7 +77,8 @@ def test_a_class_is_no_sign_of_membership():
 def test_it_retrains_a_pipelines_transformers_too():
     X = pd.DataFrame({"name": [f"<{i}>" for i in range(90)], "side": list("ab") * 45})
     y = np.random.default_rng(0).choice(["$no$", "yes"], 90)
-    model = make_incremental_pipeline(OneHotEncoder(handle_unknown="ignore"), CSVRGClassifier())
+    steps = OneHotEncoder(handle_unknown="ignore"), CSVRGClassifier()
+    model = make_incremental_pipeline(*steps, refit_fraction=None)
     before = model.fit(X[:60], y[:60]).without_data()
     audit = audit_removal(
         model.partial_unfit(X[:20], y[:20]), X[:20], y[:20], X[60:], y[60:], before=before

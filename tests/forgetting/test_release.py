@@ -135,7 +135,8 @@ def test_a_release_follows_todays_parameters_and_changes_nothing():
 
 def test_a_pipeline_is_released_with_refitted_transformers():
     texts, y = ["good film", "good play", "bad film", "bad play", "xylophone"], [1, 1, 0, 0, 1]
-    model = make_incremental_pipeline(TfidfVectorizer(), CSVRGClassifier()).fit(texts, y)
+    model = make_incremental_pipeline(TfidfVectorizer(), CSVRGClassifier(), refit_fraction=None)
+    model.fit(texts, y)
     release = certified_release(model.partial_unfit(texts[4:], y[4:]), 1, 1e-6)
     assert b"xylophone" in pickle.dumps(model)
     assert b"xylophone" not in pickle.dumps(release)

@@ -77,8 +77,9 @@ def test_it_is_at_the_optimum_between_refits_and_a_plain_pipeline_after_one(case
 
 
 @pytest.mark.parametrize("forget", ["auto", "retrain"])
-def test_only_a_refit_takes_a_removed_row_out_of_the_transformers(forget):
-    model = make_incremental_pipeline(TfidfVectorizer(), CSVRGClassifier(forget=forget))
+def test_on_a_schedule_only_a_refit_takes_a_removed_row_out_of_the_transformers(forget):
+    last = CSVRGClassifier(forget=forget)
+    model = make_incremental_pipeline(TfidfVectorizer(), last, refit_fraction=1)
     model.fit([*TEXTS, "top secretword"], [*Y, 0]).partial_unfit(["top secretword"], [0])
     assert b"top secretword" not in pickle.dumps(model)
     assert (b"secretword" in pickle.dumps(model.without_data())) == (forget == "auto")
@@ -88,10 +89,10 @@ def test_only_a_refit_takes_a_removed_row_out_of_the_transformers(forget):
 @pytest.mark.parametrize(
     ("fraction", "window", "expected"),
     [
-        ("auto", None, [10, 20, 40, 80, 160]),
+        (1, None, [10, 20, 40, 80, 160]),
         (3, None, [10, 40, 160]),
         (None, None, [10]),
-        ("auto", 50, [10, 20, 40, 80, 130, 180]),
+        (1, 50, [10, 20, 40, 80, 130, 180]),
     ],
 )
 def test_refits_come_at_each_doubling_or_turnover(fraction, window, expected):
@@ -139,7 +140,7 @@ def test_a_late_category_and_a_late_gap_do_not_stop_the_stream():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda t: t[["count", "size", "town"]], "columns"),
+        (lambda t: t[["count", "size"]], r"lacks \['town'\]"),
         (lambda t: t.to_numpy(), "kind is 'pandas'"),
         (lambda t: t.assign(size=np.inf), "infinity"),
         (lambda t: t.assign(size="big"), "Column 'size' is"),

@@ -1,0 +1,1 @@
+"""Pipelines on streams of real tables and text."""

@@ -1,0 +1,169 @@
+"""``CountVectorizer``, ``TfidfVectorizer`` and ``DictVectorizer``: each row is tokenised once."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass
+from itertools import chain
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+from sklearn.feature_extraction import DictVectorizer
+from sklearn.feature_extraction.text import TfidfVectorizer
+
+from cfsm_sklearn._estimators.last_step import ColumnMap
+from cfsm_sklearn._pipeline.following.flow import (
+    Call,
+    Data,
+    Flow,
+    Lazy,
+    by_name,
+    gives_frames,
+    native,
+)
+from cfsm_sklearn._pipeline.following.one_hot import sparse_class
+from cfsm_sklearn._pipeline.raw.columns import objects
+from cfsm_sklearn._typing import Array, Plain, Table
+
+
+class Counts(NamedTuple):
+    """Some rows by term, before any term is left out for being too rare or too common."""
+
+    #: In sorted order. Each has an entry in some row, though that may be a stored zero.
+    terms: Array
+    matrix: Any
+
+    @classmethod
+    def of(cls, step: Any, data: Data) -> Counts:
+        rows = native(data)
+        if isinstance(step, DictVectorizer):
+            counter = DictVectorizer(dtype=step.dtype, separator=step.separator)
+            counter = counter.set_output(transform="default").fit(rows)
+            return cls(objects(counter.feature_names_), sparse.csr_array(counter.transform(rows)))
+        documents = list(map(list, map(step.build_analyzer(), rows)))
+        tokens = list(chain.from_iterable(documents))
+        number = {term: place for place, term in enumerate(sorted(set(tokens)))}
+        indices = np.fromiter(map(number.__getitem__, tokens), np.int32, len(tokens))
+        ends = np.cumsum([0, *map(len, documents)]).astype(
+            sparse.get_index_dtype(maxval=len(tokens))
+        )
+        matrix = sparse.csr_array(
+            (np.ones(len(tokens), np.uint32), indices, ends), (len(documents), len(number))
+        )
+        matrix.sum_duplicates()
+        counts = np.minimum(matrix.data, 1) if step.binary else matrix.data
+        matrix.data = counts.astype(np.min_scalar_type(counts.max(initial=0)))
+        return cls(objects(list(number)), matrix)
+
+    def after(self, stays: Array, added: Counts | None) -> tuple[Counts, Array]:
+        """These counts after a call, and the old place of each term, or -1."""
+        terms, source = self.terms, np.arange(len(self.terms))
+        parts = [self.matrix if stays.all() else self.matrix[stays]]
+        if added is not None:
+            places = np.searchsorted(terms, added.terms)
+            is_new = places == len(terms)
+            is_new[~is_new] = terms[places[~is_new]] != added.terms[~is_new]
+            terms = np.insert(terms, places[is_new], added.terms[is_new])
+            source = np.insert(source, places[is_new], -1)
+            parts = [
+                _renumbered(parts[0], np.flatnonzero(source >= 0), len(terms)),
+                _renumbered(added.matrix, places + np.cumsum(is_new) - is_new, len(terms)),
+            ]
+        matrix = sparse.vstack(parts, "csr") if added is not None else parts[0]
+        if not stays.all():
+            is_used = np.zeros(len(terms), bool)
+            is_used[matrix.indices] = True
+            matrix = _renumbered(matrix, np.cumsum(is_used) - 1, int(is_used.sum()))
+            terms, source = terms[is_used], source[is_used]
+        return Counts(terms, matrix), source
+
+
+def _renumbered(matrix: Any, places: Array, width: int) -> Any:
+    if width == matrix.shape[1]:
+        return matrix
+    indices = places.astype(matrix.indices.dtype).take(matrix.indices)
+    return sparse.csr_array((matrix.data, indices, matrix.indptr), (matrix.shape[0], width))
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    step: Any
+    #: Of the rows held. It is as large as they are, so it is counted again rather than saved.
+    counts: Counts | None = None
+    #: Which of its terms are in the vocabulary.
+    is_kept: Array | None = None
+
+    def summaries(self) -> list[Plain | None]:
+        return [None]
+
+    def follow(
+        self, flow: Flow, call: Call, previous: Lazy[Table] | None
+    ) -> tuple[Vocabulary, Flow]:
+        old = self.step
+        if self.counts is None or self.is_kept is None or flow.remap:
+            counts = Counts.of(old, flow.held())
+            is_kept = self._kept(counts.matrix)
+            remap = by_name(sorted(old.vocabulary_), counts.terms[is_kept])
+        else:
+            added = Counts.of(old, flow.added()) if flow.added else None
+            counts, source = self.counts.after(call.stays(), added)
+            is_kept = self._kept(counts.matrix)
+            old_place = np.append(np.where(self.is_kept, np.cumsum(self.is_kept) - 1, -1), -1)
+            remap = ColumnMap.of(old_place[source[is_kept]])
+
+        step, is_same = copy.copy(old), remap.keeps_places(len(old.vocabulary_))
+        matrix = counts.matrix if is_kept.all() else counts.matrix[:, np.flatnonzero(is_kept)]
+        if not is_same:
+            terms = counts.terms[is_kept].tolist()
+            step.vocabulary_ = dict(zip(terms, range(len(terms)), strict=True))
+            if isinstance(step, DictVectorizer):
+                step.feature_names_ = terms
+        if isinstance(step, TfidfVectorizer):
+            # Its public ``idf_`` cannot change in length, or be set without ``use_idf``.
+            step._tfidf = copy.copy(old._tfidf).fit(_as_counted(step, matrix))
+            is_same = is_same and not step.use_idf
+        changed = None if flow.is_still or (is_same and flow.remap is None) else remap
+
+        output = flow.through(lambda data: step.transform(native(data)), changed)
+        if not (isinstance(step, DictVectorizer) and gives_frames(step)):
+            first = matrix.shape[0] - call.n_added
+            output = output._replace(
+                added=flow.added and Lazy(lambda: _features(step, matrix[first:])),
+                held=Lazy(lambda: _features(step, matrix)),
+                is_costly=False,
+            )
+        return Vocabulary(step, counts, is_kept), output
+
+    def _kept(self, matrix: Any) -> Array:
+        """The terms that ``min_df``, ``max_df`` and ``max_features`` allow."""
+        step, (n_rows, width) = self.step, matrix.shape
+        is_kept = np.ones(width, bool)
+        if not isinstance(step, DictVectorizer):
+            low, high = (
+                df * (1 if isinstance(df, Integral) else n_rows)
+                for df in (step.min_df, step.max_df)
+            )
+            if low > 1 or high < n_rows:
+                frequency = np.bincount(matrix.indices, minlength=width)
+                is_kept = (low <= frequency) & (frequency <= high)
+            if step.max_features is not None and is_kept.sum() > step.max_features:
+                # The dtype and the sort are scikit-learn's, since they settle ties.
+                totals = matrix.astype(step.dtype).sum(axis=0)[is_kept]
+                is_kept[np.flatnonzero(is_kept)[(-totals).argsort()[step.max_features :]]] = False
+        if not is_kept.any():
+            raise ValueError("No term is left for the vocabulary.")
+        return is_kept
+
+
+def _as_counted(step: Any, matrix: Any) -> Any:
+    parts = matrix.data.astype(step.dtype), matrix.indices.copy(), matrix.indptr.copy()
+    return sparse_class()(parts, matrix.shape)
+
+
+def _features(step: Any, matrix: Any) -> Table:
+    X = _as_counted(step, matrix)
+    if isinstance(step, TfidfVectorizer):
+        return step._tfidf.transform(X, copy=False)
+    return X if getattr(step, "sparse", True) else X.toarray()

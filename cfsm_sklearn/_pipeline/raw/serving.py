@@ -1,0 +1,124 @@
+"""Give rows to predict from the types of the rows held, where that changes what they mean."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import narwhals.dependencies as libraries
+import numpy as np
+import pyarrow as pa
+
+from cfsm_sklearn._data.inputs import local
+from cfsm_sklearn._pipeline.raw import columns, form, promotion
+from cfsm_sklearn._pipeline.raw.columns import Column, ColumnType
+from cfsm_sklearn._pipeline.raw.form import Form, Raw
+
+
+class Conformer:
+    """``X`` itself, unless it has another kind of missing value, unit of time or library."""
+
+    def __init__(self, held: Form | None) -> None:
+        self._held = held
+        types = [held.types[field] for field in held.fields] if held else []
+        self._types = dict(zip(held.names, types, strict=False)) if held else {}
+
+    def __call__(self, X: Any) -> Any:
+        held = self._held
+        if held is None:
+            return X
+        if isinstance(X, np.ndarray):
+            return self._array(X, held)
+        if hasattr(X, "iloc") or hasattr(X, "to_frame"):
+            X = local(X)  # Dask's frames and series
+        if held.library == "pandas" and libraries.is_pandas_series(X) and held.kind == "items":
+            if X.dtype.kind in "mM":
+                return self._pandas(X.to_frame(held.names[0])).iloc[:, 0].rename(X.name)
+            return X
+        if held.kind != "frame" or not hasattr(X, "columns"):
+            return X
+        if held.library == "pandas" and libraries.is_pandas_dataframe(X):
+            return self._pandas(X)
+        if held.library == "polars" and libraries.is_polars_dataframe(X):
+            pairs = ((self._types.get(name), dtype) for name, dtype in X.schema.items())
+            if all(kind is None or _suits_polars(kind, dtype) for kind, dtype in pairs):
+                return X
+        return self._converted(X, held)
+
+    def _array(self, X: Any, held: Form) -> Any:
+        if X.dtype.kind in "mM" and X.dtype.kind == np.dtype(held.dtype).kind:
+            return X.astype(held.dtype, copy=False)
+        if X.dtype == object and held.kind == "table" and X.shape[1:] == held.shape:
+            marks = columns.are_missing(X)
+            if marks.any():
+                types = [held.types[field] for field in held.fields]
+                kept = np.array([kind.missing is None for kind in types])
+                return np.where(marks & ~kept, columns.objects([t.missing_value for t in types]), X)
+        return X
+
+    def _pandas(self, X: Any) -> Any:
+        changed: list[int] = []
+        unsure: list[int] = []
+        for place, (name, dtype) in enumerate(
+            zip(X.columns.tolist(), X.dtypes.tolist(), strict=True)
+        ):
+            if (kind := self._types.get(name)) is not None:
+                verdict = _suits_pandas(kind, dtype)
+                if not verdict:
+                    (unsure if verdict is None else changed).append(place)
+        if unsure:
+            import pandas
+
+            cells = X.to_numpy(object)[:, unsure] if len(X) < 100 else X.iloc[:, unsure].to_numpy()
+            changed += np.array(unsure)[pandas.isna(cells).any(axis=0)].tolist()
+        if changed:
+            X = X.copy(deep=False)
+        for place in changed:
+            column = _like(self._types[X.columns[place]], columns.from_pandas(X.iloc[:, place]))
+            X.isetitem(place, columns.to_pandas(column))
+        return X
+
+    def _converted(self, X: Any, held: Form) -> Any:
+        if (parsed := form.labelled(X)) is None:
+            return X
+        given, named = parsed
+        for place, name in enumerate(given.names):
+            if (kind := self._types.get(name)) is not None:
+                named[str(place)] = _like(kind, named[str(place)])
+        return Raw.of(given._replace(library=held.library), named).native()
+
+
+def _suits_pandas(kind: ColumnType, dtype: Any) -> bool | None:
+    """None if it does unless a value is missing."""
+    is_numpy = isinstance(dtype, np.dtype)
+    if is_numpy and dtype.kind in "biuf" and kind.container == "numpy":
+        return True
+    if dtype.kind in "mM":
+        return getattr(kind.arrow, "unit", None) == getattr(dtype, "unit", "") or (
+            dtype.name == kind.name and not hasattr(kind.arrow, "unit")
+        )
+    name = "object" if is_numpy and dtype.kind == "O" else dtype.name
+    if name == kind.name and name != "object":
+        return True
+    if name in ("object", "str") and (columns.is_text(kind.arrow) or kind.name == "object"):
+        return None
+    return False
+
+
+def _suits_polars(kind: ColumnType, dtype: Any) -> bool:
+    if dtype.is_numeric() and columns.is_number(kind.arrow):
+        return True
+    same_unit = getattr(dtype, "time_unit", None) in (None, getattr(kind.arrow, "unit", None))
+    same_zone = getattr(dtype, "time_zone", None) == getattr(kind.arrow, "tz", None)
+    return str(dtype.base_type()) == kind.name and same_unit and same_zone
+
+
+def _like(kind: ColumnType, column: Column) -> Column:
+    """In the held type if that has room for the values, and otherwise as it is."""
+    if kind.blank or kind.container == column.type.container == "category":
+        return column
+    joined = promotion.joining(kind, column)
+    if joined is None or joined.type.arrow == columns.PICKLED != kind.arrow:
+        return column
+    if pa.types.is_temporal(kind.arrow):  # the transformers have learnt in this unit
+        return Column(joined.values.cast(kind.arrow, safe=False), kind)
+    return joined

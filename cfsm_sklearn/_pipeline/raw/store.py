@@ -1,0 +1,185 @@
+"""The raw rows held, in immutable Arrow chunks, under the last step's serial numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cfsm_sklearn._pipeline.raw import columns
+from cfsm_sklearn._pipeline.raw.form import Form, Raw, converted
+from cfsm_sklearn._pipeline.raw.keys import keys_of
+from cfsm_sklearn._typing import Array
+
+#: A removal copies each chunk that it touches, and a save writes it.
+CHUNK_ROWS = 8192
+CHUNK_BYTES = 4 << 20
+SERIAL = "serial"
+
+
+class Chunk:
+    """Rows that own their buffers, so that dropping the chunk leaves no byte of them."""
+
+    def __init__(self, table: pa.Table, keys: Array | None = None) -> None:
+        self.table, self.size = table, int(table.num_rows)
+        #: Made when a row is first sought by value.
+        self.keys = keys
+
+    @classmethod
+    def copying(cls, form: Form, table: pa.Table, keys: Array | None = None) -> Chunk:
+        arrays, fields = [], [*form.types, SERIAL]
+        for field in fields:
+            array = pa.concat_arrays((values := table.column(field)).chunks)
+            if field != SERIAL and form.types[field].container == "category":
+                array = array.dictionary_encode()
+                index = pa.int8() if len(array.dictionary) < 128 else pa.int16()
+                array = array.cast(pa.dictionary(index, values.type))
+            arrays.append(array)
+        return cls(pa.table(arrays, fields), keys)
+
+    @cached_property
+    def serials(self) -> Array:
+        return self.table[SERIAL].to_numpy()
+
+    @cached_property
+    def by_key(self) -> Array:
+        assert self.keys is not None
+        return np.argsort(self.keys).astype(np.int16)
+
+    def decoded(self) -> pa.Table:
+        table = self.table
+        for position, arrow in enumerate(table.schema.types):
+            if pa.types.is_dictionary(arrow):
+                values = table.column(position).cast(arrow.value_type)
+                table = table.set_column(position, table.field(position).name, values)
+        return table
+
+
+@dataclass(frozen=True)
+class RawRows:
+    """Oldest first. Every change gives a new snapshot, and leaves this one as it was."""
+
+    form: Form
+    chunks: tuple[Chunk, ...] = ()
+
+    @cached_property
+    def size(self) -> int:
+        return sum(chunk.size for chunk in self.chunks)
+
+    def serials(self) -> Array:
+        return np.concatenate([chunk.serials for chunk in self.chunks])
+
+    def all(self) -> Raw:
+        return Raw(self.form, pa.concat_tables([chunk.decoded() for chunk in self.chunks]))
+
+    def at(self, serials: Array) -> Raw:
+        """The rows of these ascending serial numbers."""
+        parts = [self.chunks[n].decoded().take(places) for n, places in self._places(serials)]
+        return Raw(self.form, pa.concat_tables(parts or [self.chunks[0].decoded().slice(0, 0)]))
+
+    def others_than(self, serials: Array) -> Array:
+        """For each row, whether it is not one of these."""
+        starts = np.cumsum([0, *(chunk.size for chunk in self.chunks)])
+        others = np.ones(starts[-1], bool)
+        for number, places in self._places(serials):
+            others[starts[number] + places] = False
+        return others
+
+    def adding(self, raw: Raw, serials: Array) -> RawRows:
+        """With these rows, which are in this form."""
+        table = raw.table.select(list(self.form.types)).append_column(SERIAL, pa.array(serials))
+        limit = int(np.clip(CHUNK_BYTES * raw.size // max(table.nbytes, 1), 1, CHUNK_ROWS))
+        chunks = list(self.chunks)
+        for start in range(0, raw.size, limit):
+            part = table.slice(start, limit)
+            # Merging those of about one size, as a binary counter does, copies a row log n times.
+            while chunks and chunks[-1].size <= min(2 * part.num_rows, limit - part.num_rows):
+                part = pa.concat_tables([chunks.pop().decoded(), part])
+            chunks.append(Chunk.copying(self.form, part))
+        return RawRows(self.form, tuple(chunks))
+
+    def without(self, serials: Array) -> RawRows:
+        if not len(serials):
+            return self
+        chunks: list[Chunk | None] = list(self.chunks)
+        for number, places in self._places(serials):
+            old, stays = self.chunks[number], np.ones(self.chunks[number].size, bool)
+            stays[places], chunks[number] = False, None
+            if stays.any():
+                keys = None if old.keys is None else old.keys[stays]
+                chunks[number] = Chunk.copying(self.form, old.decoded().filter(stays), keys)
+        return RawRows(self.form, tuple(_packed(self.form, filter(None, chunks))))
+
+    def pruned(self, removed: Raw) -> RawRows:
+        """Without the unordered categories whose last rows these were."""
+        types = dict(self.form.types)
+        for field, kind in self.form.types.items():
+            if not kind.categories or kind.ordered:
+                continue
+            gone = set(columns.factorized(removed.column(field))[1])
+            for chunk in self.chunks:
+                if not gone:
+                    break
+                held = pc.unique(chunk.table[field]).dictionary
+                gone.difference_update(columns.Column(held, kind).cells())
+            if gone:
+                categories = tuple(None if one in gone else one for one in kind.categories)
+                types[field] = kind._replace(categories=categories)
+        return RawRows(self.form._replace(types=types), self.chunks)
+
+    def widened(self, form: Form) -> RawRows:
+        """The same rows in a form that has room for more kinds of value."""
+        if _layout(form) == _layout(self.form):
+            return RawRows(form, self.chunks)
+        return RawRows(form).adding(converted(self.all(), form), self.serials())
+
+    def renumbered(self) -> RawRows:
+        """With the serials 0, 1, 2 and so on."""
+        serials = np.arange(self.size)
+        if np.array_equal(serials, self.serials()):
+            return self
+        return RawRows(self.form).adding(self.all(), serials)
+
+    def matches(self, keys: Array) -> tuple[Array, Array]:
+        """The serials of the rows with one of ``keys``, ascending, and which key each has."""
+        serials, places = [], []
+        for chunk in self.chunks:
+            if chunk.keys is None:
+                chunk.keys = keys_of(Raw(self.form, chunk.decoded()), is_exact=False)
+            start = np.searchsorted(chunk.keys, keys, "left", chunk.by_key)
+            counts = np.searchsorted(chunk.keys, keys, "right", chunk.by_key) - start
+            offsets = np.repeat(start - np.cumsum(counts) + counts, counts)
+            serials.append(chunk.serials[chunk.by_key[offsets + np.arange(len(offsets))]])
+            places.append(np.repeat(np.arange(len(keys)), counts))
+        order = np.argsort(found := np.concatenate(serials))
+        return found[order], np.concatenate(places)[order]
+
+    def _places(self, serials: Array) -> list[tuple[int, Array]]:
+        """Each chunk that has some of these ascending serial numbers, and their places in it."""
+        cuts = [*np.searchsorted(serials, [one.serials[0] for one in self.chunks]), len(serials)]
+        return [
+            (number, np.searchsorted(chunk.serials, serials[cuts[number] : cuts[number + 1]]))
+            for number, chunk in enumerate(self.chunks)
+            if cuts[number] < cuts[number + 1]
+        ]
+
+
+def _layout(form: Form) -> Sequence[object]:
+    return [form.dtype, *((one.arrow, one.container == "category") for one in form.types.values())]
+
+
+def _packed(form: Form, chunks: Iterable[Chunk]) -> list[Chunk]:
+    """Neighbours that removals have left nearly empty become one."""
+    packed: list[Chunk] = []
+    for chunk in chunks:
+        pair = [*packed[-1:], chunk]
+        is_small = len(pair) == 2 and sum(one.size for one in pair) <= CHUNK_ROWS // 8
+        if is_small and sum(one.table.nbytes for one in pair) <= CHUNK_BYTES // 8:
+            packed[-1] = Chunk.copying(form, pa.concat_tables([one.decoded() for one in pair]))
+        else:
+            packed.append(chunk)
+    return packed

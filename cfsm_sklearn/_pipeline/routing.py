@@ -1,0 +1,64 @@
+"""Share out a training call's arguments among the steps."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from sklearn import config_context, get_config
+from sklearn.pipeline import Pipeline
+from sklearn.utils.metadata_routing import get_routing_for_object
+
+from cfsm_sklearn._data.inputs import local
+from cfsm_sklearn._estimators.last_step import Given
+from cfsm_sklearn._pipeline.held import Steps
+from cfsm_sklearn._typing import Array
+
+_OF_A_FIT = ("sample_weight", "classes", "sample_ids", "timestamps")
+
+
+def shared_out(
+    steps: Steps, method: str, y: Any, params: Mapping[str, Any]
+) -> tuple[Given, dict[str, Array]]:
+    """The last step's arguments, and the metadata that are to be held for the transformers."""
+    (name, last), names = steps[-1], _OF_A_FIT + ("if_held",) * (method != "fit")
+    params = {
+        k.removeprefix(f"{name}__"): value for k, value in params.items() if value is not None
+    }
+    keys, wanted = {one: one for one in names}, set()
+    if get_config()["enable_metadata_routing"]:
+        keys, wanted = _keys(last, method, names), consumed(steps[:-1], "fit_transform", params)
+    if unknown := params.keys() - keys.values() - wanted:
+        raise ValueError(
+            f"{method} got {sorted(unknown)}, which no step has requested. The last step takes "
+            f"{', '.join(names)}. A transformer takes what it requests under metadata routing."
+        )
+    given = Given(y, **{one: params[key] for one, key in keys.items() if key in params})
+    if keys.get("sample_weight") == "sample_weight":  # the last step holds those already
+        wanted.discard("sample_weight")
+    return given, {key: np.asarray(local(params[key])) for key in sorted(wanted)}
+
+
+def consumed(front: Steps, method: str, keys: Iterable[str]) -> set[str]:
+    """Those of ``keys`` that a transformer has requested."""
+    if not front or not (keys := list(keys)):
+        return set()
+    with config_context(enable_metadata_routing=True):
+        return set(Pipeline(front).get_metadata_routing().consumes(method, keys))
+
+
+def wants_weights(front: Steps) -> bool:
+    routes = get_config()["enable_metadata_routing"]
+    return bool(routes and consumed(front, "fit_transform", ["sample_weight"]))
+
+
+def _keys(last: Any, method: str, names: Iterable[str]) -> dict[str, str]:
+    """The keyword of each argument. One that has not been declined needs no request."""
+    routing, keys = get_routing_for_object(last), {}
+    for name in names:
+        request = getattr(routing, method).requests.get(name)
+        request = routing.fit.requests.get(name) if request is None else request
+        if request is not False:
+            keys[name] = request if isinstance(request, str) else name
+    return keys

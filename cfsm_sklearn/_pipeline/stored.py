@@ -1,0 +1,95 @@
+"""A pipeline's stored form: built-in types, arrays and Arrow data, with no private class."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from cfsm_sklearn._estimators.last_step import LastStep
+from cfsm_sklearn._estimators.stored import is_for_a_folder
+from cfsm_sklearn._feedback import warn
+from cfsm_sklearn._pipeline.following.flow import Call, Flow, Lazy, native
+from cfsm_sklearn._pipeline.following.tree import is_quick
+from cfsm_sklearn._pipeline.held import Followers, Held, Steps
+from cfsm_sklearn._pipeline.raw import stored as raw
+from cfsm_sklearn._typing import Plain
+
+_COUNTS = ("n_fitted", "n_added", "n_removed", "why")
+
+
+def to_plain(steps: Steps, held: Held) -> Plain:
+    """``steps`` and ``_held``. The rows' estimator is kept apart, and None is in its place."""
+    holder = steps[-1][1] if held.holder is None else held.holder
+    last, followers = LastStep(steps[-1][1], holder), held.followers
+    if followers is not None and not followers.follow(steps[:-1]):
+        followers = None
+    # Features that change with every new word would have to be written again at every save.
+    lacks_features = bool(
+        is_for_a_folder() and followers and last.is_linear and is_quick(followers.chain())
+    )
+    saved: Any
+    if is_for_a_folder():  # a save keeps other threads from training until it has ended
+        saved = last.without_features() if lacks_features else holder
+    else:
+        saved = type(holder), holder.__getstate__()
+    plain = {
+        **{name: getattr(held, name) for name in _COUNTS},
+        "form": held.form and raw.form_to_plain(held.form),
+        "rows": held.rows and raw.rows_to_plain(held.rows, is_for_a_folder()),
+        "holder": saved,
+        "is_holder_apart": held.holder is not None,
+        "lacks_features": lacks_features,
+        "serving": held.serving and _swapped(held.serving, holder, None),
+        "is_followed": followers is not None,
+        "summaries": followers and followers.summaries(),
+    }
+    return {"steps": _swapped(steps, holder, None), "_held": plain}
+
+
+def from_plain(steps: Steps, plain: Plain) -> Plain:
+    holder = plain["holder"]
+    if isinstance(holder, tuple):
+        kind, state = holder
+        holder = object.__new__(kind)
+        holder.__setstate__(state)
+    steps, form = (
+        _swapped(steps, None, holder),
+        plain["form"] and raw.form_from_plain(plain["form"]),
+    )
+    last, rows = (
+        LastStep(steps[-1][1], holder),
+        plain["rows"] and raw.rows_from_plain(plain["rows"], form),
+    )
+    held = Held(
+        form,
+        rows,
+        last.mark() if rows else None,
+        followers=Followers(steps[:-1], None, plain["summaries"]) if plain["is_followed"] else None,
+        holder=holder if plain["is_holder_apart"] else None,
+        serving=plain["serving"] and _swapped(plain["serving"], None, holder),
+        **{name: plain[name] for name in _COUNTS},
+    )
+    if plain["lacks_features"]:
+        steps, held = _with_features(steps, held, last)
+    return {"steps": steps, "_held": held}
+
+
+def _with_features(steps: Steps, held: Held, last: LastStep) -> tuple[Steps, Held]:
+    assert held.followers is not None
+    rows = held.raw_rows()
+    call = Call(rows.size, 0, Lazy(lambda: np.ones(rows.size, bool)), Lazy(lambda: np.empty(0)))
+    try:
+        chain, flow = held.followers.chain().follow(Flow(None, None, Lazy(rows.all)), call, None)
+        last.restore_features(native(flow.held()))
+    except (ValueError, TypeError, AttributeError) as error:
+        # As when another version of scikit-learn cannot run them. The rows must not be lost.
+        warn(f"The saved transformers do not work here, and refit() will replace them: {error!r}")
+        return steps, replace(held, n_fitted=0, followers=None, holder=last.holder, why=str(error))
+    return [*chain.step.steps, steps[-1]], replace(held, followers=Followers.of(chain))
+
+
+def _swapped(steps: Steps, old: Any, new: Any) -> Steps:
+    *front, (name, last) = steps
+    return [*front, (name, new if last is old else last)]

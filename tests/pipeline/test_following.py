@@ -1,0 +1,336 @@
+"""After every call, the whole pipeline against scikit-learn's, fitted afresh on the rows held."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from numpy.testing import assert_allclose
+from scipy import sparse
+from sklearn.base import BaseEstimator, TransformerMixin, clone
+from sklearn.compose import ColumnTransformer, make_column_selector, make_column_transformer
+from sklearn.decomposition import PCA
+from sklearn.feature_extraction import DictVectorizer
+from sklearn.feature_extraction.text import (
+    CountVectorizer,
+    HashingVectorizer,
+    TfidfTransformer,
+    TfidfVectorizer,
+)
+from sklearn.feature_selection import SelectKBest, f_regression
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import Ridge
+from sklearn.pipeline import make_pipeline, make_union
+from sklearn.preprocessing import (
+    FunctionTransformer,
+    MinMaxScaler,
+    Normalizer,
+    OneHotEncoder,
+    OrdinalEncoder,
+    PolynomialFeatures,
+    StandardScaler,
+)
+
+from cfsm_sklearn import CSVRGRegressor, load, make_incremental_pipeline, save
+from tests.helpers import reloaded
+
+ALPHA = 0.05
+NUMBERS, WORDS = ["size", "age"], ["town", "floor"]
+
+
+def drifting(n_rows, seed=0):
+    """Levels and words come and go, the numbers drift, and some values are missing."""
+    rng, time = np.random.default_rng(seed), np.linspace(0, 1, n_rows)
+    town = (8 * time + rng.geometric(0.5, n_rows)).astype(int)
+    words = (20 * time[:, None] + rng.geometric(0.25, (n_rows, 5))).astype(int)
+    table = pd.DataFrame(
+        {
+            "size": 100 + 30 * time + rng.normal(size=n_rows) * (1 + 9 * time),
+            "age": rng.integers(0, 20, n_rows) + np.round(10 * time),
+            "town": [f"t{one}" for one in town],
+            "floor": rng.integers(0, 3, n_rows) + (time > 0.7),
+            "text": [" ".join(f"w{one}" for one in row) for row in words],
+        }
+    )
+    y = table["size"] / 10 + np.sin(town) + np.cos(words).sum(axis=1) + rng.normal(size=n_rows)
+    table.loc[(rng.random(n_rows) < 0.2) & (abs(time - 0.5) < 0.2), "age"] = np.nan
+    table.loc[(rng.random(n_rows) < 0.1) & (time > 0.3), "town"] = np.nan
+    return table, y.to_numpy()
+
+
+def columns(numbers=None, words=None, **params):
+    numbers = numbers or make_pipeline(SimpleImputer(), StandardScaler())
+    words = words or OneHotEncoder(handle_unknown="ignore")
+    return ColumnTransformer([("n", numbers, NUMBERS), ("w", words, WORDS)], **params)
+
+
+def encoder(**params):
+    return columns(words=OneHotEncoder(handle_unknown="infrequent_if_exist", **params))
+
+
+def texts(table):
+    return table["text"].tolist()
+
+
+def dicts(table):
+    return table[["size", "town", "floor"]].fillna({"town": "none"}).to_dict("records")
+
+
+def numbers(table):
+    return table[NUMBERS].to_numpy()
+
+
+def same(table):
+    return table
+
+
+FILL = SimpleImputer(strategy="most_frequent")
+ONE_HOT = OneHotEncoder(handle_unknown="ignore")
+FOLLOWED = {
+    "table": (same, [columns()]),
+    "polars": (pl.from_pandas, [columns()]),
+    "categories": (lambda table: table.astype({"town": "category"}), [columns()]),
+    "objects": (lambda table: table[WORDS].to_numpy(object), [ONE_HOT]),
+    "lists": (lambda table: table[WORDS].fillna("").astype(str).values.tolist(), [ONE_HOT]),
+    "frames out": (same, [encoder(sparse_output=False).set_output(transform="pandas")]),
+    "drop": (same, [encoder(drop="first")]),
+    "binary": (same, [encoder(drop="if_binary")]),
+    "rare": (same, [encoder(min_frequency=4, drop="first")]),
+    "share": (same, [encoder(min_frequency=0.1)]),
+    "most": (same, [encoder(max_categories=3)]),
+    "mode": (same, [columns(FILL, make_pipeline(FILL, ONE_HOT))]),
+    "constant": (same, [columns(SimpleImputer(strategy="constant", add_indicator=True))]),
+    "weights": (same, [columns(transformer_weights={"n": 0.1})]),
+    "scaled after": (same, [columns(sparse_threshold=1), StandardScaler(with_mean=False)]),
+    "indicator": (
+        numbers,
+        [SimpleImputer(strategy="median", add_indicator=True), StandardScaler()],
+    ),
+    "powers": (numbers, [StandardScaler(), SimpleImputer(), PolynomialFeatures()]),
+    "sparse": (lambda t: sparse.csr_array(numbers(t)), [SimpleImputer(), Normalizer()]),
+    "counts": (texts, [CountVectorizer(ngram_range=(1, 2), binary=True)]),
+    "pruned": (texts, [CountVectorizer(min_df=2, max_df=0.6, max_features=12)]),
+    "tfidf": (texts, [TfidfVectorizer(sublinear_tf=True, min_df=2)]),
+    "two steps": (texts, [CountVectorizer(), TfidfTransformer()]),
+    "union": (texts, [make_union(CountVectorizer(), TfidfVectorizer(analyzer="char"))]),
+    "hashed": (texts, [make_union(HashingVectorizer(n_features=8), CountVectorizer())]),
+    "dicts": (dicts, [DictVectorizer(sparse=False), StandardScaler()]),
+    "everything": (
+        same,
+        [
+            make_column_transformer(
+                (TfidfVectorizer(), "text"),
+                (make_pipeline(FunctionTransformer(np.log), StandardScaler()), ["size"]),
+                ("drop", ["age"]),
+                (ONE_HOT, make_column_selector("town")),
+                remainder="passthrough",
+            )
+        ],
+    ),
+}
+
+
+def fresh(steps, X, y):
+    peer = Ridge(alpha=ALPHA * len(y), tol=1e-12)
+    return make_pipeline(*map(clone, steps), peer).fit(X, y)
+
+
+def names(model):
+    try:
+        return model[:-1].get_feature_names_out().tolist()
+    except AttributeError:
+        return model[-1].n_features_in_
+
+
+def through_a_folder(model, path):
+    save(model, path)
+    return load(path)
+
+
+def streamed(steps, form, table, y, size, tmp_path):
+    """Each call's model, and the rows that it should hold. It is saved and loaded on the way."""
+    model = make_incremental_pipeline(*steps, CSVRGRegressor(alpha=ALPHA, tol=1e-12))
+    held, rng = np.arange(0), np.random.default_rng(0)
+    for number, new in enumerate(np.arange(len(y)).reshape(-1, size)):
+        model.partial_fit(form(table.iloc[new]), y[new], sample_ids=new)
+        yield model, (held := np.append(held, new))
+        if number > 1:
+            gone = np.union1d(held[: size // 2], rng.choice(held, size // 5))
+            if number % 2:
+                model.partial_unfit(sample_ids=gone)
+            else:
+                model.partial_unfit(form(table.iloc[gone]), y[gone])
+            yield model, (held := np.setdiff1d(held, gone))
+        if number in (0, 3):
+            model = through_a_folder(model, tmp_path)
+        elif number == 2:
+            model = reloaded(model)
+
+
+@pytest.mark.filterwarnings("ignore:Found unknown categories")
+@pytest.mark.parametrize("case", FOLLOWED)
+def test_a_followed_step_equals_a_fresh_fit_after_every_call_with_no_refit(case, tmp_path):
+    (form, steps), (table, y) = FOLLOWED[case], drifting(150)
+    asked = form(table[::5])
+    for model, held in streamed(steps, form, table, y, 25, tmp_path):
+        peer = fresh(steps, form(table.iloc[held]), y[held])
+        assert names(model) == names(peer)
+        assert_allclose(model.predict(asked), peer.predict(asked), atol=1e-3)
+    if case != "two steps":
+        assert not any("refit" in call["method"] for call in model.history_)
+
+
+@pytest.mark.parametrize("strategy", ["mean", "median"])
+@pytest.mark.parametrize("params", [{}, {"fit_intercept": False}])
+def test_on_many_rows_statistics_are_rounded_only_where_it_cannot_matter(strategy, params):
+    table, y = drifting(6000)
+    steps = [columns(make_pipeline(SimpleImputer(strategy=strategy), StandardScaler()))]
+    model = make_incremental_pipeline(*steps, CSVRGRegressor(alpha=1, max_samples=4000, **params))
+    model.set_params(csvrgregressor__tol=1e-10).fit(table[:3000], y[:3000])
+    for end in range(3300, 6001, 300):
+        model.partial_fit(table[end - 300 : end], y[end - 300 : end])
+        held = slice(max(end - 4000, 0), end)
+        peer = Ridge(alpha=model.n_samples_, tol=1e-12, **params)
+        peer = make_pipeline(clone(steps[0]), peer).fit(table[held], y[held])
+        limit = 1e-3 if params else 0.01 * y[held].std()
+        assert_allclose(model.predict(table[held]), peer.predict(table[held]), atol=limit)
+
+
+def test_most_calls_on_a_large_table_leave_the_held_features_alone():
+    table, y = drifting(20_000)
+    order = np.random.default_rng(0).permutation(len(y))
+    model = make_incremental_pipeline(columns(), CSVRGRegressor()).fit(table, y)
+    lasts = {model.partial_unfit(table.iloc[[row]], y[[row]])[-1] for row in order[:20]}
+    assert len(lasts) <= 3
+
+
+def test_rounded_statistics_do_not_give_a_removed_row_away():
+    """Two histories that differ only in the row that was removed end in the same transformers."""
+    (table, y), states = drifting(3000), []
+    for size in (100.123, 131.789):
+        rows = table.copy()
+        rows.loc[7, NUMBERS] = size, size / 10
+        model = make_incremental_pipeline(columns(), CSVRGRegressor())
+        model.fit(rows[:2900], y[:2900]).partial_fit(rows[2900:], y[2900:])
+        imputer, scaler = model.partial_unfit(rows[7:8], y[7:8])[0].named_transformers_["n"]
+        summaries = model.__getstate__()["_held"]["summaries"]
+        states.append(pickle.dumps([imputer.statistics_, scaler.mean_, scaler.var_, summaries]))
+    assert states[0] == states[1]
+
+
+@pytest.mark.parametrize("n_rows", [300, 3000])
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [StandardScaler()],
+        [FunctionTransformer(np.asarray), StandardScaler()],
+        [MinMaxScaler()],
+        [StandardScaler(), PCA()],
+    ],
+    ids=["followed", "after a function", "watched", "before a watched one"],
+)
+def test_a_bad_value_that_is_removed_leaves_no_trace_in_the_scale(steps, n_rows):
+    X = np.random.default_rng(0).normal(size=(n_rows, 2))
+    y, bad = X @ [2, 1], np.array([[1e12, 0]])
+    model = make_incremental_pipeline(*steps, CSVRGRegressor(alpha=ALPHA, tol=1e-10)).fit(X, y)
+    model.partial_fit(bad, [0]).partial_unfit(bad, [0])
+    assert_allclose(model.predict(X), fresh(steps, X, y).predict(X), atol=0.01)
+
+
+def test_a_word_or_category_leaves_every_saved_form_with_its_last_row(tmp_path):
+    from tests.saving.helpers import every_byte
+
+    table, y = drifting(50)
+    table.loc[[3, 4], ["town", "text"]] = "secrettown", "call 07700900123"
+    table = table.astype({"town": "category"})
+    steps = FOLLOWED["everything"][1]
+    model = make_incremental_pipeline(*steps, CSVRGRegressor()).fit(table, y, sample_ids=range(50))
+    for row, is_left in ((3, True), (4, False)):
+        save(model.partial_unfit(sample_ids=[row]), tmp_path)
+        forms = model, model.without_data(), model.to_sklearn()
+        for saved in (every_byte(tmp_path), *map(pickle.dumps, forms)):
+            assert [b"secrettown" in saved, b"07700900123" in saved] == [is_left] * 2
+
+
+WATCHED = {
+    "range": columns(make_pipeline(SimpleImputer(), MinMaxScaler())),
+    "ordinal": columns(
+        words=OrdinalEncoder(
+            handle_unknown="use_encoded_value", unknown_value=-1, encoded_missing_value=-2
+        )
+    ),
+    "components": make_pipeline(columns(sparse_threshold=0), PCA(4)),
+}
+
+
+@pytest.mark.parametrize("case", WATCHED)
+def test_any_other_step_is_fitted_again_when_it_is_stale(case, tmp_path):
+    steps, (table, y) = [WATCHED[case]], drifting(300)
+    for model, held in streamed(steps, same, table, y, 50, tmp_path):
+        rows = table.iloc[held]
+        errors = model.predict(rows) - fresh(steps, rows, y[held]).predict(rows)
+        assert abs(errors).max() <= 0.1 * y[held].std()
+    assert "partial_unfit and refit" in [call["method"] for call in model.history_]
+
+
+def test_a_step_that_is_not_stale_is_fitted_again_only_at_each_doubling():
+    X, y = np.tile([[0.0, 1], [1, 0]], (80, 1)), np.arange(160.0)
+    model = make_incremental_pipeline(MinMaxScaler(), CSVRGRegressor())
+    for start in range(0, 160, 10):
+        model.partial_fit(X[start : start + 10], y[start : start + 10])
+    refits = [call["n_samples"] for call in model.history_ if "refit" in call["method"]]
+    assert refits == [20, 40, 80, 160]
+
+
+def test_a_step_that_learns_from_the_targets_follows_their_drift():
+    X = np.tile(np.random.default_rng(0).normal(size=(100, 2)), (3, 1))
+    y = np.append(X[:200, 0], 9 * X[200:, 1])
+    model = make_incremental_pipeline(SelectKBest(f_regression, k=1), CSVRGRegressor())
+    model.fit(X[:200], y[:200] + X[:200, 1] / 9).partial_fit(X[200:], y[200:])
+    assert model[0].get_support().tolist() == [False, True]
+
+
+class Squares(TransformerMixin, BaseEstimator):
+    n_rows = 0
+
+    def fit(self, X, y=None):
+        return self
+
+    def transform(self, X):
+        Squares.n_rows += len(X)
+        return np.square(X)
+
+
+@pytest.mark.parametrize("fraction", ["auto", None])
+@pytest.mark.parametrize("after", [[], [StandardScaler()]])
+def test_a_step_that_learns_nothing_sees_each_row_once(after, fraction, monkeypatch):
+    monkeypatch.setattr(Squares, "n_rows", 0)
+    X = np.random.default_rng(0).normal(size=(100, 2))
+    model = make_incremental_pipeline(Squares(), *after, CSVRGRegressor(), refit_fraction=fraction)
+    for start in range(0, 100, 20):
+        model.partial_fit(X[start : start + 20], X[start : start + 20, 0] ** 2)
+    assert Squares.n_rows == 100
+    assert model.score(X, X[:, 0] ** 2) > 0.999
+
+
+def test_a_removal_is_never_refused_for_what_it_leaves():
+    rows = ["aa bb", "aa cc", "dd"]
+    model = make_incremental_pipeline(CountVectorizer(min_df=2), CSVRGRegressor())
+    with pytest.warns(UserWarning, match="cannot be fitted on 2"):
+        model.fit(rows, [0, 1, 2]).partial_unfit(rows[:1], [0])
+    assert not hasattr(model[0], "vocabulary_")
+    assert list(model.partial_fit(["dd"], [2])[0].vocabulary_) == ["dd"]
+
+    X = np.random.default_rng(0).normal(size=(6, 4))
+    model = make_incremental_pipeline(PCA(4), CSVRGRegressor()).fit(X, X[:, 0])
+    with pytest.warns(UserWarning, match="PCA cannot be fitted on the 2 rows"):
+        assert len(model.partial_unfit(X[:4], X[:4, 0]).predict(X)) == 6
+
+
+def test_going_back_to_auto_catches_up_with_the_rows():
+    table, y = drifting(100)
+    model = make_incremental_pipeline(columns(), CSVRGRegressor(), refit_fraction=None)
+    model.fit(table[:20], y[:20]).partial_fit(table[20:99], y[20:99])
+    model.set_params(refit_fraction="auto").partial_fit(table[99:], y[99:])
+    assert names(model) == names(fresh([columns()], table, y))

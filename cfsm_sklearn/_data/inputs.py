@@ -28,6 +28,8 @@ class Features(NamedTuple):
     labels: Array | None = None
     #: The library whose frame had the ``names``, to give rows back in.
     library: Literal["pandas", "polars", "pyarrow"] | None = None
+    #: The unit of each column of times, which became numbers in that unit.
+    time_units: tuple[str, ...] = ()
 
 
 def check_table(
@@ -77,6 +79,12 @@ def _validate(X: Any, known: Features | None, owner: str, dtype: Any) -> tuple[T
         witness.n_features_in_ = known.width
         if known.names is not None:
             witness.feature_names_in_ = known.names
+    units = _time_units(X)
+    if known is not None and known.time_units and units not in ((), known.time_units):
+        raise ValueError(
+            f"X has times in the units {list(units)}, and {owner} has learnt them as numbers of "
+            f"{list(known.time_units)}. Convert them, as with X.astype('datetime64[us]')."
+        )
     try:
         X = validate_data(witness, X, reset=known is None, accept_sparse="csr", dtype=dtype)
     except ValueError as error:
@@ -85,7 +93,17 @@ def _validate(X: Any, known: Features | None, owner: str, dtype: Any) -> tuple[T
         raise
     names = getattr(witness, "feature_names_in_", None)
     frames: Any = library if names is not None and library in _FRAMES else None
-    return X, known or Features(X.shape[1], names, library=frames)
+    return X, known or Features(X.shape[1], names, library=frames, time_units=units)
+
+
+def _time_units(X: Any) -> tuple[str, ...]:
+    units: list[Any] = []
+    for dtype in getattr(X, "dtypes", ()) if hasattr(X, "columns") else [getattr(X, "dtype", None)]:
+        if isinstance(dtype, np.dtype):
+            units.append(dtype.kind in "mM" and np.datetime_data(dtype)[0])
+        else:
+            units.append(getattr(dtype, "unit", None) or getattr(dtype, "time_unit", None))
+    return tuple(filter(None, units))
 
 
 _WITNESSES: dict[str, type] = {}

@@ -25,8 +25,6 @@ class Contents(NamedTuple):
     weight: Array
     #: By field, in the order given.
     ids: Fields | None
-    #: Under a pipeline, each row as it was before the transformers.
-    raw: Array | None
     #: What ``y`` is coded in.
     targets: Targets
     id_kind: IdKind
@@ -54,7 +52,7 @@ class Contents(NamedTuple):
         if timestamps is not None:
             times, unit = check_times(timestamps, known.time_unit, n_rows)
         weight = check_weights(sample_weight, n_rows)
-        return cls(codes, weight, ids, None, targets, id_kind, times, unit)
+        return cls(codes, weight, ids, targets, id_kind, times, unit)
 
     @classmethod
     def of(
@@ -65,28 +63,25 @@ class Contents(NamedTuple):
         assert training is not None
         rows = training.rows if without is None else training.rows.without(without)
         given, id_fields = given_field(training.weighting), fields_of_ids(training.id_kind)
-        raw = ["raw"] if "raw" in getattr(rows, "columns", ()) else []
-        fields = rows.select(
-            slots, ["y", given, *id_fields, *raw, *["time"] * bool(training.timeline)]
-        )
+        fields = rows.select(slots, ["y", given, *id_fields, *["time"] * bool(training.timeline)])
         ids = {name: fields[name] for name in id_fields} or None
         described = state.targets, training.id_kind, fields.get("time"), state.time_unit
-        return cls(fields["y"], fields[given], ids, fields.get("raw"), *described)
+        return cls(fields["y"], fields[given], ids, *described)
 
     def for_store(self, weighting: Weighting | None) -> tuple[Array, Fields | None]:
         """The weights that models are to see, and the store's extra fields."""
-        if weighting is None and self.times is None and self.raw is None:
+        if weighting is None and self.times is None:
             return self.weight, self.ids
-        extras = {"time": self.times, "raw": self.raw, "given_weight": weighting and self.weight}
+        extras = {"time": self.times, "given_weight": weighting and self.weight}
         extras = {name: part for name, part in extras.items() if part is not None}
         weight = weighting.weights(self.weight, self.times) if weighting else self.weight
         return weight, extras | (self.ids or {})
 
     def select(self, positions: Array | slice) -> Contents:
-        raw, times = (None if part is None else part[positions] for part in (self.raw, self.times))
+        times = None if self.times is None else self.times[positions]
         ids = self.ids and {name: part[positions] for name, part in self.ids.items()}
         y, weight = self.y[positions], self.weight[positions]
-        return self._replace(y=y, weight=weight, ids=ids, raw=raw, times=times)
+        return self._replace(y=y, weight=weight, ids=ids, times=times)
 
     @classmethod
     def joined(cls, parts: Sequence[Contents]) -> Contents:
@@ -101,7 +96,7 @@ class Contents(NamedTuple):
         all_ids = [part.ids or {} for part in parts]
         id_fields = dict.fromkeys(name for ids in all_ids for name in ids)
         ids = {name: column([one.get(name) for one in all_ids]) for name in id_fields}
-        names = ("y", "weight", "raw", "times")
+        names = ("y", "weight", "times")
         columns = {name: column([getattr(part, name) for part in parts]) for name in names}
         return parts[-1]._replace(ids=ids or None, **columns)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -54,9 +54,7 @@ class _Absent(NamedTuple):
     first: str
 
 
-def find(
-    state: Fitted, requests: Iterable[Request], missing: str, field: Literal["x", "raw"] = "x"
-) -> Removal:
+def find(state: Fitted, requests: Iterable[Request], missing: str) -> Removal:
     """Several requests are the blocks of one ``X``."""
     assert state.training is not None
     rows, slots, query = state.training.rows, NO_SLOTS, None
@@ -67,7 +65,7 @@ def find(
         if x is not None:
             codes = state.targets.encode(y)
             check_length(codes, x.shape[0], "y")
-            found, absent = rows.find_values(x, codes, query, field, slots)
+            found, absent = rows.find_values(x, codes, query, slots)
             first = first or (f"row {n_asked + absent[0]} of X" if absent else "")
             n_asked, n_absent = n_asked + x.shape[0], n_absent + len(absent)
             slots = np.union1d(slots, found) if len(slots) else found

@@ -175,7 +175,7 @@ class OnlineMetaEstimator(Estimator[Learnt]):
         estimator = self._adapted_kind(
             module, device=self.device, random_state=state.seed, **params
         )
-        held = Contents(y, np.ones(len(y)), None, None, task.targets, None)
+        held = Contents(y, np.ones(len(y)), None, task.targets, None)
         estimator._state = calls.adopt(model, x, held, state.seed, len(y) * adaptation.n_steps)
         return estimator
 

@@ -130,7 +130,6 @@ class Rows(ABC):
         x: Table,
         y: Array,
         ids: IdQuery | None,
-        field: Literal["x", "raw"] = "x",
         taken: Array = NO_SLOTS,
     ) -> tuple[Array, list[int]]:
         """One slot for each ``(x, y)``, the newest first, and the positions of rows that have none.

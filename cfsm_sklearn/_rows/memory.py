@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -134,14 +134,13 @@ class MemoryRows(Rows):
         x: Table,
         y: Array,
         ids: IdQuery | None,
-        field: Literal["x", "raw"] = "x",
         taken: Array = NO_SLOTS,
     ) -> tuple[Array, list[int]]:
         if ids is not None and not ids.columns.keys() <= self.columns.keys():
             return NO_SLOTS, list(range(len(y)))
         held_ids = {name: self.field(name) for name in ids.columns} if ids else {}
-        read_x, read_y = self.columns[field].take, self.columns["y"].take
-        return search.find_values(self._index(field), read_x, read_y, x, y, ids, held_ids, taken)
+        read_x, read_y = self.columns["x"].take, self.columns["y"].take
+        return search.find_values(self._index("x"), read_x, read_y, x, y, ids, held_ids, taken)
 
     def packed(self) -> MemoryRows:
         """The same rows in new buffers with no gaps."""

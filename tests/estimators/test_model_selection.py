@@ -115,7 +115,8 @@ def test_a_model_saved_by_skops_goes_on_exactly(module, in_pipeline):
 
 
 def test_the_history_plot_shows_the_rows_the_work_and_the_moves():
-    model = make_incremental_pipeline(StandardScaler(), CSVRGClassifier()).fit(X[:290], Y[:290])
+    model = make_incremental_pipeline(StandardScaler(), CSVRGClassifier(), refit_fraction=None)
+    model.fit(X[:290], Y[:290])
     model.partial_fit(X[290:], Y[290:]).partial_unfit(X[:1], Y[:1])
     rows, work, _ = plot_history(model).axes
     assert rows.lines[0].get_ydata().tolist() == [290, 300, 299]

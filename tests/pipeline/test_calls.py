@@ -289,22 +289,30 @@ def test_transform_input_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("step", "X", "waits"),
+    ("step", "X"),
     [
-        (VarianceThreshold(), [[1.0]], True),
-        (SplineTransformer(), [[1.0]], True),
-        (CountVectorizer(max_df=0.5), ["a column of NaN"], True),
-        (PowerTransformer(), [[np.inf]], False),
-        (SimpleImputer(), [["text"]], False),
-        (StandardScaler(with_mean="no"), [[1.0]], False),
-        (columns(), TABLE[["size"]][:1], False),
-        (FunctionTransformer(), [[np.nan]], False),
+        (VarianceThreshold(), [[1.0]]),
+        (SplineTransformer(), [[1.0]]),
+        (CountVectorizer(max_df=0.5), ["a column of NaN"]),
     ],
 )
-def test_first_rows_wait_only_where_more_could_help(step, X, waits):
+def test_first_rows_wait_where_more_could_help(step, X):
+    with pytest.warns(UserWarning, match="cannot be fitted"):
+        assert make_incremental_pipeline(step, CSVRGRegressor()).partial_fit(X, [0]).n_samples_ == 1
+
+
+@pytest.mark.parametrize(
+    ("step", "X", "message"),
+    [
+        (PowerTransformer(), [[np.inf]], "infinity"),
+        (SimpleImputer(), [["text"]], "non-numeric"),
+        (StandardScaler(with_mean="no"), [[1.0]], "with_mean"),
+        (columns(), TABLE[["size"]][:1], "column"),
+        (FunctionTransformer(), [[np.nan]], "NaN"),
+    ],
+)
+def test_first_rows_that_are_at_fault_are_refused(step, X, message):
     model = make_incremental_pipeline(step, CSVRGRegressor())
-    with (
-        pytest.warns(UserWarning, match="cannot be fitted") if waits else pytest.raises(ValueError)
-    ):
+    with pytest.raises(ValueError, match=message):
         model.partial_fit(X, [0])
-    assert hasattr(model, "n_samples_") == waits
+    assert not hasattr(model, "n_samples_")

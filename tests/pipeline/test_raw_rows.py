@@ -162,8 +162,8 @@ TRIPS = {
 
 @pytest.mark.parametrize("trip", TRIPS)
 def test_rows_are_found_after_a_trip_through_a_file(trip):
-    names = "int8 float32 bool Int64 boolean text none decimal date category zoned".split()
-    X = PANDAS[names].assign(naive=DAYS, digits=["12", "7", "30", "4"])
+    names = ["int8", "float32", "bool", "Int64", "boolean", "text", "none", "decimal", "date"]
+    X = PANDAS[[*names, "category", "zoned"]].assign(naive=DAYS, digits=["12", "7", "30", "4"])
     X = X.iloc[np.arange(200) % 4].assign(measured=np.random.default_rng(0).lognormal(0, 6, 200))
     X = X.reset_index(drop=True)
     model = holder(X.drop(columns=["decimal", "date"]) if trip == "dask" else X, np.zeros(200))
@@ -201,7 +201,7 @@ def test_a_value_is_the_same_in_any_type_that_can_hold_it(held, asked, is_found)
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
 def test_an_array_is_found_in_another_dtype(form):
     model = holder(form(NUMBERS))
-    model.partial_unfit(form(NUMBERS[:2] + [[0, 0], [0.5, 0]]), Y[:2], missing="ignore")
+    model.partial_unfit(form(np.add(NUMBERS[:2], [[0, 0], [0.5, 0]])), Y[:2], missing="ignore")
     assert model.held_rows().y.tolist() == [1, 2, 3]
 
 
@@ -305,8 +305,8 @@ def test_skops_vets_the_objects_in_raw_rows():
     model = make_incremental_pipeline(DictVectorizer(), CSVRGRegressor()).fit(rows, Y)
     saved = skops.io.dumps(model)
     back = skops.io.loads(saved, trusted=skops.io.get_untrusted_types(data=saved))
-    assert back.partial_unfit(rows[:1], Y[:1]).held_rows().X == rows[1:]
-    saved = skops.io.dumps(holder([{"a": datetime.timezone.utc}] * 4))
+    assert rows[1:] == back.partial_unfit(rows[:1], Y[:1]).held_rows().X
+    saved = skops.io.dumps(holder([{"a": datetime.UTC}] * 4))
     assert "datetime.timezone" in skops.io.get_untrusted_types(data=saved)
 
 
@@ -332,3 +332,13 @@ def test_raw_rows_take_less_than_twice_the_bytes_of_an_arrow_table():
     bare = CSVRGRegressor().fit(positions(X), y)
     raw_bytes = len(pickle.dumps(holder(X, y))) - len(pickle.dumps(bare))
     assert raw_bytes < 2 * pa.Table.from_pandas(X).nbytes
+
+
+@pytest.mark.parametrize("form", [pd.DataFrame, pl.DataFrame, lambda c: c["t"][:, None]])
+def test_an_estimator_alone_refuses_times_in_another_unit(form):
+    us, ns = (form({"t": DAYS.as_unit(unit).to_numpy()}) for unit in ("us", "ns"))
+    model = reloaded(CSVRGRegressor().fit(us, Y))
+    assert_allclose(model.predict(us), Y, atol=0.05)
+    for call in (model.score, model.partial_fit, model.partial_unfit):
+        with pytest.raises(ValueError, match=r"units \['ns'\]"):
+            call(ns, Y)

@@ -114,7 +114,6 @@ class ShardedRows(Rows):
         x: Table,
         y: Array,
         ids: IdQuery | None,
-        field: Literal["x", "raw"] = "x",
         taken: Array = NO_SLOTS,
     ) -> tuple[Array, list[int]]:
         ranks = np.setdiff1d(self._having("x", parts.keys_of(x, y)), taken)

@@ -226,6 +226,34 @@ def test_no_byte_of_a_removed_row_is_left(kind, way, tmp_path):
     assert not any(trace in every_byte(tmp_path) for trace in [*traces, value, value[::-1]])
 
 
+@pytest.mark.parametrize("piped", [False, True], ids=["estimator", "pipeline"])
+def test_times_and_named_ids_come_back_and_leave_with_their_rows(piped, tmp_path):
+    """Nightly, with a window and a half-life, beside a model that is never saved."""
+    times = np.datetime64("2031-03-01T10:11:12.131415") + np.arange(1000) * np.timedelta64(1, "h")
+    ids = pd.DataFrame({"order": 7 * 10**17 + np.arange(1000)})
+    ids["customer"] = [uuid.uuid5(uuid.NAMESPACE_OID, str(i // 4)) for i in range(1000)]
+    twin = make_model("binary", max_age="30D", half_life="7D", tol=1e-8)
+    twin = make_incremental_pipeline(StandardScaler(), twin) if piped else twin
+    save(twin.fit(X[:700], Y[:700], sample_ids=ids[:700], timestamps=times[:700]), tmp_path)
+    for stop in (800, 900, 1000):
+        new, model = slice(stop - 110, stop), load(tmp_path)
+        for one in (model, twin):
+            given = {"sample_ids": ids[new], "timestamps": times[new], "if_held": "replace"}
+            one.partial_fit(X[new], Y[new], **given)
+            one.partial_unfit(sample_ids={"customer": [ids["customer"][stop - 1]]})
+        save(model, tmp_path)
+
+    model, left = load(tmp_path), every_byte(tmp_path)
+    held = np.arange(279, 996)  # the customers who left on earlier nights came again
+    assert model.held_rows().sample_ids["customer"].tolist() == ids["customer"][held].tolist()
+    assert (model.held_rows().timestamps == times[held]).all()
+    assert model.predict_proba(X) == pytest.approx(twin.predict_proba(X), abs=2e-3)
+    for row in (0, 275, 300, 995, 996, 999):
+        traces = [times[row].tobytes(), ids["order"][row].tobytes()]
+        traces.append(str(ids["customer"][row]).encode())
+        assert [trace in left for trace in traces] == [row in held] * 3
+
+
 @pytest.mark.parametrize("solver", ["auto", "csvrg-pl"])
 def test_no_sum_or_weights_from_before_a_removal_are_left(solver, tmp_path):
     """Two that differ by one row's term give that row away."""

@@ -1,55 +1,72 @@
-"""The linear model on its tuned CPU path."""
+"""The linear model: its weights, and what they were trained under."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from typing import Any, Self
 
 import numpy as np
+from scipy import sparse
 
 from cfsm_sklearn._data.classes import coefficients_of, regrouped
 from cfsm_sklearn._data.inputs import Features, check_table
 from cfsm_sklearn._data.targets import Labels, Targets
+from cfsm_sklearn._estimators import linear_stages as stages
+from cfsm_sklearn._estimators.penalties import Regularisation
+from cfsm_sklearn._family import Family
 from cfsm_sklearn._frozen import evolved
-from cfsm_sklearn._linear.curved import curved_csvrg, gap_bound
-from cfsm_sklearn._linear.curved import stored as curved_stored
-from cfsm_sklearn._linear.losses import Logistic, Loss, Multinomial, Squared
+from cfsm_sklearn._linear import stored
+from cfsm_sklearn._linear.null_model import NullModel
 from cfsm_sklearn._linear.objective import LinearObjective
+from cfsm_sklearn._linear.penalty import Penalty
+from cfsm_sklearn._linear.stage import optimality_gap
 from cfsm_sklearn._model import Problem, Report
 from cfsm_sklearn._paper import algorithms as paper
-from cfsm_sklearn._paper.stage import Solver, Stage
-from cfsm_sklearn._rows import Batch, Change, Rows
+from cfsm_sklearn._paper.stage import Stage
+from cfsm_sklearn._rows import Batch, Change, MemoryRows, Rows
 from cfsm_sklearn._typing import Array, Plain, Table
 
-SOLVERS: dict[str, Solver] = {"auto": curved_csvrg, "csvrg-pl": paper.csvrg_pl, "sgd": paper.sgd}
 MAX_WEIGHTS = 100_000_000
 #: The solver may hold several arrays with one number for each row and output.
 MAX_SCORES = 250_000_000
+#: Dense rows are held sparse if the first call has this many rows and features, and few non-zeros.
+MIN_SPARSE_ROWS, MIN_SPARSE_WIDTH, MAX_SPARSE_DENSITY = 20, 32, 0.3
+SQUARES = Family()
 
 
 @dataclass(frozen=True)
 class LinearModel:
     features: Features | None = None
+    #: Whether the rows come dense and are held sparse, which makes a pass over them quicker.
+    compresses: bool = False
     #: One line a target or active class, or one line for two active classes. Intercepts come last.
     weights: Array = field(default_factory=lambda: np.empty((0, 0)))
     #: The codes of the active classes, in the order of their labels.
     active: tuple[int, ...] = ()
-    alpha: float = 0.0
+    family: Family = SQUARES
+    regularisation: Regularisation = Regularisation()  # noqa: RUF009
     solver: str = "auto"
-    state: Any = None
-    #: How many rows of positive weight have each feature; None until they are counted.
-    usage: Array | None = None
     #: What the last stage proved, in the units of ``tol``.
     gap_bound: float = np.inf
+    state: Any = None
+    #: Whether the proving solver's state may show earlier weights, and so a removed row.
+    remembers_removed: bool = False
+    #: How many rows of positive weight have each feature; None until they are counted.
+    usage: Array | None = None
+    #: Made from ``regularisation`` at the first need.
+    _penalty: Penalty | None = None
     net = None
 
+    @property
+    def alpha(self) -> float:
+        return self.regularisation.alpha
+
     def restarted(self) -> Self:
-        return type(self)(self.features)
+        return type(self)(self.features, self.compresses)
 
     def without_solver_state(self) -> Self:
-        return replace(self, state=None, usage=None)
+        return replace(self, state=None, usage=None, remembers_removed=True)
 
     def with_columns(
         self,
@@ -63,81 +80,197 @@ class LinearModel:
         """
         coef = np.where(source >= 0, self.weights[:, source], 0.0) / scale
         intercept = self.weights[:, self._width :] - (coef * shift).sum(axis=1, keepdims=True)
-        weights = np.hstack([coef, intercept])
-        return replace(self.without_solver_state(), features=features, weights=weights)
+        return replace(
+            self.without_solver_state(),
+            features=features,
+            weights=np.hstack([coef, intercept]),
+            regularisation=self.regularisation._replace(bounds=None),  # the next stage reads them
+            _penalty=None,
+        )
 
     def check_rows(self, X: Any, owner: str, predicting: bool = False) -> tuple[Self, Table]:
         x, features = check_table(X, self.features, owner)
-        return self if features is self.features else replace(self, features=features), x
+        if predicting:
+            return self, x
+        compresses = isinstance(x, np.ndarray) and (
+            self.compresses or (self.features is None and _is_mostly_zero(x))
+        )
+        if features is not self.features or compresses != self.compresses:
+            return replace(self, features=features, compresses=compresses), _held(x, compresses)
+        return self, _held(x, compresses)
 
     def as_given(self, x: Table) -> Any:
-        return x
+        return x.toarray() if self.compresses and sparse.issparse(x) else x
 
     def advance(
         self, estimator: Any, problem: Problem, stage: Stage, progress: Callable[[int], Any] | None
     ) -> tuple[Self, Report]:
-        model = self.reshaped(estimator, problem)
+        model, change = self.reshaped(estimator, problem), stage.change
         if min(problem.rows.size, problem.rows.max_take) * len(model.weights) > MAX_SCORES:
             raise ValueError(
                 f"{problem.rows.size:,} rows times {len(model.weights):,} outputs is more than the "
                 f"limit of {MAX_SCORES:,}. Set max_samples, or merge classes."
             )
-        usage = model._usage(problem.rows, stage.change)
-        objective = model.objective(problem, usage)
-        if objective is None:
-            return replace(
-                model, weights=np.zeros_like(model.weights), state=None, usage=usage
-            ), Report()
-        objective.on_progress = progress
-        with np.errstate(over="ignore", invalid="ignore"):
-            outcome = SOLVERS[model.solver](objective, model.weights, model.state, stage)
-        if not np.vdot(outcome.weights, outcome.weights) < 1e300:
-            raise ValueError("Training diverged, so the call was undone. Lower lr, or scale X.")
-        model = evolved(model, weights=outcome.weights, state=outcome.state, usage=usage)
-        return model, Report(objective.n_evals, outcome.anchor_moved, outcome.warning)
+        if change is not None and change.added is not None:
+            model.family.check_targets(change.added.y)
+        usage, is_proving = model._usage(problem.rows, change), model.solver == "auto"
+        loss, penalty = stages.loss_of(model.family, problem, model.active), model.penalty()
+        if loss is None:
+            weights = penalty.clipped(np.zeros_like(model.weights))
+            trained = stages.Trained(weights, None, Report(gap_bound=0.0 if is_proving else None))
+        else:
+            parts = model.state if is_proving else None
+            with np.errstate(all="ignore"):
+                each = stages.objectives(problem, loss, penalty, usage, parts, change)
+                each = each if is_proving else [stages.whole(problem, loss, each)]
+                for objective in each:
+                    objective.on_progress = progress
+                if is_proving:
+                    trained = stages.proving_stage(each, model.weights, parts, stage)
+                else:
+                    trained = stages.paper_stage(
+                        each[0], model.weights, model.state, stage, model.solver
+                    )
+        weights, state, report = trained
+        return evolved(
+            model,
+            weights=weights,
+            state=state,
+            usage=usage,
+            gap_bound=np.inf if report.gap_bound is None else report.gap_bound,
+            remembers_removed=model.remembers_removed or stage.removes,
+            _penalty=penalty,
+        ), report
 
     def scores(self, x: Table, targets: Targets) -> Array:
-        coef, intercept = self.coefficients(targets)
-        return np.asarray(x @ coef.T + intercept)
+        coef, intercept = self.weights[:, : self._width], self.weights[:, self._width :]
+        if not isinstance(x, np.ndarray) and x.nnz < self._width:  # SciPy would copy all of coef
+            coef = coef[:, x.indices]
+            x = sparse.csr_array((x.data, np.arange(x.nnz), x.indptr), (x.shape[0], x.nnz))
+        products = np.hstack([(x @ coef.T).T, intercept])
+        by_output, intercept = coefficients_of(products, x.shape[0], self.active, targets)
+        return self.family.mean(by_output.T + intercept)
 
     def coefficients(self, targets: Targets) -> tuple[Array, Array]:
         return coefficients_of(self.weights, self._width, self.active, targets)
 
+    def penalty(self) -> Penalty:
+        intercept = self.weights.shape[1] > self._width
+        return self._penalty or self.regularisation.penalty(self._width, intercept)
+
+    def objectives(self, problem: Problem) -> list[tuple[LinearObjective, Array]]:
+        """Each independent part of the objective, with its lines of the weights. There is none
+        where there is nothing to learn."""
+        if (loss := stages.loss_of(self.family, problem, self.active)) is None:
+            return []
+        each = stages.objectives(problem, loss, self.penalty(), self._usage(problem.rows))
+        return list(zip(each, stages.lines_of(self.weights, each), strict=True))
+
     def gradient_norm(self, problem: Problem) -> float:
-        objective = self.objective(problem)
-        return objective.norm(objective.mean_gradient(self.weights)) if objective else 0.0
+        slopes = [
+            objective.norm(objective.penalty.least_subgradient(w, objective.mean_gradient(w)))
+            for objective, w in self.objectives(problem)
+        ]
+        return float(np.linalg.norm(slopes))
 
     def optimality_gap(self, problem: Problem, tol: float) -> float:
-        objective = self.objective(problem)
-        with np.errstate(over="ignore", invalid="ignore"):
-            return gap_bound(objective, self.weights, tol) if objective else 0.0
+        with np.errstate(all="ignore"):
+            parts = self.objectives(problem)
+            gap = sum(optimality_gap(objective, w, tol) for objective, w in parts)
+        return gap / sum(objective.null.unit for objective, _ in parts) if parts else 0.0
 
     def without_data(self, targets: Targets) -> Self:
         return replace(self, state=None, usage=None)
 
+    def reshaped(self, estimator: Any, problem: Problem) -> Self:
+        """This model under today's parameters and classes. Solver state that they outdate goes."""
+        assert self.features is not None
+        targets, active, solver = problem.targets, problem.active_codes(), estimator.solver
+        n_outputs = len(problem.statistics.shift) or (len(active) if len(active) > 2 else 1)
+        shape, family = (n_outputs, self._width + bool(estimator.fit_intercept)), SQUARES
+        if not isinstance(targets, Labels):
+            family = Family.of(estimator.loss, estimator.power, estimator.huber_delta)
+        elif estimator.bounds is not None and targets.n_outputs > 2:
+            raise ValueError(
+                f"bounds is for two classes or a regressor, and there are {targets.n_outputs} "
+                "classes. With more, only the differences between their coefficients mean anything."
+            )
+        new, old = Regularisation.of(estimator, problem, self.features), self.regularisation
+        form = active, shape, family, solver
+        if form == (self.active, self.weights.shape, self.family, self.solver):
+            if new.has_form_of(old):
+                if new.alpha == old.alpha:
+                    return self
+                if solver == "auto" or estimator.C is not None:  # the sums do not have the penalty
+                    return evolved(self, regularisation=new, _penalty=None)
+        if max(n_outputs, targets.n_codes) * shape[1] > MAX_WEIGHTS:
+            raise ValueError(
+                f"{max(n_outputs, targets.n_codes):,} outputs times {self._width:,} features is "
+                f"more than the limit of {MAX_WEIGHTS:,} weights."
+            )
+        if family != self.family:
+            _check_held_targets(family, problem.rows)
+        w, penalty = np.zeros(shape), new.penalty(self._width, bool(estimator.fit_intercept))
+        if len(self.weights) and (family.power is None) == (self.family.power is None):
+            w = self._with_intercept(estimator.fit_intercept)
+        if isinstance(targets, Labels) and active != self.active:
+            w = regrouped(w, self.active, active)
+        return replace(
+            self,
+            weights=penalty.clipped(w),
+            active=active,
+            family=family,
+            regularisation=new,
+            solver=solver,
+            state=None,
+            _penalty=penalty,
+        )
+
     def to_plain(self) -> Plain:
-        state = None
-        if self.state is not None and not self.state.remembers_removed:
-            auto = self.solver == "auto"
-            state = curved_stored.to_plain(self.state) if auto else self.state._asdict()
-        return {
+        plain = {
             "kind": "linear",
             "features": self.features and self.features._asdict(),
+            "compresses": self.compresses,
             "weights": self.weights,
             "active": list(self.active),
-            "alpha": self.alpha,
+            "family": self.family._asdict(),
+            **self.regularisation._asdict(),
             "solver": self.solver,
-            "state": state,
+            "gap_bound": self.gap_bound,
+            "state": None,
+            "parts": None,
         }
+        if self.state is None:
+            return plain
+        if self.solver != "auto":
+            return plain if self.state.remembers_removed else plain | {"state": self.state._asdict()}
+        if self.remembers_removed:
+            return plain
+        parts = [[null._asdict(), state and stored.to_plain(state)] for null, state in self.state]
+        return plain | {"parts": parts}
 
     @classmethod
     def from_plain(cls, plain: Plain, rows: Rows | None) -> Self:
-        state, solver = plain["state"], plain["solver"]
-        if state is not None and rows is not None:
-            auto = solver == "auto"
-            state = curved_stored.from_plain(state, rows) if auto else paper.Anchor(**state)
-        features, weights = Features(**plain["features"]), np.array(plain["weights"])
-        return cls(features, weights, tuple(plain["active"]), plain["alpha"], solver, state)
+        """Format 1 has no family or bounds, and a state under "auto" that is not used."""
+        state: Any = None
+        if rows is not None and plain.get("parts"):
+            state = tuple(
+                stages.Part(NullModel(**null), state and stored.from_plain(state))
+                for null, state in plain["parts"]
+            )
+        elif rows is not None and plain["state"] and plain["solver"] != "auto":
+            state = paper.Anchor(**plain["state"])
+        return cls(
+            Features(**plain["features"]),
+            plain.get("compresses", False),
+            np.array(plain["weights"]),
+            tuple(plain["active"]),
+            Family(**plain.get("family", {})),
+            Regularisation(plain["alpha"], plain.get("l1_ratio", 0.0), plain.get("bounds")),
+            plain["solver"],
+            plain.get("gap_bound", np.inf),
+            state,
+        )
 
     @property
     def _width(self) -> int:
@@ -148,29 +281,6 @@ class LinearModel:
         w = self.weights[:, : self._width + intercept]
         return np.pad(w, [(0, 0), (0, 1)]) if w.shape[1] < self._width + intercept else w
 
-    def reshaped(self, estimator: Any, problem: Problem) -> Self:
-        """This model under today's parameters and classes. Solver state that they outdate goes."""
-        targets, active = problem.targets, problem.active_codes()
-        n_outputs = len(problem.statistics.shift) or (len(active) if len(active) > 2 else 1)
-        shape = (n_outputs, self._width + bool(estimator.fit_intercept))
-        alpha, solver = float(estimator.alpha), estimator.solver
-        if (active, shape, alpha, solver) == (
-            self.active,
-            self.weights.shape,
-            self.alpha,
-            self.solver,
-        ):
-            return self
-        if max(n_outputs, targets.n_codes) * shape[1] > MAX_WEIGHTS:
-            raise ValueError(
-                f"{max(n_outputs, targets.n_codes):,} outputs times {self._width:,} features is "
-                f"more than the limit of {MAX_WEIGHTS:,} weights."
-            )
-        w = self._with_intercept(estimator.fit_intercept) if len(self.weights) else np.zeros(shape)
-        if isinstance(targets, Labels) and active != self.active:
-            w = regrouped(w, self.active, active)
-        return replace(self, weights=w, active=active, alpha=alpha, solver=solver, state=None)
-
     def _usage(self, rows: Rows, change: Change | None = None) -> Array:
         usage = self.usage
         if usage is None:
@@ -179,37 +289,39 @@ class LinearModel:
             usage = usage + _usage(batch) if sign > 0 else usage - _usage(batch)
         return usage
 
-    def objective(self, problem: Problem, usage: Array | None = None) -> LinearObjective | None:
-        """None where there is nothing to learn: no weight, or one class."""
-        targets, count = problem.targets, len(self.active)
-        loss: Loss
-        if count < (2 if isinstance(targets, Labels) else 1):
-            return None
-        if isinstance(targets, Labels):
-            loss = _class_loss(self.active, targets.n_codes)
-        else:
-            loss = Squared(len(self.weights))
-        return LinearObjective(
-            problem.rows,
-            problem.statistics,
-            problem.class_weight,
-            self.alpha,
-            loss=loss,
-            used=(self._usage(problem.rows) if usage is None else usage) > 0,
-            intercept=self.weights.shape[1] > self._width,
-        )
-
-
-@lru_cache(16)
-def _class_loss(active: tuple[int, ...], n_codes: int) -> Loss:
-    # Rows of an inactive class weigh nothing, so any column will do for them.
-    column = np.zeros(n_codes, np.intp)
-    column[list(active)] = np.arange(len(active))
-    return Logistic(column) if len(active) == 2 else Multinomial(column, len(active))
-
 
 def _usage(batch: Batch) -> Array:
-    x = batch.x if batch.weight.all() else batch.x[batch.weight > 0]
-    if isinstance(x, np.ndarray):
-        return 1 * (x[0] != 0) if len(x) == 1 else (x != 0).sum(axis=0)
-    return np.bincount(x.indices, minlength=x.shape[1])
+    x, weight = batch.x, batch.weight
+    x = x if np.count_nonzero(weight) == len(weight) else x[weight > 0]
+    if not isinstance(x, np.ndarray):
+        return np.bincount(x.indices, minlength=x.shape[1])
+    if np.count_nonzero(nonzero := x != 0) == x.size:
+        return np.full(x.shape[1], len(x))
+    return nonzero.sum(axis=0)
+
+
+def _is_mostly_zero(x: Array) -> bool:
+    if len(x) < MIN_SPARSE_ROWS or x.shape[1] < MIN_SPARSE_WIDTH:
+        return False
+    sample = x[:: len(x) // 1000 + 1]
+    return np.count_nonzero(sample) <= MAX_SPARSE_DENSITY * sample.size
+
+
+def _held(x: Table, compresses: bool) -> Table:
+    """SciPy's own conversion takes several times as long."""
+    if not compresses:
+        return x
+    import cfsm_sklearn._linear.kernels as kernels
+
+    count = np.count_nonzero(x != 0)
+    data, indices = np.empty(count + 1, x.dtype), np.empty(count + 1, np.int32)
+    indptr = np.zeros(len(x) + 1, np.int32 if count < 2**31 else np.int64)
+    kernels.compress(x, data, indices, indptr)
+    return sparse.csr_array((data[:-1], indices[:-1], indptr), shape=x.shape)
+
+
+def _check_held_targets(family: Family, rows: Rows) -> None:
+    def lowest(part: MemoryRows) -> Array:
+        return part.values("y").min(keepdims=True)
+
+    family.check_targets(rows.reduce(lowest, np.minimum, "labels"))

@@ -1,206 +1,261 @@
-"""Products with the rows' features. The only place that tells dense from sparse."""
+"""The design matrix of a block of rows. The only place that tells dense from sparse.
+
+It has a last column of ones if there is an intercept. Every product is computed in float64.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from types import ModuleType
 
 import numpy as np
-from scipy import sparse
 
 from cfsm_sklearn._typing import Array, Table
 
-#: Entries in a scratch array.
-SCRATCH = 1 << 18
-#: Entries in a block that is quicker to copy than to loop over.
-SMALL_BLOCK = 1 << 16
+#: Entries in a scratch array, which then stays in the processor's cache.
+SCRATCH = 1 << 16
 
 
-class Design:
-    """The feature matrix of some rows, in blocks, with a column of ones if there is an intercept.
+class Design(ABC):
+    size: int
+    #: Columns, with the intercept's.
+    width: int
 
-    Blocks keep their dtype, and every product is computed in float64. If ``single``, dense blocks
-    are float32, and so are ``scores`` and ``pull`` within a block, which doubles their speed.
-    """
+    @abstractmethod
+    def matvec(self, w: Array) -> Array:
+        """``w @ X.T``: the rows' scores."""
 
-    def __init__(
-        self, blocks: Iterable[Table], n_features: int, intercept: bool, single: bool = False
-    ) -> None:
-        self.n_features, self.intercept, self.single = n_features, intercept, single
-        self.parts: list[tuple[Table, slice]] = []
-        self.size = 0
-        for block in blocks:
-            if block.shape[0]:
-                block = _quickest(block)
-                if single and isinstance(block, np.ndarray):
-                    block = block.astype(np.float32, copy=False)
-                self.parts.append((block, slice(self.size, self.size + block.shape[0])))
-                self.size += block.shape[0]
-        first = self.parts[0][0] if len(self.parts) == 1 and not single else None
-        #: The one dense block of a small call, which is spared the loops.
-        self._only = first if isinstance(first, np.ndarray) else None
+    @abstractmethod
+    def rmatvec(self, factors: Array, power: int = 0) -> Array:
+        """``factors @ X``, or ``factors @ abs(X) ** power`` for a power of 1 or 2."""
 
-    def scores(self, w: Array) -> Array:
-        """``w @ X.T``."""
-        coef = w[:, : self.n_features]
-        if (only := self._only) is not None:
-            return coef @ only.T + w[:, -1:] if self.intercept else coef @ only.T
-        scores = np.empty((len(w), self.size))
-        by_feature, coef = None, coef.astype(np.float32) if self.single else coef
-        for block, span in self.parts:
-            if isinstance(block, np.ndarray):
-                scores[:, span] = coef @ block.T
-            else:
-                by_feature = np.ascontiguousarray(coef.T) if by_feature is None else by_feature
-                scores[:, span] = (block @ by_feature).T
-        if self.intercept:
-            scores += w[:, -1:]
-        return scores
+    @abstractmethod
+    def select(self, which: Array | slice) -> Design:
+        """Some of the rows, by position."""
 
-    def times(self, vector: Array) -> Array:
-        """``X @ vector``, without the column of ones."""
-        return _joined([block @ vector for block, _ in self.parts])
+    @abstractmethod
+    def dense(self) -> Array:
+        """As a float64 array, which must not be changed."""
 
-    def pull(self, residual: Array) -> Array:
-        """``residual @ X``: the sum of the rows' gradients."""
-        if (only := self._only) is not None and self.intercept:
-            return np.concatenate([residual @ only, residual.sum(axis=1, keepdims=True)], axis=1)
-        total = np.zeros((len(residual), self.n_features + self.intercept))
-        factors = residual.astype(np.float32) if self.single else residual
-        for block, span in self.parts:
-            total[:, : self.n_features] += factors[:, span] @ block
-        if self.intercept:
-            total[:, -1] = residual.sum(axis=1)
-        return total
+    def chunks(self, repeats: int = 1) -> Iterator[tuple[Array, slice]]:
+        """``dense`` in pieces, small enough to be made ``repeats`` times wider."""
+        step = max(SCRATCH // (self.width * repeats), min(self.width, 512), 32)
+        if self.size <= step:
+            yield self.dense(), slice(None)
+            return
+        for start in range(0, self.size, step):
+            span = slice(start, start + step)
+            yield self.select(span).dense(), span
 
-    def squared_norms(self) -> Array:
-        return _joined([_squared_norms(block) for block, _ in self.parts])
-
-    def moments(self, weights: Array, centre: Array) -> Array:
-        """``weights @ (X - centre) ** 2``."""
-        if (only := self._only) is not None and self.intercept:
-            squares = weights @ np.square(only - centre)
-            return np.concatenate([squares, weights.sum(axis=1, keepdims=True)], axis=1)
-        total = np.zeros((len(weights), self.n_features + self.intercept))
-        features = total[:, : self.n_features]
-        for block, span in self.parts:
-            part = weights[:, span]
-            if isinstance(block, np.ndarray):
-                centred = block - centre
-                features += part @ np.square(centred, out=centred)
-            else:
-                # The stored entries, then the zeros. Expanding the square would cancel.
-                squares = (block.data - centre[block.indices]) ** 2
-                for line, row_weight in zip(features, part, strict=True):
-                    each = np.repeat(row_weight, np.diff(block.indptr))
-                    stored = np.bincount(block.indices, each, self.n_features)
-                    line += np.bincount(block.indices, each * squares, self.n_features)
-                    line += (row_weight.sum() - stored) * centre**2
-        if self.intercept:
-            total[:, -1] = weights.sum(axis=1)
-        return total
-
-    def gram(self, root: Array, centre: Array) -> Array:
-        """``Z.T @ Z``, where ``Z`` is ``X - centre`` with each row times its ``root``."""
+    def grams(self, weights: Array) -> Array:
+        """``X.T @ diag(weight) @ X`` for each line of ``weights``, which are not negative."""
         total = None
-        if len(self.parts) == 1 and not isinstance(block := self.parts[0][0], np.ndarray):
-            total = self._sparse_gram(block, root, centre)
-        for rows, span in self.centred(centre) if total is None else ():
-            rows *= root[span, None]
-            part = rows.T @ rows if len(rows) > 1 else rows.T * rows
+        for rows, span in self.chunks(len(weights)):
+            if len(rows) == 1:
+                part = weights[:, span, None] * (rows.T * rows)
+            elif len(weights) == 1:  # BLAS then computes only one triangle
+                scaled = rows * np.sqrt(weights[0, span, None])
+                part = (scaled.T @ scaled)[None]
+            else:
+                scaled = (weights[:, None, span] * rows.T).reshape(-1, len(rows))
+                part = (scaled @ rows).reshape(len(weights), self.width, self.width)
             total = part if total is None else np.add(total, part, out=total)
         assert total is not None
         return total
 
-    def _sparse_gram(self, block: Table, root: Array, centre: Array) -> Array | None:
-        """Centred afterwards, which spares passes over the zeros. None if that loses digits."""
-        width, counts = self.n_features + self.intercept, np.diff(block.indptr)
-        total, step = np.zeros((width, width)), max(SCRATCH // (4 * width), 256)
-        data, scratch = block.data * np.repeat(root, counts), np.zeros((step, width))
-        places = np.repeat(np.arange(len(root)) % step * width, counts) + block.indices
-        for start in range(0, len(root), step):
-            rows = scratch[: len(root) - start]
-            entries = slice(block.indptr[start], block.indptr[start + len(rows)])
-            scratch.ravel()[places[entries]] = data[entries]
-            rows[:, self.n_features :] = root[start : start + step, None]
-            total += rows.T @ rows
-            scratch.ravel()[places[entries]] = 0
-        if not self.intercept:
-            return total
-        before, shift = total.diagonal().copy(), np.append(centre, 0)
-        cross = np.outer(total[-1] - total[-1, -1] * shift / 2, shift)
-        total -= cross + cross.T
-        return total if (total.diagonal() >= 1e-3 * before).all() else None
+    def quadratic_forms(self, matrix: Array) -> Array:
+        """``x @ matrix @ x`` for each row ``x``."""
+        parts = [np.vecdot(rows @ matrix, rows) for rows, _ in self.chunks()]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
-    def centred(self, centre: Array, repeats: int = 1) -> Iterator[tuple[Array, slice]]:
-        """Dense scratch copies of ``X - centre``, small enough to be ``repeats`` times wider."""
-        width = self.n_features + self.intercept
-        step = max(SCRATCH // (width * repeats), 256)
-        for block, span in self.parts:
-            for start in range(0, block.shape[0], step):
-                rows = block if block.shape[0] <= step else block[start : start + step]
-                scratch = np.empty((rows.shape[0], width))
-                scratch[:, self.n_features :] = 1
-                np.subtract(_dense(rows), centre, out=scratch[:, : self.n_features])
-                yield scratch, slice(span.start + start, span.start + start + len(scratch))
+    def squared_norms(self) -> Array:
+        return np.concatenate([np.vecdot(rows, rows) for rows, _ in self.chunks()])
 
-    def median(self) -> Array:
-        """Each feature's mean over its middle fifth, which is no one row's value. 0 if sparse."""
-        blocks = [block for block, _ in self.parts]
-        if not all(isinstance(block, np.ndarray) for block in blocks):
-            return np.zeros(self.n_features)
-        middle = slice(2 * self.size // 5, 3 * self.size // 5 + 1)
-        return np.sort(np.concatenate(blocks), axis=0)[middle].mean(axis=0, dtype=np.float64)
+    def transformed(self, basis: Array) -> Design:
+        """``X @ basis``."""
+        return Explicit(np.concatenate([rows @ basis for rows, _ in self.chunks()]))
 
-    def select(self, keep: Array) -> Design:
-        """The rows where ``keep`` is true. Blocks that lose none are shared."""
-        blocks = (
-            block if keep[span].all() else block[np.flatnonzero(keep[span])]
-            for block, span in self.parts
-        )
-        return Design(blocks, self.n_features, self.intercept, self.single)
-
-    def joined(self, other: Design) -> Design:
-        """These rows and then a copy of the others, merged into the last block if it is small."""
-        blocks = [block for block, _ in self.parts]
-        for block, _ in other.parts:
-            if blocks and blocks[-1].size + block.size <= SMALL_BLOCK:
-                pair = [blocks.pop(), block]
-                if all(isinstance(one, np.ndarray) for one in pair):
-                    blocks.append(np.concatenate(pair))
-                else:
-                    blocks.append(sparse.vstack([sparse.csr_array(one) for one in pair], "csr"))
-            else:
-                blocks.append(block.copy())
-        return Design(blocks, self.n_features, self.intercept, self.single)
+    def in_columns(self, column: Array, n_features: int) -> Design:
+        """With each feature moved to its ``column``, in the same order, or left out for a -1."""
+        raise NotImplementedError
 
 
-def renumbered(block: Table, column: Array, width: int) -> Table:
-    """Sparse rows with each feature moved to its ``column``."""
-    block = sparse.csr_array(block) if isinstance(block, np.ndarray) else block
-    parts = block.data, column[block.indices], block.indptr
-    return sparse.csr_array(parts, shape=(block.shape[0], width))
+def design_of(block: Table, intercept: bool) -> Design:
+    if not isinstance(block, np.ndarray):
+        ends = block.indptr.astype(np.int64, copy=False)
+        indices = block.indices.astype(np.int32, copy=False)
+        return Sparse(block.data, indices, ends[:-1], ends[1:], block.shape[1], intercept)
+    design = Dense(block, intercept)
+    return Explicit(design.dense()) if block.size <= SCRATCH else design
 
 
-def _quickest(block: Table) -> Table:
-    """On a small, narrow block, SciPy's overhead costs more than the zeros do."""
-    if isinstance(block, np.ndarray):
-        return block
-    rows, width = block.shape
-    return block.toarray() if width <= 256 and rows * width <= SCRATCH else block
+class Explicit(Design):
+    """A float64 array that has the column of ones in it, which is the quickest for a few rows."""
+
+    def __init__(self, rows: Array) -> None:
+        self._rows = rows
+        self.size, self.width = rows.shape
+
+    def matvec(self, w: Array) -> Array:
+        return w.dot(self._rows.T)
+
+    def rmatvec(self, factors: Array, power: int = 0) -> Array:
+        return factors.dot(_raised(self._rows, power))
+
+    def select(self, which: Array | slice) -> Design:
+        return Explicit(self._rows[which])
+
+    def dense(self) -> Array:
+        return self._rows
 
 
-def _dense(block: Table) -> Array:
-    return block if isinstance(block, np.ndarray) else block.toarray()
+class Dense(Design):
+    """A view of stored rows. ``places`` says which of them count, if not all do."""
+
+    def __init__(self, block: Array, intercept: bool, places: Array | None = None) -> None:
+        self._block, self._intercept, self._places = block, intercept, places
+        self.size = len(block if places is None else places)
+        self.width = block.shape[1] + intercept
+
+    def matvec(self, w: Array) -> Array:
+        coef, scores = w[:, : self._block.shape[1]], np.empty((len(w), len(self._block)))
+        for rows, span in self._pieces():
+            np.matmul(coef, rows.T, out=scores[:, span])
+        if self._places is not None:
+            scores = scores.take(self._places, axis=1)
+        if self._intercept:
+            scores += w[:, -1:]
+        return scores
+
+    def rmatvec(self, factors: Array, power: int = 0) -> Array:
+        total, spread = np.zeros((len(factors), self.width)), factors
+        if self._places is not None:
+            spread = np.zeros((len(factors), len(self._block)))
+            spread[:, self._places] = factors
+        for rows, span in self._pieces(copied=power > 0):
+            total[:, : rows.shape[1]] += spread[:, span] @ _raised(rows, power)
+        if self._intercept:
+            total[:, -1] = factors.sum(axis=1)
+        return total
+
+    def select(self, which: Array | slice) -> Design:
+        places = which if self._places is None else self._places[which]
+        if isinstance(places, slice) or 2 * len(places) < len(self._block):
+            return Dense(self._block[places], self._intercept)
+        return Dense(self._block, self._intercept, places)
+
+    def dense(self) -> Array:
+        rows, n_features = np.empty((self.size, self.width)), self._block.shape[1]
+        rows[:, :n_features] = self._block if self._places is None else self._block[self._places]
+        rows[:, n_features:] = 1
+        return rows
+
+    def _pieces(self, copied: bool = False) -> Iterator[tuple[Array, slice]]:
+        """The block in float64. Where that or its reader takes a copy, a little at a time."""
+        block = self._block
+        whole = block.dtype == np.float64 and not copied
+        step = max(len(block) if whole else SCRATCH // block.shape[1], 32)
+        for start in range(0, len(block), step):
+            span = slice(start, start + step)
+            yield block[span].astype(np.float64, copy=False), span
 
 
-def _squared_norms(block: Table) -> Array:
-    if isinstance(block, np.ndarray):
-        return np.vecdot(block, block, dtype=np.float64)
-    # The extra 0 ends the last row. An empty row would get the next row's first square.
-    squares = np.zeros(block.nnz + 1)
-    np.square(block.data, out=squares[:-1], dtype=np.float64)
-    return np.add.reduceat(squares, block.indptr[:-1]) * (np.diff(block.indptr) > 0)
+class Sparse(Design):
+    """CSR rows with a start and an end each, so that choosing some of them copies no entry."""
+
+    def __init__(
+        self,
+        data: Array,
+        indices: Array,
+        starts: Array,
+        ends: Array,
+        n_features: int,
+        intercept: bool,
+    ) -> None:
+        self._rows = data, indices, starts, ends
+        self._n_features, self._intercept = n_features, intercept
+        self.size, self.width = len(starts), n_features + intercept
+
+    def matvec(self, w: Array) -> Array:
+        scores = np.empty((len(w), self.size))
+        for span, lanes in _lanes(len(w)):
+            by_feature = np.ascontiguousarray(w[span].T)
+            scores[span] = _kernels().matvec(*self._rows, lanes, by_feature).T
+        if self._intercept:
+            scores += w[:, -1:]
+        return scores
+
+    def rmatvec(self, factors: Array, power: int = 0) -> Array:
+        total = np.empty((len(factors), self.width))
+        for span, lanes in _lanes(len(factors)):
+            by_row = np.ascontiguousarray(factors[span].T)
+            total[span] = _kernels().rmatvec(*self._rows, lanes, by_row, self.width, power).T
+        if self._intercept:
+            total[:, -1] = factors.sum(axis=1)
+        return total
+
+    def select(self, which: Array | slice) -> Design:
+        data, indices, starts, ends = self._rows
+        starts, ends = np.ascontiguousarray(starts[which]), np.ascontiguousarray(ends[which])
+        return Sparse(data, indices, starts, ends, self._n_features, self._intercept)
+
+    def dense(self) -> Array:
+        rows, (entries, owners) = np.zeros((self.size, self.width)), self._entries()
+        rows[owners, self._rows[1][entries]] = self._rows[0][entries]
+        rows[:, self._n_features :] = 1
+        return rows
+
+    def grams(self, weights: Array) -> Array:
+        if self._is_crowded():
+            return super().grams(weights)
+        grams = np.zeros((len(weights), self.width, self.width))
+        for weight, gram in zip(np.ascontiguousarray(weights), grams, strict=True):
+            _kernels().add_gram(*self._rows, self._intercept, weight, gram)
+        return grams
+
+    def quadratic_forms(self, matrix: Array) -> Array:
+        if self._is_crowded():
+            return super().quadratic_forms(matrix)
+        return _kernels().quadratic_forms(*self._rows, self._intercept, matrix)
+
+    def squared_norms(self) -> Array:
+        entries, owners = self._entries()
+        squares = np.square(self._rows[0][entries], dtype=np.float64)
+        return np.bincount(owners, squares, self.size) + self._intercept
+
+    def in_columns(self, column: Array, n_features: int) -> Design:
+        data, indices, starts, ends = self._rows
+        indices = column.take(indices)
+        if len(indices) and indices.min() < 0:
+            kept = np.flatnonzero(indices >= 0)
+            data, indices = data[kept], indices[kept]
+            starts, ends = kept.searchsorted(starts), kept.searchsorted(ends)
+        return Sparse(data, indices, starts, ends, n_features, self._intercept)
+
+    def _entries(self) -> tuple[Array, Array]:
+        """The place of each entry of these rows, and its row."""
+        _, _, starts, ends = self._rows
+        counts = ends - starts
+        owners = np.repeat(np.arange(self.size), counts)
+        return np.arange(len(owners)) + (ends - counts.cumsum())[owners], owners
+
+    def _is_crowded(self) -> bool:
+        """Whether BLAS would be quicker at pairs of entries, zeros and all."""
+        _, _, starts, ends = self._rows
+        return self.size > 256 and bool((ends - starts).mean() > 12 + 0.15 * self.width)
 
 
-def _joined(parts: list[Array]) -> Array:
-    return parts[0] if len(parts) == 1 else np.concatenate([*parts, ()])
+def _raised(rows: Array, power: int) -> Array:
+    return rows if not power else np.abs(rows) if power == 1 else np.square(rows)
+
+
+def _lanes(n_outputs: int) -> list[tuple[slice, tuple[int, ...]]]:
+    step = _kernels().MAX_LANES
+    return [(slice(i, i + step), (0,) * min(step, n_outputs - i)) for i in range(0, n_outputs, step)]
+
+
+def _kernels() -> ModuleType:
+    import cfsm_sklearn._linear.kernels as kernels
+
+    return kernels

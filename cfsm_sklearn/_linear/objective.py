@@ -1,207 +1,235 @@
-"""The linear model's objective."""
+"""The linear model's objective, and passes over its rows."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from cfsm_sklearn._linear.design import Design, renumbered
+from cfsm_sklearn._frozen import evolved
+from cfsm_sklearn._linear.design import Design, design_of
 from cfsm_sklearn._linear.losses import Loss
+from cfsm_sklearn._linear.null_model import NullModel
+from cfsm_sklearn._linear.penalty import Penalty
+from cfsm_sklearn._linear.terms import Terms
+from cfsm_sklearn._model import Problem
 from cfsm_sklearn._paper.objective import Objective
 from cfsm_sklearn._paper.schedules import safe_lr
-from cfsm_sklearn._rows import Batch, MemoryRows, Rows
-from cfsm_sklearn._rows.statistics import TargetStatistics
-from cfsm_sklearn._typing import Array, Table
+from cfsm_sklearn._rows import Batch, MemoryRows
+from cfsm_sklearn._rows.threads import in_order
+from cfsm_sklearn._typing import Array
 
-
-class Terms(NamedTuple):
-    """Some terms of the sum, ready to evaluate."""
-
-    design: Design
-    y: Array
-    #: The sample weight, without the class weight.
-    weight: Array
-    serial: Array
-
-    def select(self, keep: Array) -> Terms:
-        return Terms(self.design.select(keep), self.y[keep], self.weight[keep], self.serial[keep])
-
-    def joined(self, other: Terms) -> Terms:
-        rest = (np.concatenate(pair) for pair in zip(self[1:], other[1:], strict=True))
-        return Terms(self.design.joined(other.design), *rest)
+#: Stored entries times outputs from which a pass is worth starting threads for.
+THREADED_WORK = 2_000_000
 
 
 class Found(NamedTuple):
     """What a pass finds in a block of rows, or in them all."""
 
-    #: These are added up over the blocks, in place.
+    #: These are added up over the blocks, in place. Lists are joined.
     sums: Sequence[Any] = ()
-    #: Of these, the highest is kept.
+    #: Of these, the highest is kept, or NaN.
     peaks: Sequence[float] = ()
 
     def merged(self, other: Found) -> Found:
         sums = list(map(operator.iadd, self.sums, other.sums))
-        return Found(sums, list(map(max, self.peaks, other.peaks)))
+        return Found(sums, list(map(np.maximum, self.peaks, other.peaks)))
 
 
 class LinearObjective(Objective):
+    """The weighted mean loss plus the penalty, for one call."""
+
     def __init__(
-        self,
-        rows: Rows,
-        statistics: TargetStatistics,
-        class_weight: Array | None,
-        alpha: float,
-        *,
-        loss: Loss,
-        used: Array,
-        intercept: bool,
-        column: Array | None = None,
+        self, problem: Problem, loss: Loss, penalty: Penalty, null: NullModel, usage: Array
     ) -> None:
-        super().__init__(rows, statistics, class_weight, alpha)
-        self.loss = loss
-        #: Whether any row of positive weight has each feature.
-        self.used = used
-        self.n_features = len(used)
-        self.intercept = intercept
+        super().__init__(problem.rows, problem.statistics, problem.class_weight, penalty.l2)
+        self.loss, self.penalty, self.null = loss, penalty, null
+        #: How many rows of positive weight have each feature.
+        self.usage = usage
+        self.n_features, self.intercept = penalty.n_features, penalty.intercept
+        self.width = self.n_features + self.intercept
         #: The column of the weights for each of the rows' features, if that is not its own number.
-        self.column = column
-        #: The penalty's curvature in each column of the weights.
-        self.ridge = np.zeros(self.n_features + intercept)
-        self.ridge[: self.n_features] = alpha
-        #: The gap is measured in multiples of this.
-        self.unit = statistics.target_variance if loss.quadratic else 1.0
+        self._column: Array | None = None
+        #: Rows in memory, once a pass has read them.
+        self._blocks: list[Terms] | None = None
 
-    def design(self, blocks: Iterable[Table], single: bool = False) -> Design:
-        if self.column is not None:
-            blocks = [renumbered(block, self.column, self.n_features) for block in blocks]
-        return Design(blocks, self.n_features, self.intercept, single)
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_blocks": None}
 
-    def like(self, **changes: Any) -> LinearObjective:
-        """With some arguments changed. Its work counts as this one's."""
-        names = (
-            "rows",
-            "statistics",
-            "class_weight",
-            "alpha",
-            "loss",
-            "used",
-            "intercept",
-            "column",
-        )
-        other = LinearObjective(**{name: getattr(self, name) for name in names} | changes)
-        other.n_evals, other.on_progress = self.n_evals, self.count
-        return other
+    @property
+    def is_local(self) -> bool:
+        return self._blocks is not None or isinstance(self.rows, MemoryRows)
 
-    def sweep(self, work: Callable[[Terms], Found]) -> Found:
-        """A full pass, a few blocks at a time. ``work`` may run in any thread or process."""
-
-        def over(part: MemoryRows) -> Found:
-            return part.sweep(lambda batch: work(self.terms(batch)), Found.merged, self._scratch)
-
-        return self.rows.reduce(over, Found.merged)
+    @property
+    def n_entries(self) -> int:
+        """Of the design matrix, that a pass reads."""
+        return int(self.usage.sum()) if self.rows.is_sparse else self.size * self.n_features
 
     def terms(self, batch: Batch) -> Terms:
-        return Terms(self.design([batch.x]), *batch[1:])
+        return self._terms(design_of(batch.x, self.intercept), *batch[1:])
 
     def split(self, batch: Batch) -> list[Terms]:
         """In blocks, so that the scratch space for a large change stays small."""
-        step = 256 if batch.size <= 256 else self.rows.block_rows(self._scratch)
+        step = 256 if batch.size <= 256 else self.rows.block_rows(80 * self.loss.n_outputs)
         if batch.size <= step:
-            return [self.terms(batch)] if batch.size else []
-        return [self.terms(batch.select(slice(i, i + step))) for i in range(0, batch.size, step)]
+            return [terms] if (terms := self.terms(batch)).size else []
+        spans = (slice(start, start + step) for start in range(0, batch.size, step))
+        return [terms for span in spans if (terms := self.terms(batch.select(span))).size]
 
-    @property
-    def _scratch(self) -> int:
-        """About how many bytes the work on one row needs."""
-        return 8 * (30 + 10 * self.loss.n_outputs)
+    def sweep(self, work: Callable[[Terms], Found]) -> Found:
+        """A full pass. ``work`` may run in any thread or process, and gets the blocks in order."""
 
-    def gathered(self, ranks: Array, single: bool) -> Terms:
-        """A copy of these rows, in blocks small enough for one to be replaced at little cost."""
-        step = self.rows.block_rows()
-        draws = (ranks[i : i + step] for i in range(0, len(ranks) or 1, step))
-        return self._joined(self.rows.take_each(draws), single)
+        def over(blocks: list[Terms], threaded: bool) -> Found | None:
+            total: list[Found | None] = [None]
 
-    def everything(self, single: bool = False) -> Terms:
-        """All the rows held. These may be views of the store, and must not outlive the call."""
-        return self._joined(self.rows.since(0), single)
+            def keep(found: Found) -> None:
+                total[0] = _merged(total[0], found)
 
-    def _joined(self, batches: Iterable[Batch], single: bool) -> Terms:
-        rest = []
+            if threaded:
+                in_order(work, blocks, keep)
+            else:
+                for terms in blocks:
+                    keep(work(terms))
+            return total[0]
 
-        def blocks() -> Iterator[Table]:  # one at a time, since each may be converted
-            for batch in batches:
-                rest.append(batch[1:])
-                yield batch.x
+        if self.is_local:
+            blocks = self.blocks()
+            threaded = len(blocks) > 1 and self.n_entries * self.loss.n_outputs > THREADED_WORK
+            found = over(blocks, threaded)
+        else:
+            found = self.rows.reduce(lambda part: over(self._blocks_of(part), True), _merged)
+        assert found is not None  # some row has weight
+        return found
 
-        design = self.design(blocks(), single)
-        return Terms(design, *map(np.concatenate, zip(*rest, strict=True)))
+    def blocks(self) -> list[Terms]:
+        """All the rows, in this process. Those of a cluster are copied here."""
+        if self._blocks is None:
+            if isinstance(self.rows, MemoryRows):
+                self._blocks = self._blocks_of(self.rows)
+            else:
+                self._blocks = [terms for batch in self.rows.since(0) for terms in self.split(batch)]
+        return self._blocks
+
+    def on_columns(self, features: Array) -> Self:
+        """With only these features of the sparse rows, in the same order."""
+        column = np.full(self.n_features, -1, np.int32)
+        column[features] = np.arange(len(features))
+        blocks = self._blocks and [
+            terms.with_design(terms.design.in_columns(column, len(features)))
+            for terms in self._blocks
+        ]
+        if self._column is not None:
+            column = np.where(self._column >= 0, column[self._column], -1).astype(np.int32)
+        return self._variant(
+            penalty=self.penalty.on_columns(features),
+            usage=self.usage[features],
+            n_features=len(features),
+            width=len(features) + self.intercept,
+            _column=column,
+            _blocks=blocks,
+        )
+
+    def on_rows(self, blocks: list[Terms], total_weight: float) -> Self:
+        """With these rows in place of its own."""
+        size = sum(terms.size for terms in blocks)
+        usage = np.ceil(self.usage * (size / self.size))
+        return self._variant(_blocks=blocks, size=size, total_weight=total_weight, usage=usage)
+
+    def value(self, w: Array) -> float:
+        total = self.sweep(lambda terms: Found([terms.total_loss(self.loss, w)])).sums[0]
+        return float(total / self.total_weight + self.penalty.value(w))
+
+    def hessian_product(self, w: Array, direction: Array) -> Array:
+        """The Hessian of the smooth part at ``w``, times ``direction``."""
+
+        def block(terms: Terms) -> Found:
+            curvature, design = terms.derivatives(self.loss, w)[1], terms.design
+            product = self.loss.hessian_product(curvature, design.matvec(direction))
+            return Found([design.rmatvec(np.multiply(product, terms.weight, out=product))])
+
+        self.count(self.size)
+        product: Array = self.sweep(block).sums[0]
+        product /= self.total_weight
+        return np.add(product, self.penalty.ridge * direction, out=product)
+
+    def baseline(self) -> Array:
+        """The weights of the null model, or the nearest that are allowed."""
+        w = np.zeros((self.loss.n_outputs, self.width))
+        if self.intercept:
+            w[:, -1] = self.null.scores
+        return self.penalty.clipped(w)
+
+    def ceiling(self) -> float:
+        """The objective at the ``baseline``, which is at least its minimum."""
+        at_zero = self.penalty.bounds is None or not self.baseline()[:, : self.n_features].any()
+        if at_zero and (self.intercept or not self.null.scores.any()):
+            return self.null.loss
+        if "_ceiling" not in vars(self):
+            self._ceiling = self.value(self.baseline())
+        return self._ceiling
+
+    def without_unused(self, w: Array) -> Array:
+        """With the least penalty on each feature that no row has, which can only be better."""
+        if self.usage.all() or not w[:, : self.n_features][:, self.usage == 0].any():
+            return w
+        w = w.copy()
+        w[:, np.flatnonzero(self.usage == 0)] = 0
+        return self.penalty.clipped(w)
 
     def gradient(self, w: Array, batch: Batch) -> Array:
         self.count(batch.size)
         return self._gradient(w, self.terms(batch))
 
     def full_gradient(self, w: Array) -> Array:
-        self.count(self.rows.size)
+        self.count(self.size)
         return self.sweep(lambda terms: Found([self._gradient(w, terms)])).sums[0]
 
-    def hessian_product(self, w: Array, direction: Array) -> Array:
-        """The Hessian of ``g`` at ``w``, times ``direction``."""
-
-        def block(terms: Terms) -> Found:
-            bent = self.loss.bend(self.derivatives(w, terms)[1], terms.design.scores(direction))
-            return Found([terms.design.pull(bent * self.weights(terms))])
-
-        self.count(self.size)
-        return self.sweep(block).sums[0] / self.total_weight + self.ridge * direction
-
-    def derivatives(self, w: Array, terms: Terms) -> tuple[Array, Array]:
-        return self.loss.derivatives(terms.design.scores(w), self.loss.targets(terms.y))
-
-    def _gradient(self, w: Array, terms: Terms) -> Array:
-        return terms.design.pull(self.derivatives(w, terms)[0] * self.weights(terms))
-
     def penalty_gradient(self, w: Array) -> Array:
-        return self.ridge * w
-
-    def without_unused(self, w: Array) -> Array:
-        """``w`` with 0 for each feature that no row has, which can only lower ``g``."""
-        if self.used.all():
-            return w
-        w = w.copy()
-        w[:, : self.n_features] *= self.used
-        return w + 0.0  # no negative zeros
-
-    def value(self, w: Array) -> float:
-        """``g(w)``."""
-
-        def total(terms: Terms) -> Found:
-            losses = self.loss.value(terms.design.scores(w), self.loss.targets(terms.y))
-            return Found([losses @ self.weights(terms)])
-
-        return float(self.sweep(total).sums[0] / self.total_weight + np.vdot(w, self.ridge * w) / 2)
-
-    def baseline(self) -> tuple[Array, float]:
-        """Weights that ignore the features, and ``g`` there."""
-        w = np.zeros((self.loss.n_outputs, len(self.ridge)))
-        if not self.loss.quadratic:
-            return w, float(np.log(max(len(w), 2)))
-        mean = self.statistics.target_mean
-        if self.intercept:
-            w[:, -1] = mean
-            return w, self.unit / 2
-        return w, float(self.unit + mean @ mean) / 2
+        return self.penalty.ridge * w
 
     def default_lr(self, batch_size: int) -> float:
         def block(terms: Terms) -> Found:
-            each = (terms.design.squared_norms() + self.intercept) * self.weights(terms)
+            scores = np.broadcast_to(self.null.scores[:, None], (self.loss.n_outputs, terms.size))
+            each = terms.design.squared_norms() * terms.weight
+            each *= self.loss.smoothness(scores, terms.target)
             return Found([each.sum()], [each.max()])
 
-        scale = self.loss.smoothness / self.total_weight
-        found = self.sweep(block)
-        return safe_lr(found.sums[0], found.peaks[0], scale, self.size / batch_size, self.alpha)
+        (total,), (peak,) = self.sweep(block)
+        return safe_lr(total, peak, 1 / self.total_weight, self.size / batch_size, self.alpha)
 
     def norm(self, vector: Array) -> float:
         return float(np.linalg.norm(vector))
+
+    def _gradient(self, w: Array, terms: Terms) -> Array:
+        residual = self.loss.derivatives(terms.design.matvec(w), terms.target)[0]
+        return terms.design.rmatvec(residual * terms.weight)
+
+    def _terms(self, design: Design, y: Array, weight: Array, serial: Array) -> Terms:
+        if self._column is not None:
+            design = design.in_columns(self._column, self.n_features)
+        if self.class_weight is not None:
+            weight = weight * self.class_weight[y]
+        terms = Terms(design, y, self.loss.targets(y), weight, serial)
+        return terms if np.count_nonzero(weight) == len(weight) else terms.where(weight > 0)
+
+    def _blocks_of(self, rows: MemoryRows) -> list[Terms]:
+        y, weight, serial = map(rows.field, ("y", "weight", "serial"))
+        weight = weight if rows.size == rows.n_slots else weight * rows.in_use()
+        blocks = []
+        for start, x in rows.feature_views():
+            span = slice(start, start + x.shape[0])
+            design = design_of(x, self.intercept)
+            blocks.append(self._terms(design, y[span], weight[span], serial[span]))
+        return [terms for terms in blocks if terms.size]
+
+    def _variant(self, **changes: Any) -> Self:
+        """Its work counts as this one's."""
+        variant = evolved(self, on_progress=self.count, **changes)
+        vars(variant).pop("_ceiling", None)
+        return variant
+
+
+def _merged(one: Found | None, other: Found | None) -> Found | None:
+    return one.merged(other) if one and other else one or other

@@ -20,7 +20,7 @@ from cfsm_sklearn._estimators.base import CSVRGEstimator
 from cfsm_sklearn._estimators.linear import LinearModel
 from cfsm_sklearn._estimators.params import POSITIVE, RULES, Rule, check_params
 from cfsm_sklearn._estimators.state import Fitted
-from cfsm_sklearn._linear.curved.radius import within
+from cfsm_sklearn._linear.radius import within
 from cfsm_sklearn._model import Problem
 from cfsm_sklearn._pipeline.pipeline import IncrementalPipeline
 from cfsm_sklearn._rows import MemoryRows
@@ -93,9 +93,9 @@ def certified_release(
     problem = _recounted(estimator)
     model = estimator._fitted().model.reshaped(estimator, problem).without_data(problem.targets)
     weights = np.zeros_like(model.weights)
-    if objective := model.objective(problem):
+    for objective, _ in model.objectives(problem):  # there is at most one
         unit = _unit(problem)
-        with np.errstate(over="ignore", invalid="ignore"):
+        with np.errstate(all="ignore"):
             near = within(objective, model.weights, (unit * RADII[0], unit * RADII[1]))
         if near is None:
             raise ValueError(
@@ -103,7 +103,7 @@ def certified_release(
                 "the features to values near 1, centre a regressor's targets, or raise alpha."
             )
         rng = np.random.default_rng() if random_state is None else check_random_state(random_state)
-        radius = unit * np.where(objective.ridge > 0, *RADII)
+        radius = unit * np.where(objective.penalty.ridge > 0, *RADII)
         # Two releases' weights are each within one radius of the same point.
         weights = near + 2 * radius * noise_scale(
             float(epsilon), float(delta)
@@ -138,7 +138,13 @@ def _check(estimator: Any) -> None:
             "A network has no unique optimum, so its release cannot be certified. Use "
             "forget='retrain' and without_data(), or a linear model on a FrozenEncoder."
         )
-    if not estimator.alpha:
+    for name, plain in (("loss", "squared_error"), ("l1_ratio", 0), ("bounds", None)):
+        if (value := getattr(estimator, name, plain)) is not plain and not np.all(value == plain):
+            raise ValueError(
+                f"certified_release has no proof for {name}={value!r}. It covers squared error and "
+                "classifiers, under an L2 penalty with no bounds."
+            )
+    if not (estimator.alpha if estimator.C is None else 1 / estimator.C):
         raise ValueError("certified_release needs alpha > 0, which makes the optimum unique.")
 
 

@@ -1,4 +1,7 @@
-"""Weights that are provably near the exact optimum. ``docs/deletion.md`` has the argument."""
+"""Weights that are provably near the exact optimum. ``docs/deletion.md`` has the argument.
+
+It covers squares and cross-entropy under an L2 penalty.
+"""
 
 from __future__ import annotations
 
@@ -6,12 +9,13 @@ import math
 
 import numpy as np
 
-from cfsm_sklearn._linear.curved.newton import swept_step
-from cfsm_sklearn._linear.curved.solve import polished
-from cfsm_sklearn._linear.objective import Found, LinearObjective, Terms
+from cfsm_sklearn._linear.objective import Found, LinearObjective
+from cfsm_sklearn._linear.progress import Goal
+from cfsm_sklearn._linear.stage import MAX_EPOCHS, solve
+from cfsm_sklearn._linear.terms import Terms
 from cfsm_sklearn._typing import Array
 
-REFINEMENTS = 20
+REFINEMENTS = 4
 
 
 def within(objective: LinearObjective, w: Array, radii: tuple[float, float]) -> Array | None:
@@ -19,14 +23,16 @@ def within(objective: LinearObjective, w: Array, radii: tuple[float, float]) -> 
 
     The first is for the coefficients, and the second for the intercepts.
     """
-    w, geometry = polished(objective, w, None, 1e-6, 1e-12, np.random.default_rng(0))
+    gap = objective.alpha * radii[0] ** 2
     for _ in range(REFINEMENTS):
-        if objective.loss.coupled:
+        gap /= 1000
+        goal = Goal(gap, objective.n_evals + objective.size * MAX_EPOCHS)
+        w = objective.without_unused(solve(objective, w, goal).solution.w)
+        if objective.loss.is_shift_invariant:
             # Adding the same to every class changes no loss, so that part could carry history.
             w = w - w.mean(axis=0)
         if np.linalg.norm(np.divide(distance_bounds(objective, w), radii)) <= 1:
             return w
-        w = w + swept_step(objective, geometry.curvature, w, objective.mean_gradient(w), 500, 1e-8)
     return None
 
 
@@ -35,15 +41,12 @@ def distance_bounds(objective: LinearObjective, w: Array) -> tuple[float, float]
     loss, alpha = objective.loss, objective.alpha
 
     def block(terms: Terms) -> Found:
-        share, norms = (
-            objective.weights(terms) / objective.total_weight,
-            terms.design.squared_norms(),
-        )
-        residual, local = objective.derivatives(w, terms)
-        mean = np.diag(local @ share) - loss.coupled * (local * share) @ local.T
-        trace = (loss.diagonal(local).sum(axis=0) * share) @ norms
-        sums = [terms.design.pull(residual * share), mean, trace]
-        return Found(sums, [norms[share > 0].max(initial=0)])
+        share = terms.weight / objective.total_weight
+        norms = np.maximum(terms.design.squared_norms() - objective.intercept, 0)
+        residual, curvature = terms.derivatives(loss, w)
+        trace = (loss.diagonal(curvature).sum(axis=0) * share) @ norms
+        sums = [terms.design.rmatvec(residual * share), loss.intercept_hessian(curvature, share)]
+        return Found([*sums, trace], [norms.max()])
 
     (gradient, mean, trace), (longest,) = objective.sweep(block)
     gradient += objective.penalty_gradient(w)
@@ -52,12 +55,12 @@ def distance_bounds(objective: LinearObjective, w: Array) -> tuple[float, float]
         return slope / alpha, 0.0
 
     # With several classes, the first eigenvalue is that of the common shift.
-    least = float(np.linalg.eigvalsh(mean)[int(loss.coupled)])
+    least = float(np.linalg.eigvalsh(mean)[int(loss.is_shift_invariant)])
     if not least > 1e-12:
         return math.inf, math.inf
     kappa = math.sqrt((1 + trace / alpha) / least)
     size = slope / math.sqrt(alpha) + kappa * float(np.linalg.norm(gradient[:, -1]))
-    if loss.quadratic:
+    if loss.is_quadratic:
         return size / math.sqrt(alpha), size * kappa
     coefficients, intercepts = 2 * size / math.sqrt(alpha), 2 * size * kappa
     move = math.sqrt(2) * (math.sqrt(longest) * coefficients + intercepts)

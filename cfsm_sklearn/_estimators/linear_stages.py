@@ -1,0 +1,190 @@
+"""Run a linear model's stage, under the proving solver or one of the paper's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cfsm_sklearn._data.targets import Labels
+from cfsm_sklearn._family import Family
+from cfsm_sklearn._linear import losses
+from cfsm_sklearn._linear.null_model import NullModel, null_model
+from cfsm_sklearn._linear.objective import LinearObjective
+from cfsm_sklearn._linear.penalty import Penalty
+from cfsm_sklearn._linear.progress import Stop
+from cfsm_sklearn._linear.stage import MAX_EPOCHS, Changed, State, run_stage
+from cfsm_sklearn._linear.terms import Terms
+from cfsm_sklearn._model import Problem, Report
+from cfsm_sklearn._paper import algorithms as paper
+from cfsm_sklearn._paper.stage import Solver, Stage
+from cfsm_sklearn._rows import Change
+from cfsm_sklearn._typing import Array
+
+PAPER_SOLVERS: dict[str, Solver] = {"csvrg-pl": paper.csvrg_pl, "sgd": paper.sgd}
+
+
+class Part(NamedTuple):
+    """What the proving solver keeps for some outputs that it solves together."""
+
+    null: NullModel
+    state: State | None
+
+
+class Trained(NamedTuple):
+    weights: Array
+    #: A tuple of ``Part``, or a paper's solver's own state.
+    state: Any
+    report: Report
+
+
+def loss_of(family: Family, problem: Problem, active: tuple[int, ...]) -> losses.Loss | None:
+    """None where there is nothing to learn: no weight, or one class."""
+    if isinstance(problem.targets, Labels):
+        return _class_loss(active, problem.targets.n_codes) if len(active) > 1 else None
+    return _regression_loss(family, len(problem.statistics.shift)) if active else None
+
+
+def objectives(
+    problem: Problem,
+    loss: losses.Loss,
+    penalty: Penalty,
+    usage: Array,
+    parts: Sequence[Part] | None = None,
+    change: Change | None = None,
+) -> list[LinearObjective]:
+    """One for all the outputs if they can share a Hessian, and otherwise one for each target."""
+    each: Sequence[losses.Loss] = [loss]
+    if isinstance(loss, losses.RegressionLoss) and loss.n_outputs > 1:
+        each = each if loss.is_quadratic and penalty.is_smooth else loss.separately()
+    nulls = [null_model(one, problem, parts[k].null if parts else None, change) for k, one in enumerate(each)]
+    return [LinearObjective(problem, one, penalty, null, usage) for one, null in zip(each, nulls, strict=True)]
+
+
+def whole(problem: Problem, loss: losses.Loss, each: list[LinearObjective]) -> LinearObjective:
+    """The sum of ``objectives``."""
+    if len(each) == 1:
+        return each[0]
+    scores, means, units, _ = zip(*(one.null for one in each), strict=True)
+    null = NullModel(np.concatenate(scores), sum(means), sum(units))
+    return LinearObjective(problem, loss, each[0].penalty, null, each[0].usage)
+
+
+def lines_of(weights: Array, each: list[LinearObjective]) -> list[Array]:
+    return [weights] if len(each) == 1 else np.split(weights, len(each))
+
+
+def proving_stage(
+    each: list[LinearObjective], weights: Array, parts: Sequence[Part] | None, stage: Stage
+) -> Trained:
+    lines, kept, new_losses = [], [], []
+    gap = units = 0.0
+    is_rebuilt, warning = False, None
+    for k, (objective, w) in enumerate(zip(each, lines_of(weights, each), strict=True)):
+        changed = _changed(objective, stage)
+        new_losses.append(_mean_loss(objective, w, changed.added) if changed else None)
+        result = run_stage(objective, w, parts[k].state if parts else None, changed, stage.settings)
+        lines.append(result.solution.w)
+        kept.append(Part(objective.null, result.state))
+        gap, units = gap + result.solution.gap, units + objective.null.unit
+        is_rebuilt |= result.is_rebuilt
+        if result.solution.stop is not Stop.PROVEN:
+            warning = _shortfall(objective, result.solution.stop, result.solution.gap, stage)
+    n_evals = sum(objective.n_evals for objective in each) // len(each)
+    new_loss = None if new_losses[0] is None else sum(new_losses)  # type: ignore[arg-type]
+    report = Report(n_evals, is_rebuilt, warning, float(gap / units), new_loss)
+    return Trained(lines[0] if len(lines) == 1 else np.vstack(lines), tuple(kept), report)
+
+
+def paper_stage(
+    objective: LinearObjective, weights: Array, state: Any, stage: Stage, solver: str
+) -> Trained:
+    if not objective.penalty.is_smooth:
+        raise ValueError(
+            f"solver={solver!r} needs a smooth objective, so it takes no l1_ratio or bounds. "
+            "Use solver='auto'."
+        )
+    new_loss = None
+    if stage.number > 1 and stage.change is not None and stage.change.added is not None:
+        new_loss = _mean_loss(objective, weights, objective.split(stage.change.added))
+    if isinstance(objective.loss, losses.Tweedie) and not weights.any():
+        weights = objective.baseline().clip(-10)  # the default step size suits the curvature here
+    outcome = PAPER_SOLVERS[solver](objective, weights, state, stage)
+    if not np.vdot(outcome.weights, outcome.weights) < 1e300:
+        raise ValueError("Training diverged, so the call was undone. Lower lr, or scale X.")
+    report = Report(objective.n_evals, outcome.anchor_moved, outcome.warning, None, new_loss)
+    return Trained(outcome.weights, outcome.state, report)
+
+
+def _changed(objective: LinearObjective, stage: Stage) -> Changed | None:
+    if stage.change is None or stage.number == 1:
+        return None
+    added, removed = stage.change.added, stage.change.removed
+    return Changed(
+        [] if added is None else objective.split(added),
+        [] if removed is None else objective.split(removed),
+    )
+
+
+def _mean_loss(objective: LinearObjective, w: Array, blocks: list[Terms]) -> float | None:
+    total = weight = 0.0
+    for terms in blocks:
+        total += objective.loss.value(terms.design.matvec(w), terms.target).dot(terms.weight)
+        weight += terms.weight.sum()
+    return float(total / weight) if blocks else None
+
+
+def _shortfall(objective: LinearObjective, stop: Stop, gap: float, stage: Stage) -> str:
+    if stop is Stop.NO_MINIMUM:
+        return _no_minimum(objective)
+    gap, settings = gap / objective.null.unit, stage.settings
+    found = f"The gap is only proven to be below {gap:.2g}, and not tol={settings.tol:g}"
+    if not objective.penalty.is_coercive and (stop is Stop.STALLED or not math.isfinite(gap)):
+        return (
+            f"{found}. With no penalty, a proof needs at most 2,049 weights, on features that "
+            "rounding does not confound. Set alpha above 0."
+        )
+    if stop is Stop.OUT_OF_BUDGET:
+        return (
+            f"{found}, after max_epochs={settings.max_epochs or MAX_EPOCHS} passes. "
+            "Raise max_epochs, tol or alpha, or scale the features."
+        )
+    return (
+        f"{found}, because of rounding error. Raise tol or alpha, or scale the features and remove "
+        "extreme values."
+    )
+
+
+def _no_minimum(objective: LinearObjective) -> str:
+    if not objective.null.is_attained:
+        return (
+            "Every target is 0, so the loss has no minimum: it falls for as long as the intercept "
+            "does. The model predicts nearly 0 until a row with a positive target comes."
+        )
+    cause = "A hyperplane separates some rows of a class from the others"
+    if isinstance(objective.loss, losses.Tweedie):
+        cause = "The features single out rows whose targets are all 0"
+    return (
+        f"{cause}, so with alpha=0 the loss has no minimum and the weights are arbitrary. Set alpha "
+        "above 0."
+    )
+
+
+@lru_cache(16)
+def _class_loss(active: tuple[int, ...], n_codes: int) -> losses.Loss:
+    # Rows of an inactive class weigh nothing, so any column will do for them.
+    column = np.zeros(n_codes, np.intp)
+    column[list(active)] = np.arange(len(active))
+    return losses.Logistic(column) if len(active) == 2 else losses.Multinomial(column, len(active))
+
+
+@lru_cache(16)
+def _regression_loss(family: Family, n_targets: int) -> losses.Loss:
+    if family.power is not None:
+        return losses.Tweedie(n_targets, power=family.power)
+    if family.delta is not None:
+        return losses.Huber(n_targets, delta=family.delta)
+    return losses.Squared(n_targets)

@@ -1,0 +1,18 @@
+"""Losses, as functions of a row's scores."""
+
+from cfsm_sklearn._linear.losses.base import MAX_DEVIATION, Loss, Remainder, gap_factor
+from cfsm_sklearn._linear.losses.classification import Logistic, Multinomial
+from cfsm_sklearn._linear.losses.regression import Huber, RegressionLoss, Squared, Tweedie
+
+__all__ = [
+    "MAX_DEVIATION",
+    "Huber",
+    "Logistic",
+    "Loss",
+    "Multinomial",
+    "RegressionLoss",
+    "Remainder",
+    "Squared",
+    "Tweedie",
+    "gap_factor",
+]

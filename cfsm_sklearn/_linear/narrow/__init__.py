@@ -1,0 +1,1 @@
+"""The incremental Newton solver, for models whose Hessian is small enough to keep."""

@@ -1,0 +1,118 @@
+"""A change of variables for columns that are too nearly dependent to tell apart in a Hessian.
+
+A Hessian squares the design's condition number, so float64 loses a timestamp beside the intercept,
+or two large and nearly equal prices. Such a column is replaced, row by row, by what is left of it
+after a regression on the others. If nothing is left, it is dropped.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg import lapack, solve_triangular
+
+from cfsm_sklearn._linear.design import Design
+from cfsm_sklearn._linear.objective import Found, LinearObjective
+from cfsm_sklearn._linear.terms import Terms
+from cfsm_sklearn._typing import Array
+
+#: A column is replaced if the others leave less than this share of its sum of squares.
+DEPENDENT = 1e-7
+#: Columns that are dependent to this relative error, in every row, count as exactly dependent.
+EXACT = 1e-12
+MAX_ROUNDS = 4
+
+
+class Basis(NamedTuple):
+    #: A step ``v`` in the new variables moves the weights by ``v @ matrix.T``.
+    matrix: Array
+    #: One column for each direction of the weights that changes no row's score.
+    null_space: Array
+    #: Whether only the intercept's meaning changes, so that L1 and bounds stay as they are.
+    only_centres: bool = False
+
+    def holds_for(self, design: Design) -> bool:
+        return not self.null_space.size or bool(_are_null(design, self.null_space).all())
+
+    def without_null(self, w: Array, n_features: int) -> Array:
+        """The weights of least L2 penalty that give the same scores."""
+        if not self.null_space.size:
+            return w
+        parts = np.linalg.lstsq(self.null_space[:n_features], w[:, :n_features].T)[0]
+        return w - (self.null_space @ parts).T
+
+
+def find_basis(objective: LinearObjective) -> Basis | None:
+    """None if the features' own coordinates cannot be improved on."""
+    matrix, gram = np.eye(objective.width), _gram(objective, None)
+    used, size = np.flatnonzero(gram.diagonal()), np.sqrt(gram.diagonal())
+    if not objective.penalty.is_smooth:
+        return _centring(gram) if objective.intercept else None
+    replaced = null = np.zeros(objective.width, bool)
+    for number in range(MAX_ROUNDS):
+        # The first regression is as inexact as the matrix that it came from, so it is refined.
+        columns = used[~null[used]]
+        others, dependent, coef = _regressions(gram, columns, replaced & (number == 1))
+        if not len(dependent):
+            break
+        matrix[:, dependent] -= matrix[:, others] @ coef
+        replaced = replaced | np.isin(np.arange(objective.width), dependent)
+        if number:
+            null = null | _snap_to_null(objective, matrix, dependent, size)
+        gram = _gram(objective, matrix)
+    if not replaced.any():
+        return None
+    basis = Basis(matrix[:, ~null], matrix[:, null])
+    return basis._replace(matrix=basis.without_null(basis.matrix.T, objective.n_features).T.copy())
+
+
+def _gram(objective: LinearObjective, matrix: Array | None) -> Array:
+    def block(terms: Terms) -> Found:
+        design = terms.design if matrix is None else terms.design.transformed(matrix)
+        return Found([design.grams(terms.weight[None])[0]])
+
+    objective.count(objective.size)
+    return objective.sweep(block).sums[0]
+
+
+def _centring(gram: Array) -> Basis | None:
+    mean = gram[-1] / gram[-1, -1]
+    far = mean * gram[-1] > (1 - DEPENDENT) * gram.diagonal()
+    if not far[:-1].any():
+        return None
+    matrix = np.eye(len(gram))
+    matrix[-1, :-1] = -(mean * far)[:-1]
+    return Basis(matrix, matrix[:, :0], only_centres=True)
+
+
+def _regressions(gram: Array, columns: Array, again: Array) -> tuple[Array, Array, Array]:
+    """Independent columns, the dependent ones with those of ``again``, and their coefficients."""
+    candidates = columns[~again[columns] & (gram.diagonal()[columns] > 0)]
+    scale = np.sqrt(gram.diagonal()[candidates])
+    scaled = gram[np.ix_(candidates, candidates)] / scale / scale[:, None]
+    factor, order, rank, _ = lapack.dpstrf(scaled, tol=DEPENDENT)
+    kept = order[:rank] - 1
+    others, upper = candidates[kept], factor[:rank, :rank]
+    dependent = np.setdiff1d(columns, others)
+    cross = gram[np.ix_(others, dependent)] / scale[kept, None]
+    coef = solve_triangular(upper, solve_triangular(upper, cross, trans="T"))
+    return others, dependent, coef / scale[kept, None]
+
+
+def _snap_to_null(objective: LinearObjective, matrix: Array, columns: Array, size: Array) -> Array:
+    """Which of these columns of ``matrix`` are null vectors. Their stray entries become 0."""
+    vectors = matrix[:, columns]
+    share = np.abs(vectors) * size[:, None]
+    vectors = vectors * (share > 1e-10 * share.max(axis=0))
+    found = objective.sweep(lambda terms: Found([1 * ~_are_null(terms.design, vectors)]))
+    is_null, null = found.sums[0] == 0, np.zeros(len(matrix), bool)
+    matrix[:, columns[is_null]], null[columns[is_null]] = vectors[:, is_null], True
+    return null
+
+
+def _are_null(design: Design, vectors: Array) -> Array:
+    holds = np.ones(vectors.shape[1], bool)
+    for rows, _ in design.chunks():
+        holds &= (np.abs(rows @ vectors) <= EXACT * (np.abs(rows) @ np.abs(vectors))).all(axis=0)
+    return holds

@@ -1,0 +1,215 @@
+"""Minimise the sum of the expansions plus the penalty, and bound what rounding has left.
+
+Everything here is a sum over the rows, and not a mean, until the result.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg import lapack
+
+from cfsm_sklearn._linear import active_set
+from cfsm_sklearn._linear.narrow.expansion import Expansion
+from cfsm_sklearn._linear.narrow.sums import Sums
+from cfsm_sklearn._linear.objective import LinearObjective
+from cfsm_sklearn._typing import Array
+
+#: The relative error allowed for in a sum or a product.
+ROUNDING = 2e-15
+#: The diagonal is lowered by this share before it is factored. If that succeeds, the matrix scaled
+#: to a unit diagonal has no eigenvalue below this, whatever rounding did to its entries.
+SHIFT = 1e-12
+#: A smaller pivot than this share of its diagonal entry is too near the shift to solve with.
+MIN_PIVOT = 1e-10
+#: Sums are made afresh once a diagonal entry is this much smaller than the terms that made it.
+MAX_CANCELLATION = 1e3
+
+
+class Step(NamedTuple):
+    w: Array
+    #: From the centre, in the coordinates of the sums, and its ``eᵀHe``.
+    step: Array
+    stiffness: float
+    #: How much lower the model is at ``w`` than at the centre, roughly.
+    decrease: float
+    #: An upper bound on how far the model at ``w`` is above its minimum.
+    error: float
+    #: Whether the Hessian was conditioned well enough to solve with.
+    is_regular: bool
+
+    def total_gap(self, losses_gap: float) -> float:
+        """The duality gap needs the model's exact minimum. This allows for the distance to it."""
+        return (math.sqrt(losses_gap) + 2 * math.sqrt(self.error)) ** 2
+
+
+class Factor:
+    """A Cholesky factor. If the matrix is not regular, it is that of a damped one."""
+
+    def __init__(self, matrix: Array, diagonal: Array) -> None:
+        """The diagonal of ``matrix`` is ignored."""
+        damping = -SHIFT
+        while True:
+            shifted = matrix.copy()
+            shifted.ravel()[:: len(matrix) + 1] = diagonal * (1 + damping)
+            self._upper, failed = lapack.dpotrf(shifted.T, 0, 0, 1)
+            if not failed and damping < 0:
+                failed = (self._upper.diagonal() ** 2 / diagonal).min() < MIN_PIVOT
+            if not failed or damping > 1:
+                break
+            damping = max(100 * damping, SHIFT)
+        self.is_regular, self._diagonal = damping < 0, diagonal
+
+    def solve(self, gradient: Array) -> Array:
+        lines = gradient.reshape(-1, len(self._upper))
+        return lapack.dpotrs(self._upper, lines.T)[0].T.reshape(gradient.shape)
+
+    def inverse_norm(self, is_sharp: bool) -> float:
+        """An upper bound on that of the matrix scaled to a unit diagonal."""
+        if not self.is_regular:
+            return math.inf
+        if not is_sharp:
+            return 1 / SHIFT
+        inverse = lapack.dtrtri(np.triu(self._upper) / np.sqrt(self._diagonal))[0]
+        return min(float(np.vdot(inverse, inverse)), 1 / SHIFT)
+
+
+class System:
+    """The model's Hessian with the L2 term, and its gradient at the centre."""
+
+    is_direct = True
+
+    def __init__(self, objective: LinearObjective, expansion: Expansion, sums: Sums) -> None:
+        penalty, basis, total = objective.penalty, expansion.basis, objective.total_weight
+        count = objective.loss.n_outputs if objective.loss.is_shift_invariant else 1
+        ridge = penalty.ridge * total
+        if not penalty.l2 and not objective.usage.all():
+            # No row has such a feature, so any curvature takes it to 0 and changes nothing else.
+            ridge[: objective.n_features] = total * (objective.usage == 0)
+        matrix, pull = sums.hessian, ridge * expansion.centre
+        if basis is not None:
+            dense = (basis.matrix.T * ridge) @ basis.matrix
+            matrix, pull, ridge = matrix + np.kron(np.eye(count), dense), pull @ basis.matrix, 0.0
+        diagonal = matrix.diagonal() + (ridge if count == 1 or basis else np.tile(ridge, count))
+        if count > 1:
+            matrix, diagonal = _with_gauge(matrix, diagonal, count, objective)
+        self.matrix, self.gradient = matrix, sums.gradient + pull
+        self.diagonal = np.maximum(diagonal, 1e-250)
+        self.has_cancelled = not (sums.gross_diagonal / self.diagonal).max() <= MAX_CANCELLATION
+
+    def product(self, direction: Array) -> Array:
+        line = direction.ravel()
+        product = line.dot(self.matrix) + (self.diagonal - self.matrix.diagonal()) * line
+        return product.reshape(direction.shape)
+
+    def solve(self, gradient: Array, free: Array) -> Array:
+        places, solution = np.flatnonzero(free), np.zeros(gradient.shape)
+        if len(places):
+            factor = Factor(self.matrix[places][:, places], self.diagonal[places])
+            solution.put(places, factor.solve(gradient.take(places)))
+        return solution
+
+
+def newton_step(objective: LinearObjective, expansion: Expansion, goal: float) -> Step | None:
+    """None if the sums have overflowed, or have cancelled too far to be trusted."""
+    sums, total = expansion.sums.weighted(objective.class_weight), objective.total_weight
+    system, basis, centre = System(objective, expansion, sums), expansion.basis, expansion.centre
+    root = np.sqrt(system.diagonal)
+    noise = sums.gross_gradient.reshape(-1, len(root)) / root
+    noise = ROUNDING * math.sqrt(np.vdot(noise, noise))
+    if system.has_cancelled or not math.isfinite(noise):
+        return None
+    negligible = goal * total / 400
+    if objective.penalty.is_smooth:
+        factor = Factor(system.matrix, system.diagonal)
+        step, is_regular = -factor.solve(system.gradient), factor.is_regular
+        w = centre + (step if basis is None else step @ basis.matrix.T)
+        # The residual of the solve is the shift times the step, and as much again for rounding.
+        scaled = step.reshape(-1, len(root)) * root
+        residual = noise + 2 * SHIFT * math.sqrt(np.vdot(scaled, scaled))
+        error = _bound(factor, residual, negligible)
+        decrease = -np.vdot(step, system.gradient) / 2
+    else:
+        w, step, error = _constrained(objective, expansion, system, sums, noise, negligible)
+        is_regular, decrease = error <= negligible, np.vdot(step, system.product(step)) / 2
+
+    # Rounding in the scores acts as an offset of each row's, which costs its own second order.
+    squares = sums.gross_diagonal if basis is None else sums.gross_squares
+    size = np.abs(w).reshape(-1, np.size(squares)).dot(np.sqrt(squares))
+    error = (math.sqrt(error) + ROUNDING * math.sqrt(size.dot(size))) ** 2
+    stiffness = 0.0 if objective.loss.is_quadratic else np.vdot(step, sums.product(step))
+    return Step(w, step, stiffness, decrease / total, error / total, is_regular)
+
+
+def _bound(factor: Factor, residual: float, negligible: float) -> float:
+    """Half the squared Newton decrement of a subgradient whose scaled length is ``residual``."""
+    bound = residual * residual / 2 * factor.inverse_norm(is_sharp=False)
+    if not factor.is_regular:
+        return math.inf
+    return bound if bound <= negligible else residual**2 / 2 * factor.inverse_norm(is_sharp=True)
+
+
+def _constrained(
+    objective: LinearObjective,
+    expansion: Expansion,
+    system: System,
+    sums: Sums,
+    noise: float,
+    negligible: float,
+) -> tuple[Array, Array, float]:
+    """The weights, the step and the error, with an L1 term or bounds. A basis only centres."""
+    penalty, total, centre = objective.penalty, objective.total_weight, expansion.centre
+    root, ceiling = np.sqrt(system.diagonal).reshape(centre.shape), objective.ceiling()
+    summed = penalty.scaled(total)
+    places = np.arange(objective.n_features, centre.size, objective.width)[: centre.size]
+    places = places if objective.intercept else places[:0]
+    coupling = system.matrix[places]
+    coupling[np.arange(len(places)), places] = system.diagonal[places]
+
+    def by_duality(w: Array, gradient: Array) -> float:
+        """With the intercepts minimised out, and the worst that rounding can do to the gradient."""
+        move = np.linalg.solve(coupling[:, places], gradient.take(places))
+        gain, gradient = move.dot(gradient.take(places)), gradient - (move @ coupling).reshape(w.shape)
+        slack = ROUNDING * (sums.gross_gradient + root * np.vdot(root, np.abs(w - centre)))
+        gaps = summed.gaps(np.vstack([w, w]), np.vstack([gradient + slack, gradient - slack]), ceiling * total)
+        return float(gain / 2 + np.maximum(gaps[: len(w)], gaps[len(w) :]).sum())
+
+    def residual(w: Array, gradient: Array) -> float:
+        return float(np.linalg.norm(summed.least_subgradient(w, gradient) / root))
+
+    error = math.inf
+
+    def is_enough(w: Array, gradient: Array) -> bool:
+        nonlocal error
+        error = by_duality(w, gradient) if penalty.is_coercive else math.inf
+        floor = noise + ROUNDING * np.vdot(root, np.abs(w - centre))
+        return error <= negligible or residual(w, gradient) <= floor
+
+    rounds = 20 + 2 * centre.size
+    w, gradient = active_set.minimise(centre, system.gradient, system, summed, is_enough, rounds)
+    step = w - centre
+    if not error <= negligible and not (is_enough(w, gradient) and error <= negligible):
+        length = residual(w, gradient) + noise + SHIFT * np.linalg.norm(step * root)
+        error = min(error, _bound(Factor(system.matrix, system.diagonal), length, negligible))
+    if expansion.basis is not None:
+        w = w.copy()
+        w[:, -1] = centre[:, -1] + step @ expansion.basis.matrix[-1]
+    return w, step, error
+
+
+def _with_gauge(
+    matrix: Array, diagonal: Array, count: int, objective: LinearObjective
+) -> tuple[Array, Array]:
+    """Adding the same to every class's weights changes no loss. Make those directions stiff.
+
+    An L2 penalty is least where the classes' weights add up to 0, and the steps keep them there. An
+    L1 term makes its own choice, so it leaves only the intercepts to be held.
+    """
+    stiffness = diagonal.reshape(count, -1).mean(axis=0) / count
+    if not objective.penalty.is_smooth:
+        stiffness[: objective.n_features] = 0
+    matrix, columns = matrix.copy(), np.arange(len(stiffness))
+    matrix.reshape(count, len(columns), count, -1)[:, columns, :, columns] += stiffness[:, None, None]
+    return matrix, diagonal + np.tile(stiffness, count)

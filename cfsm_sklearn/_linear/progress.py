@@ -1,0 +1,86 @@
+"""What a solver must reach, and when it gives up."""
+
+from __future__ import annotations
+
+import math
+from enum import Enum, auto
+from typing import NamedTuple
+
+from cfsm_sklearn._linear.objective import LinearObjective
+from cfsm_sklearn._typing import Array
+
+
+class Stop(Enum):
+    PROVEN = auto()
+    OUT_OF_BUDGET = auto()
+    #: Rounding error, or no penalty to build a proof on, keeps the bound from falling.
+    STALLED = auto()
+    NO_MINIMUM = auto()
+
+
+class Goal(NamedTuple):
+    #: The duality gap to reach, in the objective's own units.
+    gap: float
+    #: The ``n_evals`` of the objective at which to give up.
+    budget: float
+
+
+class Solution(NamedTuple):
+    w: Array
+    #: A proven upper bound on the objective at ``w``, less its minimum.
+    gap: float
+    stop: Stop
+
+
+class Progress:
+    """Follows a solver's iterations. Only a proven gap ends them well."""
+
+    #: Iterations in a row that may gain nothing, near the expansion points and far from them.
+    PATIENCE, FAR_PATIENCE = 3, 60
+    #: A predicted decrease below this many units counts as nothing.
+    NEGLIGIBLE = 1e-10
+
+    def __init__(self, objective: LinearObjective, goal: Goal) -> None:
+        self._objective, self._goal = objective, goal
+        self._best: Solution | None = None
+        self._idle = self._far = 0
+        self._may_diverge = objective.loss.is_self_concordant and not (
+            objective.penalty.is_coercive or objective.loss.is_quadratic
+        )
+
+    def record(self, w: Array, gap: float, decrease: float, is_far: bool) -> Stop | None:
+        """``w`` has this proven gap, after a step that was predicted to gain ``decrease``.
+
+        ``is_far`` says that the step moved some row's scores out of its expansion's range. Near a
+        minimum, Newton's steps shrink at once. Where the loss only tends to its infimum, they gain
+        less and less, and never shrink.
+        """
+        objective, best = self._objective, self._best.gap if self._best else math.inf
+        if gap < best:
+            self._best = Solution(w, gap, Stop.PROVEN)
+        if gap <= self._goal.gap:
+            return Stop.PROVEN
+        negligible = max(self.NEGLIGIBLE * objective.null.unit * self._may_diverge, 0)
+        is_idle = not gap < best / 2 and not decrease > max(negligible, self._goal.gap / 1000)
+        is_idle &= not (self._may_diverge and is_far and decrease > negligible)
+        self._idle = self._idle + 1 if is_idle and not is_far else 0
+        self._far = self._far + 1 if is_idle and is_far else 0
+        if self._far >= (self.PATIENCE if self._may_diverge else self.FAR_PATIENCE):
+            return self.stalled()
+        if self._idle >= self.PATIENCE:
+            return self.stalled()
+        return Stop.OUT_OF_BUDGET if objective.n_evals >= self._goal.budget else None
+
+    def stalled(self) -> Stop:
+        return Stop.NO_MINIMUM if self._may_diverge and self._best is None else Stop.STALLED
+
+    def solution(self, w: Array, stop: Stop) -> Solution:
+        """The weights of the lowest proven gap, or the latest, ``w``, if they are lower still."""
+        best, objective = self._best, self._objective
+        if best is not None and stop is Stop.PROVEN:
+            return best
+        value = objective.value(w)
+        if best is not None and not value < objective.value(best.w):
+            return best._replace(stop=stop)
+        # No loss or penalty is below 0, so the objective's value is itself a bound on the gap.
+        return Solution(w, min(best.gap if best else math.inf, value), stop)

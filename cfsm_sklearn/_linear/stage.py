@@ -1,0 +1,213 @@
+"""One call under ``solver="auto"``: follow the changed rows, choose a solver, and prove the gap."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from cfsm_sklearn._linear.losses import Huber
+from cfsm_sklearn._linear.narrow import solver as narrow
+from cfsm_sklearn._linear.narrow.expansion import Expansion
+from cfsm_sklearn._linear.objective import LinearObjective
+from cfsm_sklearn._linear.progress import Goal, Solution, Stop
+from cfsm_sklearn._linear.terms import Terms
+from cfsm_sklearn._linear.wide import solver as wide
+from cfsm_sklearn._linear.wide.preconditioner import Preconditioner
+from cfsm_sklearn._paper.stage import Settings
+from cfsm_sklearn._rows import MemoryRows
+from cfsm_sklearn._typing import Array
+
+#: These choose between the solvers, and so change only speed. A Hessian with up to the first
+#: number of rows is always kept, and one with more than the second never is.
+SMALL_HESSIAN, MAX_HESSIAN = 700, 2049
+#: In between, it is kept if factoring it costs less than about this many passes.
+FACTOR_PASSES = 500
+#: The most numbers in the Hessians of all the classes, under class weights.
+MAX_CLASS_SUMS = 1 << 24
+MAX_EPOCHS = 5000
+#: Rows times weights up to which the first call solves to this gap, since it costs next to nothing.
+SMALL_PROBLEM, EXACT = 200_000, 1e-18
+#: A first call with twice this many rows, and this many a weight, starts from a fit to so many.
+WARM_UP_ROWS, WARM_UP_ROWS_PER_WEIGHT = 4000, 60
+
+
+class State(NamedTuple):
+    """What the next call can go on from. Without it, that call costs a pass or two more."""
+
+    #: The narrow solver's, with the damping of Huber's loss that it was made under.
+    expansion: Expansion | None = None
+    damping: float | None = None
+    #: The wide solver's.
+    preconditioner: Preconditioner | None = None
+    #: The features that these are for, if not all.
+    columns: Array | None = None
+    #: Rows added or removed since the sums were made afresh.
+    n_changed: int = 0
+
+
+class Changed(NamedTuple):
+    added: list[Terms]
+    removed: list[Terms]
+
+
+class Result(NamedTuple):
+    solution: Solution
+    state: State | None
+    #: Whether every row's derivatives were computed afresh.
+    is_rebuilt: bool
+
+
+def run_stage(
+    objective: LinearObjective,
+    w: Array,
+    state: State | None,
+    changed: Changed | None,
+    settings: Settings,
+) -> Result:
+    """``changed`` is None for the first call, which has no weights or state to go on from."""
+    unit, budget = objective.null.unit, objective.size * (settings.max_epochs or MAX_EPOCHS)
+    goal = Goal(settings.tol * unit, budget)
+    if not objective.null.is_attained and objective.intercept:
+        w = objective.baseline()
+        return Result(Solution(w, objective.value(w), Stop.NO_MINIMUM), None, True)
+    if changed is None and objective.size * w.size <= SMALL_PROBLEM and objective.penalty.l2:
+        goal = Goal(min(goal.gap, EXACT * unit), budget)
+    if state is not None and state.expansion is not None and state.columns is None:
+        result = _continued(objective, w, state, changed, goal, settings.refresh_fraction)
+    else:
+        result = solve(objective, w, goal, state, is_first=changed is None)
+    w, gap, stop = result.solution
+    if stop is not Stop.NO_MINIMUM and gap <= settings.tol * unit:
+        stop = Stop.PROVEN
+    return result._replace(solution=Solution(objective.without_unused(w), gap, stop))
+
+
+def solve(
+    objective: LinearObjective,
+    w: Array,
+    goal: Goal,
+    state: State | None = None,
+    is_first: bool = False,
+) -> Result:
+    """From ``w``, with no sums from an earlier call."""
+    w, columns = objective.without_unused(w), None
+    if objective.rows.is_sparse and objective.n_features > MAX_HESSIAN:
+        # Of hashed features, the rows often use a small part. Bounds may hold others away from 0.
+        columns = np.flatnonzero((objective.usage > 0) | w[:, : objective.n_features].any(axis=0))
+    if columns is None or not 0 < 2 * len(columns) <= objective.n_features:
+        return _solved(objective, w, goal, state if state and state.columns is None else None, is_first)
+    if state is not None and not np.array_equal(state.columns, columns):  # type: ignore[arg-type]
+        state = None
+    places = np.append(columns, np.arange(objective.n_features, objective.width))
+    part = w.take(places, axis=1)
+    solution, state, _ = _solved(objective.on_columns(columns), part, goal, state, is_first)
+    w = np.zeros(w.shape)
+    w[:, places] = solution.w
+    kept = state and state.preconditioner and State(None, None, state.preconditioner, columns)
+    return Result(solution._replace(w=w), kept or None, True)
+
+
+def optimality_gap(objective: LinearObjective, w: Array, tol: float) -> float:
+    """How much lower a tight solve gets, plus that solve's own proven gap."""
+    unit = objective.null.unit
+    if not objective.null.is_attained and objective.intercept:
+        return objective.value(w)
+    goal = Goal(min(tol / 1000, 1e-7) * unit, objective.size * MAX_EPOCHS)
+    best, value = solve(objective, w, goal).solution, objective.value(w)
+    gap = value - objective.value(best.w) + best.gap + 1e-15 * value
+    return min(max(gap, 0), value) if math.isfinite(value) else math.inf
+
+
+def is_narrow(objective: LinearObjective, patience: float = 1) -> bool:
+    loss = objective.loss
+    count = loss.n_outputs if loss.is_shift_invariant else 1
+    size = objective.width * count
+    groups = 1 if objective.class_weight is None else max(count, 2)
+    if size > MAX_HESSIAN or groups * size**2 > MAX_CLASS_SUMS:
+        return False
+    if size <= SMALL_HESSIAN or not objective.penalty.l2:  # the wide solver's proof needs a penalty
+        return True
+    is_cheap = size**3 < patience * FACTOR_PASSES * objective.n_entries * count
+    return is_cheap and (count == 1 or 2 * size <= MAX_HESSIAN + 1)
+
+
+def _continued(
+    objective: LinearObjective,
+    w: Array,
+    state: State,
+    changed: Changed | None,
+    goal: Goal,
+    refresh_fraction: float | None,
+) -> Result:
+    expansion, n_changed = state.expansion, state.n_changed
+    assert expansion is not None
+    is_stranded = len(expansion.serials) and not isinstance(objective.rows, MemoryRows)
+    if changed is None or is_stranded or not is_narrow(objective, patience=2):
+        return solve(objective, w, goal)
+    count = sum(terms.size for terms in (*changed.added, *changed.removed))
+    n_changed += count
+    limit = math.inf if refresh_fraction is None else refresh_fraction * objective.size
+    if n_changed >= limit or count > objective.size:
+        return solve(objective, w, goal)
+    if isinstance(objective.loss, Huber) and state.damping is not None:
+        objective.loss = replace(objective.loss, damping=state.damping)
+    objective.count(count)
+    for terms in changed.removed:
+        expansion = expansion.removing(objective, terms)
+    for terms in changed.added:
+        if (expansion := expansion.adding(objective, terms)) is None:
+            return solve(objective, w, goal)
+    return _narrow(objective, w, expansion.with_leverage(objective), goal, n_changed)
+
+
+def _solved(
+    objective: LinearObjective, w: Array, goal: Goal, state: State | None, is_first: bool
+) -> Result:
+    loss, penalty = objective.loss, objective.penalty
+    if is_first or not (penalty.is_coercive or loss.is_quadratic or not loss.is_self_concordant):
+        # With no penalty, earlier weights may be far out on the way to a minimum that was not there.
+        w = _warmed_up(objective)
+    elif loss.is_shift_invariant and penalty.is_smooth and state is None:
+        w = w - w.mean(axis=0)
+    if not is_narrow(objective):
+        solution, kept = wide.solve(objective, w, state and state.preconditioner, goal)
+        return Result(solution, State(preconditioner=kept) if kept else None, True)
+    result = _narrow(objective, w, None, goal, 0)
+    if is_first and result.state and (expansion := result.state.expansion):
+        state = result.state._replace(expansion=expansion.with_leverage(objective))
+        return result._replace(state=state)
+    return result
+
+
+def _narrow(
+    objective: LinearObjective, w: Array, expansion: Expansion | None, goal: Goal, n_changed: int
+) -> Result:
+    solution, expansion, is_rebuilt = narrow.solve(objective, w, expansion, goal)
+    if solution.stop is Stop.STALLED and objective.penalty.is_coercive:
+        if solution.gap > max(goal.gap, 1e-13 * objective.null.unit):  # its proof needs no factor
+            other = wide.solve(objective, solution.w, None, goal).solution
+            solution = min(solution, other, key=lambda one: one.gap)
+    damping = objective.loss.damping if isinstance(objective.loss, Huber) else None
+    state = expansion and State(expansion, damping, n_changed=0 if is_rebuilt else n_changed)
+    return Result(solution, state, is_rebuilt)
+
+
+def _warmed_up(objective: LinearObjective) -> Array:
+    """The null model, or a rough fit to every few rows if there are many."""
+    w = objective.baseline()
+    enough = max(WARM_UP_ROWS, WARM_UP_ROWS_PER_WEIGHT * w.size)
+    stride = min(objective.size // enough, 12)
+    if stride < 2 or objective.loss.is_quadratic or not objective.is_local:
+        return w
+    blocks = [terms.select(np.arange(0, terms.size, stride)) for terms in objective.blocks()]
+    sample = objective.on_rows(blocks, sum(terms.weight.sum() for terms in blocks))
+    noise = w.size / sample.size * objective.null.unit  # about what a fit to so few rows loses
+    goal = Goal(noise / 20, sample.n_evals + 40 * sample.size)
+    if is_narrow(sample):
+        solution = narrow.solve(sample, _warmed_up(sample), None, goal).solution
+    else:
+        solution = wide.solve(sample, _warmed_up(sample), None, goal).solution
+    return w if solution.stop is Stop.NO_MINIMUM else solution.w

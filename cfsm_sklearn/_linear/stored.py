@@ -1,0 +1,49 @@
+"""The solver's state as arrays and built-in types."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cfsm_sklearn._linear.narrow.basis import Basis
+from cfsm_sklearn._linear.narrow.expansion import Expansion, Spread
+from cfsm_sklearn._linear.narrow.leverage import Leverage
+from cfsm_sklearn._linear.narrow.sums import ClassSums, Sums
+from cfsm_sklearn._linear.stage import State
+from cfsm_sklearn._linear.wide.preconditioner import Preconditioner
+from cfsm_sklearn._typing import Plain
+
+
+def to_plain(state: State) -> Plain:
+    plain: Plain = {
+        "expansion": None,
+        "damping": state.damping,
+        "preconditioner": _fields(state.preconditioner),
+        "columns": state.columns,
+        "n_changed": state.n_changed,
+    }
+    if (expansion := state.expansion) is not None:
+        plain["expansion"] = vars(expansion) | {
+            "sums": [[code, _fields(sums)] for code, sums in expansion.sums.items()],
+            "basis": _fields(expansion.basis),
+            "spread": _fields(expansion.spread),
+            "leverage": _fields(expansion.leverage),
+        }
+    return plain
+
+
+def from_plain(plain: Plain) -> State:
+    expansion, kept = plain["expansion"], plain["preconditioner"]
+    if expansion is not None:
+        basis, leverage = expansion["basis"], expansion["leverage"]
+        parts = {
+            "sums": ClassSums({code: Sums(**sums) for code, sums in expansion["sums"]}),
+            "basis": basis and Basis(**basis),
+            "spread": Spread(**expansion["spread"]),
+            "leverage": leverage and Leverage(**leverage),
+        }
+        expansion = Expansion(**expansion | parts)
+    return State(**plain | {"expansion": expansion, "preconditioner": kept and Preconditioner(**kept)})
+
+
+def _fields(record: Any) -> Plain | None:
+    return None if record is None else record._asdict()

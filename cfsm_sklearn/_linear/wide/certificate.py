@@ -1,0 +1,91 @@
+"""The duality gap, from exact sums over all the rows.
+
+The dual point is the gradient of the rows' expansions at ``w``, after the Newton step on the
+intercepts alone. It adds up to 0, as the dual asks of it when the intercepts have no penalty.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from cfsm_sklearn._linear.objective import Found, LinearObjective
+from cfsm_sklearn._linear.terms import Terms
+from cfsm_sklearn._typing import Array
+
+#: The relative change of the features that stands for the rounding in a gradient.
+ROUNDING = 2e-15
+
+
+class Certificate(NamedTuple):
+    w: Array
+    gap: float
+    #: Of the expansions plus the L2 term, at these weights. The intercepts' is 0.
+    gradient: Array
+
+
+def certify(
+    objective: LinearObjective, w: Array, step: Array | None = None, ceiling: float | None = None
+) -> Certificate:
+    """For ``w``, with its intercepts improved.
+
+    With ``step``, it is for ``w + step`` and allows for rounding, at the cost of two more products.
+    That dual point is not rounded to what the weights can hold, which extreme features need.
+    """
+    loss, penalty, total = objective.loss, objective.penalty, objective.total_weight
+
+    def moved(terms: Terms) -> Array | float:
+        return 0.0 if step is None else terms.kept(w, id(step), lambda: terms.design.matvec(step))
+
+    def dual(terms: Terms, delta: Array | float) -> Array:
+        residual, curvature = terms.derivatives(loss, w)
+        if np.ndim(delta):
+            residual = residual + loss.hessian_product(curvature, delta)  # type: ignore[arg-type]
+        return residual * terms.weight
+
+    def on_intercepts(terms: Terms) -> Found:
+        hessian = loss.intercept_hessian(terms.derivatives(loss, w)[1], terms.weight)
+        return Found([dual(terms, moved(terms)).sum(axis=1), hessian])
+
+    shift = np.zeros((len(w), 1))
+    if objective.intercept:
+        shift[:, 0] = _intercept_step(*objective.sweep(on_intercepts).sums)
+
+    def block(terms: Terms) -> Found:
+        scores, curvature = terms.scores(w), terms.derivatives(loss, w)[1]
+        delta = moved(terms) + shift
+        remainder = loss.remainder(scores, curvature, scores + delta, terms.target, terms.weight)
+        factors = dual(terms, delta)
+        sums = [remainder.gap, terms.design.rmatvec(factors)]
+        if step is not None:
+            sums.append(terms.design.rmatvec(np.abs(factors), 1))
+        return Found(sums, [remainder.overshoot])
+
+    objective.count(objective.size)
+    (gap, gradient, *gross), (overshoot,) = objective.sweep(block)
+    new = w.copy() if step is None else penalty.clipped(w + step)
+    new[:, objective.n_features :] += shift
+    gradient = gradient / total + penalty.ridge * new
+    gradient[:, objective.n_features :] = 0
+    ceiling = objective.ceiling() if ceiling is None else ceiling
+    gaps = penalty.gaps(new, gradient, ceiling)
+    if gross:
+        # What rounding hides in a gradient is the exact gradient for features that differ in their
+        # last digits. That changes the objective by at most this noise times the coefficient.
+        noise = ROUNDING * gross[0] / total
+        nearer = gradient - penalty.least_subgradient(new, gradient).clip(-noise, noise)
+        price = 2 * (noise * np.abs(new))[:, : objective.n_features]
+        gaps = np.minimum(gaps, penalty.gaps(new, nearer, ceiling) + price)
+    gap = gap / total + overshoot * ceiling + gaps.sum()
+    return Certificate(new, float(gap) if gap >= 0 else math.inf, gradient)
+
+
+def _intercept_step(gradient: Array, hessian: Array) -> Array:
+    if len(hessian) == 1:
+        return -gradient / hessian[0]
+    # The class with the most curvature stays put, which fixes the shift that changes no loss.
+    free, step = np.arange(len(hessian)) != hessian.diagonal().argmax(), np.zeros(len(hessian))
+    step[free] = -np.linalg.solve(hessian[free][:, free], gradient[free])
+    return step - step.mean()

@@ -1,0 +1,58 @@
+"""Solve with the Hessian through its products."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from cfsm_sklearn._linear.objective import LinearObjective
+from cfsm_sklearn._linear.wide.preconditioner import Preconditioner
+from cfsm_sklearn._typing import Array
+
+
+@dataclass
+class ConjugateGradients:
+    """The Hessian at ``w``, as an ``active_set.Quadratic``."""
+
+    objective: LinearObjective
+    w: Array
+    preconditioner: Preconditioner
+    #: A solve ends once its residual has shrunk by this factor, or is as short as ``enough``.
+    forcing: float
+    enough: float
+    max_products: int
+    n_products: int = 0
+    is_direct = False
+
+    def product(self, direction: Array) -> Array:
+        self.n_products += 1
+        return self.objective.hessian_product(self.w, direction)
+
+    def solve(self, gradient: Array, free: Array | None = None) -> Array:
+        preconditioner = self.preconditioner
+        sums_to_zero = self.objective.loss.is_shift_invariant and free is None
+        residual = gradient.copy() if free is None else gradient * free
+        solution, direction, last, first = np.zeros_like(gradient), None, 0.0, None
+        while True:
+            step = preconditioner.solve(residual, sums_to_zero, free)
+            size = np.vdot(residual, step)
+            first = size if first is None else first
+            if not size > self.forcing**2 * first or self._is_short(residual, size, first):
+                return solution
+            direction = step if direction is None else step + size / last * direction
+            product, last = self.product(direction), size
+            curvature = np.vdot(direction, product)
+            if not curvature > 1e-14 * size:  # flat, so the caller's search decides how far to go
+                return solution if solution.any() else direction
+            solution += size / curvature * direction
+            residual -= size / curvature * (product if free is None else product * free)
+            if self.n_products >= self.max_products:
+                return solution
+
+    def _is_short(self, residual: Array, size: float, first: float) -> bool:
+        """Even a call that needs no step takes most of one, so that every change takes effect."""
+        if size > 0.1 * first:
+            return False
+        centred = self.preconditioner.centred(residual)[:, : self.objective.n_features]
+        return bool(np.vecdot(centred, centred).sum() <= self.enough**2)

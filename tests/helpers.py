@@ -4,7 +4,7 @@ import tempfile
 import numpy as np
 from sklearn.base import is_classifier
 
-from benchmarks.linear.oracle import Oracle
+from benchmarks.linear.oracle import PARAMS, Oracle
 from cfsm_sklearn import CSVRGClassifier, CSVRGRegressor
 
 KINDS = ["binary", "multiclass", "regression", "multioutput"]
@@ -33,14 +33,8 @@ def make_model(kind, **params):
 
 
 def true_gap(model, X, y, weight=None):
-    oracle = Oracle(
-        X,
-        y,
-        classify=is_classifier(model),
-        alpha=model.alpha,
-        weight=weight,
-        fit_intercept=model.fit_intercept,
-    )
+    params = {name: getattr(model, name) for name in PARAMS if hasattr(model, name)}
+    oracle = Oracle(X, y, classify=is_classifier(model), alpha=model.alpha, weight=weight, **params)
     return oracle.gap(model)
 
 

@@ -180,7 +180,7 @@ class LinearModel:
         return gap / sum(objective.null.unit for objective, _ in parts) if parts else 0.0
 
     def without_data(self, targets: Targets) -> Self:
-        return replace(self, state=None, usage=None)
+        return replace(self, state=None, usage=None, remembers_removed=False)
 
     def reshaped(self, estimator: Any, problem: Problem) -> Self:
         """This model under today's parameters and classes. Solver state that they outdate goes."""

@@ -25,6 +25,8 @@ from cfsm_sklearn._rows import Change
 from cfsm_sklearn._typing import Array
 
 PAPER_SOLVERS: dict[str, Solver] = {"csvrg-pl": paper.csvrg_pl, "sgd": paper.sgd}
+#: No lower bound is reported, since a user's own computation of the gap is no more exact than this.
+MIN_BOUND = 1e-14
 
 
 class Part(NamedTuple):
@@ -95,7 +97,8 @@ def proving_stage(
             warning = _shortfall(objective, result.solution.stop, result.solution.gap, stage)
     n_evals = sum(objective.n_evals for objective in each) // len(each)
     new_loss = None if new_losses[0] is None else sum(new_losses)  # type: ignore[arg-type]
-    report = Report(n_evals, is_rebuilt, warning, float(gap / units), new_loss)
+    bound = max(float(gap / units), min(MIN_BOUND, stage.settings.tol))
+    report = Report(n_evals, is_rebuilt, warning, bound, new_loss)
     return Trained(lines[0] if len(lines) == 1 else np.vstack(lines), tuple(kept), report)
 
 

@@ -7,12 +7,14 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
-from sklearn.metrics import r2_score
+from sklearn.metrics import d2_tweedie_score, r2_score
+from sklearn.utils import Tags
 
 from cfsm_sklearn._data.blocks import computed
 from cfsm_sklearn._data.targets import Values
 from cfsm_sklearn._estimators.base import CSVRGEstimator, read_only
 from cfsm_sklearn._estimators.params import LOSS_RULES, RULES, Rule
+from cfsm_sklearn._family import Family
 from cfsm_sklearn._rows import Storage
 from cfsm_sklearn._typing import Array
 
@@ -129,9 +131,21 @@ class CSVRGRegressor(MultiOutputMixin, RegressorMixin, CSVRGEstimator):
         return self._predicted(X, lambda scores, targets: targets.decode(scores))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The R² of :meth:`predict`."""
+        """The R² of :meth:`predict`. Under the log link it is D², the share of deviance explained."""
         y, predicted, weight = computed(y, self.predict(X), sample_weight)
-        return r2_score(y, predicted, sample_weight=weight)
+        if (power := Family.of(self.loss, self.power, self.huber_delta).power) is None:
+            return r2_score(y, predicted, sample_weight=weight)
+        columns = (np.asarray(one, float).reshape(len(one), -1).T for one in (y, predicted))
+        scores = [
+            d2_tweedie_score(*pair, sample_weight=weight, power=power)
+            for pair in zip(*columns, strict=True)
+        ]
+        return float(np.mean(scores))
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.positive_only = self.loss in ("poisson", "gamma", "tweedie")
+        return tags
 
     @property
     def coef_(self) -> Array:

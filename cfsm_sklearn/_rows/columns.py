@@ -85,8 +85,10 @@ class SparseColumn:
         entries, indptr = self._entries(slots)
         if indptr[-1] < 2**31:
             indptr = indptr.astype(self.indices.dtype)
-        parts = (self.data[entries], self.indices[entries], indptr)
-        return sparse.csr_array(parts, shape=(len(indptr) - 1, self.width))
+        # Given to the constructor, a view of less than half of its buffer would be copied.
+        taken = sparse.csr_array((len(indptr) - 1, self.width), dtype=self.data.dtype)
+        taken.data, taken.indices, taken.indptr = self.data[entries], self.indices[entries], indptr
+        return taken
 
     def cells(self, slots: Array | slice) -> list[Cells]:
         entries, _ = self._entries(slots)

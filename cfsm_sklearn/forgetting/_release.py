@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 from scipy.optimize import brentq
-from scipy.special import log_ndtr
+from scipy.special import erfcx, log_ndtr
 from sklearn.base import clone
 from sklearn.utils import check_random_state
 
 from cfsm_sklearn._data.targets import Labels
 from cfsm_sklearn._estimators.base import CSVRGEstimator
+from cfsm_sklearn._estimators.calls import current_problem
 from cfsm_sklearn._estimators.linear import LinearModel
 from cfsm_sklearn._estimators.params import POSITIVE, RULES, Rule, check_params
 from cfsm_sklearn._estimators.state import Fitted
@@ -31,7 +32,7 @@ from cfsm_sklearn._typing import Array
 RADII = (1e-7, 1e-4)
 _RULES = {
     "epsilon": POSITIVE,
-    "delta": Rule(lambda v: isinstance(v, Real) and 0 < float(v) < 1, "a number in (0, 1)"),
+    "delta": Rule(lambda v: isinstance(v, Real) and 1e-250 < float(v) < 1, "a number in (0, 1)"),
     "random_state": RULES["random_state"],
 }
 
@@ -90,6 +91,11 @@ def certified_release(
         return release
 
     _check(estimator)
+    with estimator._reading():
+        return _released(estimator, float(epsilon), float(delta), random_state)
+
+
+def _released(estimator: Any, epsilon: float, delta: float, random_state: Any) -> Any:
     problem = _recounted(estimator)
     model = estimator._fitted().model.reshaped(estimator, problem).without_data(problem.targets)
     weights = np.zeros_like(model.weights)
@@ -105,11 +111,11 @@ def certified_release(
         rng = np.random.default_rng() if random_state is None else check_random_state(random_state)
         radius = unit * np.where(objective.penalty.ridge > 0, *RADII)
         # Two releases' weights are each within one radius of the same point.
-        weights = near + 2 * radius * noise_scale(
-            float(epsilon), float(delta)
-        ) * rng.standard_normal(near.shape)
+        weights = near + 2 * radius * noise_scale(epsilon, delta) * rng.standard_normal(near.shape)
     release = clone(estimator).set_params(random_state=None, storage=None)
-    release._state = _without_history(replace(model, weights=weights), problem)
+    # How the rows came, and what the solver proved on the way, belong to the model's history.
+    model = replace(model, weights=weights, gap_bound=math.inf, compresses=False)
+    release._state = _without_history(model, problem)
     return release
 
 
@@ -117,12 +123,18 @@ def noise_scale(epsilon: float, delta: float) -> float:
     """The least noise for a sensitivity of 1: Balle and Wang's analytic Gaussian mechanism."""
 
     def excess(log_scale: float) -> float:
-        half, shift = 0.5 / math.exp(log_scale), epsilon * math.exp(log_scale)
+        half, shift = 0.5 / math.exp(log_scale), min(epsilon * math.exp(log_scale), 1e150)
+        if half < 1e-5:
+            # The two terms below would cancel. Their difference is φ(x) (R(x) - R(x + 2 half)),
+            # where R is Mills' ratio. That is convex, so its slope at x gives an upper bound.
+            x = min(shift - half, 40)
+            slope = 1 - x * math.sqrt(math.pi / 2) * erfcx(x / math.sqrt(2))
+            return math.log(slope / math.sqrt(2 * math.pi) / delta) - log_scale - x * x / 2
         ours, theirs = log_ndtr(half - shift), epsilon + log_ndtr(-half - shift)
         return float(-math.exp(ours) * math.expm1(min(theirs - ours, 0)) / delta - 1)
 
     # Upwards, so that the root finder's own error is on the safe side.
-    return math.exp(brentq(excess, -60, 60, xtol=1e-12) + 1e-9)
+    return math.exp(brentq(excess, -60, 700, xtol=1e-12, maxiter=999) + 1e-7)
 
 
 def _check(estimator: Any) -> None:
@@ -150,10 +162,11 @@ def _check(estimator: Any) -> None:
 
 def _recounted(estimator: Any) -> Problem:
     """The rows held under today's parameters, with no running total that a removed row was in."""
-    rows, targets = estimator._training().rows, estimator._fitted().targets
-    statistics = TargetStatistics.of(rows, targets.n_codes)
+    problem = current_problem(estimator, estimator._fitted(), estimator._training())
+    targets = problem.targets
+    statistics = TargetStatistics.of(problem.rows, targets.n_codes)
     class_weight = targets.class_weights(getattr(estimator, "class_weight", None), statistics)
-    return Problem(rows, statistics, targets, class_weight)
+    return problem._replace(statistics=statistics, class_weight=class_weight)
 
 
 def _unit(problem: Problem) -> float:

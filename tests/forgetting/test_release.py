@@ -9,7 +9,7 @@ from sklearn.base import clone, is_classifier
 from sklearn.feature_extraction.text import TfidfVectorizer
 
 from cfsm_sklearn import CSVRGClassifier, make_incremental_pipeline
-from cfsm_sklearn._linear.curved.radius import distance_bounds
+from cfsm_sklearn._linear.radius import distance_bounds
 from cfsm_sklearn.forgetting import _release, certified_release
 from cfsm_sklearn.forgetting._release import RADII, noise_scale
 from cfsm_sklearn.modules import MLP, Linear
@@ -62,7 +62,7 @@ def test_the_bounds_hold_in_every_direction(kind):
     X, y = make_data(kind)
     model = make_model(kind, alpha=0.01).fit(X + 3, y)
     objective, best = (
-        model._state.model.objective(model._problem(model._state)),
+        model._state.model.objectives(model._problem(model._state))[0][0],
         exact(model, X + 3, y),
     )
     rng, finite = np.random.default_rng(0), 0

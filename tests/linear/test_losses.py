@@ -1,57 +1,123 @@
+"""The losses against autograd, the lemma against exact conjugates, and the design's products."""
+
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
-from scipy import sparse
+from scipy import optimize, sparse
 
-from cfsm_sklearn._linear.curvature import Hessian, hessian_sum
-from cfsm_sklearn._linear.design import Design
-from tests.helpers import KINDS, make_data, make_model
+from cfsm_sklearn._linear import design as designs
+from cfsm_sklearn._linear.losses import Huber, Logistic, Multinomial, Squared, Tweedie, gap_factor
+from cfsm_sklearn._linear.penalty import Penalty
+
+ENTROPY = torch.nn.functional.cross_entropy
+LOSSES = {
+    "logistic": (
+        Logistic(np.arange(2)),
+        lambda s, y: ENTROPY(torch.hstack([0 * s, s]), y, reduction="none"),
+    ),
+    "softmax": (Multinomial(np.arange(3), 3), lambda s, y: ENTROPY(s, y, reduction="none")),
+    "squares": (Squared(), lambda s, y: (s - y)[:, 0] ** 2 / 2),
+    "poisson": (Tweedie(power=1), lambda s, y: (s.exp() - y * s + y.xlogy(y) - y)[:, 0]),
+    "gamma": (Tweedie(power=2), lambda s, y: (s + y / s.exp() - y.log() - 1)[:, 0]),
+    "tweedie": (
+        Tweedie(power=1.25),
+        lambda s, y: ((0.75 * s).exp() / 0.75 + 4 * y / (s / 4).exp() - y**0.75 * 16 / 3)[:, 0],
+    ),
+    "huber": (
+        Huber(delta=0.7, damping=0),
+        lambda s, y: torch.nn.functional.huber_loss(s, y, reduction="none", delta=0.7)[:, 0],
+    ),
+}
 
 
-def data_term(kind, X, y, weight):
-    X, y, weight = map(torch.tensor, (X, y, weight))
+def targets(name, rng, count):
+    if name in ("logistic", "softmax"):
+        return rng.integers(2 + (name == "softmax"), size=count)
+    return rng.gamma(1, size=(count, 1)) * (name == "gamma" or rng.random((count, 1)) < 0.7)
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_values_gradients_and_hessians_match_autograd(name):
+    (loss, reference), rng = LOSSES[name], np.random.default_rng(0)
+    X, y, weight = rng.normal(size=(60, 4)), targets(name, rng, 60), rng.uniform(0, 2, 60)
+    w, rows = rng.normal(size=(loss.n_outputs, 5)) / 2, designs.design_of(X, intercept=True)
 
     def total(w):
-        scores = X @ w[:, :-1].T + w[:, -1]
-        if kind == "binary":
-            scores = torch.hstack([0 * scores, scores])
-        if kind in ("binary", "multiclass"):
-            return weight @ torch.nn.functional.cross_entropy(scores, y, reduction="none")
-        return weight @ ((scores - y.reshape(len(y), -1)) ** 2).sum(dim=1) / 2
+        scores = torch.tensor(X) @ w[:, :-1].T + w[:, -1]
+        return torch.tensor(weight) @ reference(scores, torch.tensor(y))
 
-    return total
-
-
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
-def test_gradient_and_hessian_match_autograd(kind, form):
-    X, y = make_data(kind, 60, 4)
-    rng = np.random.default_rng(0)
-    weight = rng.uniform(0, 2, 60)
-    model = make_model(kind, alpha=0.3).fit(form(X), y, weight)
-    objective = model._state.model.objective(model._problem(model._state))
-    w, v = rng.normal(size=(2, *model._state.model.weights.shape))
-    total = data_term(kind, X, y, weight)
-    assert_allclose(objective.full_gradient(w), torch.func.grad(total)(torch.tensor(w)), atol=1e-11)
-
-    design, loss, centre = objective.everything().design, objective.loss, rng.normal(size=4)
-    _, local = loss.derivatives(design.scores(w), loss.targets(objective.everything().y))
-    sums = hessian_sum(design, loss, local, weight, centre)
-    hessian = Hessian(sums, centre, objective.ridge, weight.sum())
-    v -= v.mean(axis=0) * (kind == "multiclass")
-    _, expected = torch.autograd.functional.hvp(total, torch.tensor(w), torch.tensor(v))
-    assert_allclose(hessian.product(v), expected, atol=1e-10)
-    assert_allclose(hessian.solve(expected.numpy() / weight.sum() + objective.ridge * v), v)
+    scores, target = rows.matvec(w), loss.targets(y)
+    residual, curvature = loss.derivatives(scores, target)
+    assert_allclose(loss.value(scores, target) @ weight, total(torch.tensor(w)))
+    assert_allclose(rows.rmatvec(residual * weight), torch.func.grad(total)(torch.tensor(w)))
+    hessian = torch.autograd.functional.hessian(total, torch.tensor(w)).reshape(w.size, -1).numpy()
+    assert_allclose(loss.hessian_sum(rows, curvature, weight), hessian)
+    assert_allclose(loss.intercept_hessian(curvature, weight), hessian[4::5, 4::5])
+    product = rows.rmatvec(loss.hessian_product(curvature, rows.matvec(w)) * weight)
+    assert_allclose(product.ravel(), hessian @ w.ravel())
 
 
-def test_sparse_blocks_give_the_products_of_dense_ones():
-    rng = np.random.default_rng(0)
-    X = sparse.random_array((40, 300), density=0.1, rng=rng, format="csr")
-    dense, w, r = X.toarray(), rng.normal(size=(3, 301)), rng.normal(size=(3, 40))
-    design, centre = Design([X[:25], X[25:]], 300, True), rng.normal(size=300)
-    ones = np.column_stack([dense, np.ones(40)])
-    assert_allclose(design.scores(w), w @ ones.T)
-    assert_allclose(design.pull(r), r @ ones, atol=1e-14)
-    assert_allclose(design.moments(r, centre)[:, :-1], r @ (dense - centre) ** 2)
-    assert_allclose(design.squared_norms(), (dense**2).sum(axis=1))
+@pytest.mark.parametrize("name", ["logistic", "softmax", "poisson", "gamma", "tweedie", "huber"])
+def test_the_remainder_bounds_the_exact_fenchel_young_gap(name):
+    loss, rng, ratios = LOSSES[name][0], np.random.default_rng(0), []
+    for _ in range(60):
+        target = loss.targets(targets(name, rng, 1))
+        points = rng.normal(size=(loss.n_outputs, 1)) * 1.5
+        scores = points + rng.uniform(-0.45, 0.45, points.shape) * (1 + (name != "softmax"))
+        residual, curvature = loss.derivatives(points, target)
+        dual = (residual + loss.hessian_product(curvature, scores - points)).ravel()
+        remainder = loss.remainder(points, curvature, scores, target, np.ones(1))
+        if remainder.overshoot:
+            assert abs(dual[0]) / (1 + remainder.overshoot) == pytest.approx(loss.delta)
+            continue
+
+        def tilted(s, target=target, dual=dual):
+            return loss.value(s[:, None], target)[0] - dual @ s
+
+        exact = tilted(scores.ravel()) - optimize.minimize(tilted, scores.ravel(), tol=1e-12).fun
+        assert exact <= remainder.gap * (1 + 1e-6) + 1e-13
+        ratios.append(exact / max(remainder.gap, 1e-9))
+    assert max(ratios) > 0.25  # and it is no loose bound
+
+
+def test_the_lemmas_factor_rises_from_an_eighth_and_ends_before_one():
+    factors = [gap_factor(r) for r in np.linspace(0, 0.9, 50)]
+    assert 1 / 8 < factors[0] < 0.13
+    assert factors == sorted(factors)
+    assert gap_factor(0.95) == gap_factor(np.nan) == np.inf
+
+
+@pytest.mark.parametrize(("l1", "l2"), [(0, 0.5), (0.3, 0.5), (0.3, 0), (0, 0)])
+@pytest.mark.parametrize("bounds", [None, (-1, 2), (0.5, 3)])
+def test_the_penaltys_gap_is_the_most_that_a_linear_loss_could_gain(l1, l2, bounds):
+    rng, grid = np.random.default_rng(0), np.linspace(*(bounds or (-10, 10)), 200_001)
+    penalty = Penalty(l1, l2, bounds and tuple(np.full(20, side) for side in bounds), 20, False)
+    w, slope = penalty.clipped(rng.normal(size=(1, 20)).round()), rng.normal(size=(1, 20))
+
+    def tilted(v):
+        return l1 * abs(v) + l2 / 2 * v**2 + slope.T * v
+
+    expected = tilted(w.T)[:, 0] - tilted(grid).min(axis=1) if l1 or l2 or bounds else np.inf
+    assert_allclose(penalty.gaps(w, slope + l2 * w, ceiling=10 * l1)[0], expected, atol=1e-7)
+
+
+@pytest.mark.parametrize("form", ["small", "dense", "sparse", "crowded"])
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize(("intercept", "n_outputs"), [(True, 1), (False, 3), (True, 19)])
+def test_every_kind_of_design_gives_numpys_products(form, dtype, intercept, n_outputs, monkeypatch):
+    monkeypatch.setattr(designs, "SCRATCH", 1 << (20 if form == "small" else 11))
+    rng, density = np.random.default_rng(0), 0.8 if form == "crowded" else 0.1
+    X = sparse.random_array((600, 40), density=density, rng=rng, format="csr", dtype=dtype)
+    X.data -= dtype(0.5)
+    whole = designs.design_of(X if form in ("sparse", "crowded") else X.toarray(), intercept)
+    for which in (slice(None), slice(7, 300), np.arange(5, 600, 7), np.r_[:100, 110:600]):
+        design = whole.select(which)
+        rows = np.column_stack([X.toarray(), np.ones((600, int(intercept)))])[which]
+        w, factors = rng.normal(size=(n_outputs, rows.shape[1])), rng.random((n_outputs, len(rows)))
+        assert_allclose(design.matvec(w), w @ rows.T, atol=1e-13)
+        for power, raised in enumerate([rows, abs(rows), rows**2]):
+            assert_allclose(design.rmatvec(factors, power), factors @ raised, atol=1e-13)
+        assert_allclose(design.grams(factors), (rows.T * factors[:, None]) @ rows, atol=1e-13)
+        assert_allclose(design.quadratic_forms(w.T @ w), ((rows @ w.T) ** 2).sum(1), atol=1e-12)
+        assert_allclose(design.squared_norms(), (rows**2).sum(axis=1))

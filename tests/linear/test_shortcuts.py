@@ -1,4 +1,4 @@
-"""What makes a call cheap: coasting, narrow columns, float32 samples, and threads."""
+"""What makes a call cheap: running sums, bounds without a pass, fewer columns, and threads."""
 
 import threading
 import tracemalloc
@@ -10,9 +10,10 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 from benchmarks.datasets import Dataset
 from benchmarks.linear import streams
+from cfsm_sklearn._linear.wide import solver as wide
 from cfsm_sklearn._rows import memory, segments, threads
 from tests.helpers import KINDS, flat_weights, make_data, make_model, reloaded, true_gap
-from tests.linear.test_curved import rare_features, worst_gap
+from tests.linear.test_streams import rare_features, worst_gap
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -30,6 +31,38 @@ def test_a_one_row_call_reads_no_other_row_and_moves_as_the_optimum_does(kind):
         optimum = flat_weights(exact.fit(X[held], y[held]))
         error = (flat_weights(model) - before) - (optimum - was)
         assert np.linalg.norm(error) < 0.2 * np.linalg.norm(optimum - was)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_with_many_rows_held_most_calls_read_only_their_own(kind):
+    X, y = make_data(kind, 40_300, 5)
+    model = make_model(kind).fit(X[:40_000], y[:40_000])
+    for start in range(0, 300, 10):
+        model.partial_fit(X[40_000 + start :][:10], y[40_000 + start :][:10])
+        model.partial_unfit(X[start : start + 10], y[start : start + 10])
+    assert sum(call["n_grad_evals"] > 10 for call in model.history_[1:]) <= 1
+    assert true_gap(model, X[300:], y[300:]) <= model.gap_bound_ <= 1e-4
+
+
+@pytest.mark.parametrize("class_weight", [None, "balanced"])
+def test_the_sums_are_those_of_each_rows_own_expansion(class_weight):
+    X, y = make_data("binary", 1500)
+    model = make_model("binary", tol=1e-7, class_weight=class_weight).fit(X[:1000], y[:1000])
+    for start in range(0, 500, 20):
+        model.partial_fit(X[1000 + start :][:20], y[1000 + start :][:20])
+        model.partial_unfit(X[start : start + 20 : 2], y[start : start + 20 : 2])
+    expansion, held = model._state.model.state[0].state.expansion, np.r_[1:500:2, 500:1500]
+    rows = np.column_stack([X, np.ones(1500)])
+    scores = rows @ expansion.centre[0]
+    points = scores.copy()
+    points[expansion.serials] = expansion.points[0]
+    assert 100 < np.sum(abs(points - scores)[held] > 1e-3) < len(held)
+    proba = 1 / (1 + np.exp(-points))
+    curvature = proba * (1 - proba)
+    slopes = proba - y + curvature * (scores - points)
+    sums = expansion.sums.weighted(np.ones(2) if class_weight else None)
+    np.testing.assert_allclose(sums.gradient[0], slopes[held] @ rows[held], atol=1e-11)
+    np.testing.assert_allclose(sums.hessian, (rows.T * curvature)[:, held] @ rows[held])
 
 
 @pytest.mark.parametrize("kind", ["binary", "multiclass", "regression"])
@@ -72,7 +105,7 @@ def test_rows_that_keep_coming_and_going_leave_no_drift(kind):
         assert cycle % 4 or true_gap(model, X, y) <= 1e-4
 
 
-def test_coasting_does_not_begin_far_from_where_the_hessian_was_computed():
+def test_one_row_calls_on_separable_classes_are_within_tol():
     X = np.random.default_rng(0).normal(size=(450, 10))
     y = 1 * (X[:, 0] > 0)
     model = make_model("binary", alpha=1e-6, tol=1e-7).fit(X[:300], y[:300])
@@ -81,12 +114,12 @@ def test_coasting_does_not_begin_far_from_where_the_hessian_was_computed():
         assert true_gap(model, X[:end], y[:end]) <= 1e-7
 
 
-def test_rows_that_came_while_coasting_can_leave_and_a_copy_goes_on_exactly():
+def test_rows_that_came_since_the_last_pass_can_leave_and_a_copy_goes_on_exactly():
     X, y = make_data("binary", 5400)
     model = make_model("binary").fit(X[:5000], y[:5000])
     for start in range(5000, 5020, 4):
         model.partial_fit(X[start : start + 4], y[start : start + 4])
-    assert model._state.model.state.unsummed == 5000
+    assert [call["n_grad_evals"] for call in model.history_[1:]] == [4] * 5
     twin = reloaded(model)
     for one in (model, twin):
         one.partial_unfit(X[4998:5003], y[4998:5003]).set_params(tol=1e-9).partial_fit(
@@ -98,7 +131,9 @@ def test_rows_that_came_while_coasting_can_leave_and_a_copy_goes_on_exactly():
 
 
 @pytest.mark.parametrize("kind", ["multiclass", "regression"])
-def test_hashed_features_are_solved_in_the_columns_in_use(kind):
+def test_hashed_features_are_solved_in_the_columns_in_use(kind, monkeypatch):
+    widths, solve = [], wide.solve
+    monkeypatch.setattr(wide, "solve", lambda *given: widths.append(given[0].width) or solve(*given))
     rng, (_, y) = np.random.default_rng(0), make_data(kind, 900)
     # The vocabulary drifts, so features keep coming and, through the window, going.
     words = (np.arange(900)[:, None] * 3 + rng.integers(2500, size=(900, 8))) * 7 % 20_000
@@ -117,30 +152,8 @@ def test_hashed_features_are_solved_in_the_columns_in_use(kind):
         assert end > 600 or (flat_weights(model) == flat_weights(twin)).all()
         held = np.flatnonzero(weight[:end] * (np.arange(end) >= end - 600))
         assert true_gap(model, X[held], y[held]) <= 1e-4
-        feature = model._state.model.state.columns.feature
-        assert (
-            set(feature) - {-1}
-            == set(X[held].indices)
-            == set(np.atleast_2d(model.coef_)[0].nonzero()[0])
-        )
-        assert len(feature) < 2 * len(set(feature))
-
-
-def test_a_sample_is_float32_only_while_that_is_precise_enough(monkeypatch):
-    monkeypatch.setattr("cfsm_sklearn._linear.curvature.MAX_HESSIAN", 0)
-    monkeypatch.setattr("cfsm_sklearn._linear.curved.stage.SMALL_PROBLEM", 0)
-    X, y = make_data("multiclass", 3000)
-    X[2990, 0] = 1e9
-
-    def is_single(model, end, tol):
-        assert true_gap(model, X[:end], y[:end]) <= tol
-        return model._state.model.state.anchor.terms.design.single
-
-    model = make_model("multiclass").fit(X[:2900], y[:2900])
-    assert is_single(model, 2900, 1e-4)
-    assert not is_single(reloaded(model).partial_fit(X[2900:], y[2900:]), 3000, 1e-4)
-    model.set_params(tol=1e-9).partial_fit(X[2900:2901], y[2900:2901])
-    assert true_gap(model, X[:2901], y[:2901]) <= 1e-9
+        assert set(X[held].indices) == set(np.atleast_2d(model.coef_)[0].nonzero()[0])
+        assert widths[-1] == len(set(X[held].indices)) + 1
 
 
 def test_a_pass_keeps_to_blass_threads_and_puts_their_count_back():

@@ -1,3 +1,5 @@
+"""Streams of ordinary and of extreme data, under each solver."""
+
 import tracemalloc
 
 import numpy as np
@@ -12,8 +14,6 @@ from benchmarks.linear import streams
 from benchmarks.linear.harness import Bench
 from benchmarks.linear.methods import Product
 from benchmarks.linear.oracle import Oracle
-from cfsm_sklearn._linear import curvature
-from cfsm_sklearn._linear.curved import anchor, geometry
 from tests.helpers import (
     DEFAULTS,
     KINDS,
@@ -26,19 +26,6 @@ from tests.helpers import (
 )
 
 pytestmark = pytest.mark.usefixtures("storage")
-
-
-@pytest.fixture(params=["hessian", "rotation", "diagonal"])
-def regime(request, monkeypatch):
-    """Run a small problem by the curvature that a large one would get."""
-    monkeypatch.setattr(anchor, "MIN_SAMPLE", 300)
-    if request.param != "hessian":
-        monkeypatch.setattr(curvature, "MAX_HESSIAN", 0)
-        monkeypatch.setattr(curvature, "MAX_ROTATION", 0)
-    if request.param == "diagonal":
-        monkeypatch.setattr(geometry, "MAX_HESSIAN", 0)
-        monkeypatch.setattr(geometry, "MAX_ROTATION", 0)
-    return request.param
 
 
 def rare_features(n_rows, seed=0):
@@ -87,13 +74,13 @@ def test_calls_of_one_row_from_the_first_are_within_tol(kind):
 
 
 @pytest.mark.parametrize("tol", [1e-4, 1e-7])
-def test_rare_features_do_not_hide_from_the_sample(tol):
+def test_rare_features_are_within_tol(tol):
     assert worst_gap(Dataset(*rare_features(8000)), streams.adding(8000, 100), tol) <= tol
 
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.long
-def test_a_handful_of_heavily_weighted_positives_do_not_hide_from_the_sample(seed):
+def test_a_handful_of_heavily_weighted_positives_are_within_tol(seed):
     X, y = rare_features(20_000, seed)
     rng = np.random.default_rng(seed)
     rows = rng.permutation(np.r_[np.flatnonzero(y == 0)[:6000], np.flatnonzero(y)[:15]])
@@ -120,35 +107,6 @@ def test_one_huge_feature_does_not_hide_the_others(scale, regime):
     assert model.optimality_gap() <= 1e-4
     expected = Oracle(X, y, classify=True, alpha=1e-8).model.predict_proba(X)
     assert_allclose(model.predict_proba(X * [scale, 1, 1, 1, 1]), expected, atol=0.01)
-
-
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.long
-def test_a_call_costs_less_than_a_pass_and_no_more_with_more_rows(kind, regime):
-    X, y = make_data(kind, 42_000, 5)
-    costs = []
-    for held in (10_000, 40_000):
-        model = make_model(kind).fit(X[:held], y[:held])
-        for start in range(held, held + 300, 10):
-            model.partial_fit(X[start : start + 10], y[start : start + 10])
-            model.partial_unfit(X[start - held :][:10], y[start - held :][:10])
-        assert sum(call["anchor_moved"] for call in model.history_[1:]) <= 1
-        costs.append(np.median([call["n_grad_evals"] for call in model.history_]))
-    assert costs[1] <= min(2.5 * costs[0], 5000)  # a step or two more, but not 4 times
-
-
-def test_the_anchors_sums_stay_exact_through_additions_and_removals():
-    X, y = make_data("binary", 5000)
-    model = make_model("binary").fit(X[:4800], y[:4800])
-    model.partial_fit(X[4800:4900], y[4800:4900]).partial_unfit(X[:100], y[:100])
-    model.set_params(tol=4e-5).partial_fit(X[4900:], y[4900:])  # a tighter tol ends the coasting
-    state = model._state.model.state
-    rows = np.column_stack([X[100:], np.ones(4900)])
-    proba = 1 / (1 + np.exp(-rows @ state.anchor.point[0]))
-    assert (state.n_changed, state.unsummed) == (300, 5000)
-    assert_allclose(state.anchor.gradient[0], (proba - y[100:]) @ rows)
-    hessian = np.vstack([state.geometry.curvature.product(v[None]) for v in np.eye(6)])
-    assert_allclose(hessian, (rows.T * proba * (1 - proba)) @ rows)
 
 
 @pytest.mark.parametrize("kind", KINDS)

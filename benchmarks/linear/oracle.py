@@ -1,4 +1,4 @@
-"""The true gap, against a tightly converged solve by scikit-learn or SciPy. The tests use this too."""
+"""The true gap, against a tight solve by scikit-learn or SciPy. The tests use this too."""
 
 from __future__ import annotations
 
@@ -168,7 +168,9 @@ class Oracle:
             parts = flat.reshape(len(start), -1) / scale
             coef = parts[:, :width] - parts[:, width:-1]
             scores = X @ coef.T + parts[:, -1]
-            value = share @ self.losses(scores) + l1 * parts[:, :-1].sum() + l2 / 2 * np.sum(coef**2)
+            value = (
+                share @ self.losses(scores) + l1 * parts[:, :-1].sum() + l2 / 2 * np.sum(coef**2)
+            )
             slopes = self._slopes(scores) * share[:, None]
             smooth = (X.T @ slopes).T + l2 * coef
             gradient = np.column_stack([l1 + smooth, l1 - smooth, slopes.sum(axis=0)]) / scale

@@ -197,12 +197,12 @@ class LinearModel:
             )
         new, old = Regularisation.of(estimator, problem, self.features), self.regularisation
         form = active, shape, family, solver
-        if form == (self.active, self.weights.shape, self.family, self.solver):
-            if new.has_form_of(old):
-                if new.alpha == old.alpha:
-                    return self
-                if solver == "auto" or estimator.C is not None:  # the sums do not have the penalty
-                    return evolved(self, regularisation=new, _penalty=None)
+        is_same = form == (self.active, self.weights.shape, self.family, self.solver)
+        if is_same and new.has_form_of(old):
+            if new.alpha == old.alpha:
+                return self
+            if solver == "auto" or estimator.C is not None:  # the sums do not have the penalty
+                return evolved(self, regularisation=new, _penalty=None)
         if max(n_outputs, targets.n_codes) * shape[1] > MAX_WEIGHTS:
             raise ValueError(
                 f"{max(n_outputs, targets.n_codes):,} outputs times {self._width:,} features is "
@@ -243,7 +243,9 @@ class LinearModel:
         if self.state is None:
             return plain
         if self.solver != "auto":
-            return plain if self.state.remembers_removed else plain | {"state": self.state._asdict()}
+            return (
+                plain if self.state.remembers_removed else plain | {"state": self.state._asdict()}
+            )
         if self.remembers_removed:
             return plain
         parts = [[null._asdict(), state and stored.to_plain(state)] for null, state in self.state]
@@ -304,7 +306,7 @@ def _is_mostly_zero(x: Array) -> bool:
     if len(x) < MIN_SPARSE_ROWS or x.shape[1] < MIN_SPARSE_WIDTH:
         return False
     sample = x[:: len(x) // 1000 + 1]
-    return np.count_nonzero(sample) <= MAX_SPARSE_DENSITY * sample.size
+    return bool(np.count_nonzero(sample) <= MAX_SPARSE_DENSITY * sample.size)
 
 
 def _held(x: Table, compresses: bool) -> Table:

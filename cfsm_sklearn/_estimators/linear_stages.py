@@ -62,8 +62,14 @@ def objectives(
     each: Sequence[losses.Loss] = [loss]
     if isinstance(loss, losses.RegressionLoss) and loss.n_outputs > 1:
         each = each if loss.is_quadratic and penalty.is_smooth else loss.separately()
-    nulls = [null_model(one, problem, parts[k].null if parts else None, change) for k, one in enumerate(each)]
-    return [LinearObjective(problem, one, penalty, null, usage) for one, null in zip(each, nulls, strict=True)]
+    nulls = [
+        null_model(one, problem, parts[k].null if parts else None, change)
+        for k, one in enumerate(each)
+    ]
+    return [
+        LinearObjective(problem, one, penalty, null, usage)
+        for one, null in zip(each, nulls, strict=True)
+    ]
 
 
 def whole(problem: Problem, loss: losses.Loss, each: list[LinearObjective]) -> LinearObjective:
@@ -171,8 +177,8 @@ def _no_minimum(objective: LinearObjective) -> str:
     if isinstance(objective.loss, losses.Tweedie):
         cause = "The features single out rows whose targets are all 0"
     return (
-        f"{cause}, so with alpha=0 the loss has no minimum and the weights are arbitrary. Set alpha "
-        "above 0."
+        f"{cause}, so with alpha=0 the loss has no minimum and the weights are arbitrary. "
+        "Set alpha above 0."
     )
 
 

@@ -59,7 +59,9 @@ def _by_feature(bounds: Any, features: Features) -> Array | None:
         )
     place = {name: column for column, name in enumerate(names.tolist())}
     if unknown := [name for name in bounds if name not in place]:
-        message = f"bounds names {unknown!r}, which the features lack. They begin {list(place)[:5]}."
+        message = (
+            f"bounds names {unknown!r}, which the features lack. They begin {list(place)[:5]}."
+        )
         if features.names is not None:
             raise ValueError(message)
         warn(f"{message} The bound will apply if the pipeline comes to make that column.")

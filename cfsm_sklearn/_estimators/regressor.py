@@ -131,7 +131,7 @@ class CSVRGRegressor(MultiOutputMixin, RegressorMixin, CSVRGEstimator):
         return self._predicted(X, lambda scores, targets: targets.decode(scores))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The R² of :meth:`predict`. Under the log link it is D², the share of deviance explained."""
+        """The R² of :meth:`predict`. Under the log link, D²: the share of deviance explained."""
         y, predicted, weight = computed(y, self.predict(X), sample_weight)
         if (power := Family.of(self.loss, self.power, self.huber_delta).power) is None:
             return r2_score(y, predicted, sample_weight=weight)

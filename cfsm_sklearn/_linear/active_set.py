@@ -25,7 +25,7 @@ class Quadratic(Protocol):
     def product(self, direction: Array) -> Array: ...
 
     def solve(self, gradient: Array, free: Array) -> Array:
-        """The inverse of its ``free`` rows and columns, times those of ``gradient``. 0 elsewhere."""
+        """The inverse of its ``free`` rows and columns, times ``gradient``. 0 elsewhere."""
 
 
 def minimise(

@@ -252,7 +252,9 @@ def _raised(rows: Array, power: int) -> Array:
 
 def _lanes(n_outputs: int) -> list[tuple[slice, tuple[int, ...]]]:
     step = _kernels().MAX_LANES
-    return [(slice(i, i + step), (0,) * min(step, n_outputs - i)) for i in range(0, n_outputs, step)]
+    return [
+        (slice(i, i + step), (0,) * min(step, n_outputs - i)) for i in range(0, n_outputs, step)
+    ]
 
 
 def _kernels() -> ModuleType:

@@ -20,8 +20,7 @@ from cfsm_sklearn._typing import Array
 MAX_LANES = 16
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def _axpy(_: Any, lanes: Any, a: Any, x: Any, i: Any, y: Any, j: Any) -> Any:
+def _vector_axpy(_: Any, lanes: Any, a: Any, x: Any, i: Any, y: Any, j: Any) -> Any:
     """``y[j] += a * x[i]`` as one vector operation. LLVM does not vectorise so short a loop.
 
     ``x`` and ``y`` are C-ordered, with one column for each item of the tuple ``lanes``.
@@ -44,6 +43,9 @@ def _axpy(_: Any, lanes: Any, a: Any, x: Any, i: Any, y: Any, j: Any) -> Any:
         builder.store(total, line(4), align=8)
 
     return types.void(lanes, types.float64, x, types.uint64, y, types.uint64), generate
+
+
+_axpy: Any = intrinsic(_vector_axpy)
 
 
 @kernel

@@ -47,10 +47,10 @@ def line_search(objective: LinearObjective, w: Array, target: Array) -> tuple[fl
     after = objective.value(target)
     if after <= before * (1 + 1e-14):
         length = 1.0
-        if penalty.is_smooth and not loss.is_quadratic and before - after > 1e-13 * before:
-            if slope(1) < 0.25 * slope(0) < 0:
-                while length < MAX_LENGTH and slope(2 * length) < 0:
-                    length *= 2
+        may_extend = penalty.is_smooth and not loss.is_quadratic
+        if may_extend and before - after > 1e-13 * before and slope(1) < 0.25 * slope(0) < 0:
+            while length < MAX_LENGTH and slope(2 * length) < 0:
+                length *= 2
         return length, target if length == 1 else w + length * direction
     first = slope(0)
     if not -math.inf < first < 0:

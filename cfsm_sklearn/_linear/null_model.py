@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from cfsm_sklearn._linear.losses import Loss, RegressionLoss
-from cfsm_sklearn._model import Problem
 from cfsm_sklearn._rows import Change, MemoryRows, Rows
+from cfsm_sklearn._rows.statistics import WeightedRows
 from cfsm_sklearn._typing import Array
 
 #: The sums are made again once the unit may be this share too small, or they have mostly cancelled.
@@ -33,7 +33,7 @@ class NullModel(NamedTuple):
 
 
 def null_model(
-    loss: Loss, problem: Problem, last: NullModel | None = None, change: Change | None = None
+    loss: Loss, problem: WeightedRows, last: NullModel | None = None, change: Change | None = None
 ) -> NullModel:
     """``last`` is that of the rows before ``change``. A loss other than squares has one output."""
     if not isinstance(loss, RegressionLoss):

@@ -14,10 +14,10 @@ from cfsm_sklearn._linear.losses import Loss
 from cfsm_sklearn._linear.null_model import NullModel
 from cfsm_sklearn._linear.penalty import Penalty
 from cfsm_sklearn._linear.terms import Terms
-from cfsm_sklearn._model import Problem
 from cfsm_sklearn._paper.objective import Objective
 from cfsm_sklearn._paper.schedules import safe_lr
 from cfsm_sklearn._rows import Batch, MemoryRows
+from cfsm_sklearn._rows.statistics import WeightedRows
 from cfsm_sklearn._rows.threads import in_order
 from cfsm_sklearn._typing import Array
 
@@ -42,7 +42,7 @@ class LinearObjective(Objective):
     """The weighted mean loss plus the penalty, for one call."""
 
     def __init__(
-        self, problem: Problem, loss: Loss, penalty: Penalty, null: NullModel, usage: Array
+        self, problem: WeightedRows, loss: Loss, penalty: Penalty, null: NullModel, usage: Array
     ) -> None:
         super().__init__(problem.rows, problem.statistics, problem.class_weight, penalty.l2)
         self.loss, self.penalty, self.null = loss, penalty, null
@@ -109,7 +109,9 @@ class LinearObjective(Objective):
             if isinstance(self.rows, MemoryRows):
                 self._blocks = self._blocks_of(self.rows)
             else:
-                self._blocks = [terms for batch in self.rows.since(0) for terms in self.split(batch)]
+                self._blocks = [
+                    terms for batch in self.rows.since(0) for terms in self.split(batch)
+                ]
         return self._blocks
 
     def on_columns(self, features: Array) -> Self:

@@ -98,7 +98,9 @@ def solve(
         # Of hashed features, the rows often use a small part. Bounds may hold others away from 0.
         columns = np.flatnonzero((objective.usage > 0) | w[:, : objective.n_features].any(axis=0))
     if columns is None or not 0 < 2 * len(columns) <= objective.n_features:
-        return _solved(objective, w, goal, state if state and state.columns is None else None, is_first)
+        return _solved(
+            objective, w, goal, state if state and state.columns is None else None, is_first
+        )
     if state is not None and not np.array_equal(state.columns, columns):  # type: ignore[arg-type]
         state = None
     places = np.append(columns, np.arange(objective.n_features, objective.width))
@@ -168,7 +170,7 @@ def _solved(
 ) -> Result:
     loss, penalty = objective.loss, objective.penalty
     if is_first or not (penalty.is_coercive or loss.is_quadratic or not loss.is_self_concordant):
-        # With no penalty, earlier weights may be far out on the way to a minimum that was not there.
+        # With no penalty, earlier weights may be far on the way to a minimum that was not there.
         w = _warmed_up(objective)
     elif loss.is_shift_invariant and penalty.is_smooth and state is None:
         w = w - w.mean(axis=0)
@@ -186,13 +188,13 @@ def _narrow(
     objective: LinearObjective, w: Array, expansion: Expansion | None, goal: Goal, n_changed: int
 ) -> Result:
     solution, expansion, is_rebuilt = narrow.solve(objective, w, expansion, goal)
-    if solution.stop is Stop.STALLED and objective.penalty.is_coercive:
-        if solution.gap > max(goal.gap, 1e-13 * objective.null.unit):  # its proof needs no factor
-            other = wide.solve(objective, solution.w, None, goal).solution
-            solution = min(solution, other, key=lambda one: one.gap)
+    is_short = solution.gap > max(goal.gap, 1e-13 * objective.null.unit)
+    if solution.stop is Stop.STALLED and objective.penalty.is_coercive and is_short:
+        other = wide.solve(objective, solution.w, None, goal).solution  # its proof needs no factor
+        solution = min(solution, other, key=lambda one: one.gap)
     damping = objective.loss.damping if isinstance(objective.loss, Huber) else None
-    state = expansion and State(expansion, damping, n_changed=0 if is_rebuilt else n_changed)
-    return Result(solution, state, is_rebuilt)
+    state = State(expansion, damping, n_changed=0 if is_rebuilt else n_changed)
+    return Result(solution, state if expansion else None, is_rebuilt)
 
 
 def _warmed_up(objective: LinearObjective) -> Array:

@@ -42,7 +42,8 @@ def from_plain(plain: Plain) -> State:
             "leverage": leverage and Leverage(**leverage),
         }
         expansion = Expansion(**expansion | parts)
-    return State(**plain | {"expansion": expansion, "preconditioner": kept and Preconditioner(**kept)})
+    kept = kept and Preconditioner(**kept)
+    return State(expansion, plain["damping"], kept, plain["columns"], plain["n_changed"])
 
 
 def _fields(record: Any) -> Plain | None:

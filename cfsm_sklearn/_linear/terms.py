@@ -21,7 +21,9 @@ class Terms:
     array of them is never changed once it has been used here.
     """
 
-    def __init__(self, design: Design, y: Array, target: Array, weight: Array, serial: Array) -> None:
+    def __init__(
+        self, design: Design, y: Array, target: Array, weight: Array, serial: Array
+    ) -> None:
         self.design, self.y, self.target, self.serial = design, y, target, serial
         #: The sample weight times the class's weight.
         self.weight = weight
@@ -42,7 +44,9 @@ class Terms:
         return self.kept(w, "scores", lambda: self.design.matvec(w))
 
     def total_loss(self, loss: Loss, w: Array) -> float:
-        return self.kept(w, "loss", lambda: loss.value(self.scores(w), self.target).dot(self.weight))
+        return self.kept(
+            w, "loss", lambda: loss.value(self.scores(w), self.target).dot(self.weight)
+        )
 
     def derivatives(self, loss: Loss, w: Array) -> tuple[Array, Array]:
         return self.kept(w, loss, lambda: loss.derivatives(self.scores(w), self.target))

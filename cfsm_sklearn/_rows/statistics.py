@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -106,3 +106,16 @@ class TargetStatistics(NamedTuple):
         if not len(self.shift) or not self.weighted_count[0]:
             return False
         return bool(self.target_variance * self.weight[0] < _CANCELLED**2 * self.gross_second.sum())
+
+
+class WeightedRows(Protocol):
+    """The rows of an objective, with their totals and the weight of each class code."""
+
+    @property
+    def rows(self) -> Rows: ...
+
+    @property
+    def statistics(self) -> TargetStatistics: ...
+
+    @property
+    def class_weight(self) -> Array | None: ...

@@ -91,7 +91,7 @@ def test_the_lemmas_factor_rises_from_an_eighth_and_ends_before_one():
 @pytest.mark.parametrize(("l1", "l2"), [(0, 0.5), (0.3, 0.5), (0.3, 0), (0, 0)])
 @pytest.mark.parametrize("bounds", [None, (-1, 2), (0.5, 3)])
 def test_the_penaltys_gap_is_the_most_that_a_linear_loss_could_gain(l1, l2, bounds):
-    rng, grid = np.random.default_rng(0), np.linspace(*(bounds or (-10, 10)), 200_001)
+    rng, grid = np.random.default_rng(0), np.linspace(*(bounds or (-10, 10)), 300_001)
     penalty = Penalty(l1, l2, bounds and tuple(np.full(20, side) for side in bounds), 20, False)
     w, slope = penalty.clipped(rng.normal(size=(1, 20)).round()), rng.normal(size=(1, 20))
 

@@ -133,7 +133,9 @@ def test_rows_that_came_since_the_last_pass_can_leave_and_a_copy_goes_on_exactly
 @pytest.mark.parametrize("kind", ["multiclass", "regression"])
 def test_hashed_features_are_solved_in_the_columns_in_use(kind, monkeypatch):
     widths, solve = [], wide.solve
-    monkeypatch.setattr(wide, "solve", lambda *given: widths.append(given[0].width) or solve(*given))
+    monkeypatch.setattr(
+        wide, "solve", lambda *given: widths.append(given[0].width) or solve(*given)
+    )
     rng, (_, y) = np.random.default_rng(0), make_data(kind, 900)
     # The vocabulary drifts, so features keep coming and, through the window, going.
     words = (np.arange(900)[:, None] * 3 + rng.integers(2500, size=(900, 8))) * 7 % 20_000

@@ -10,8 +10,8 @@ from cfsm_sklearn._linear.design import Design
 from cfsm_sklearn._linear.losses.base import MAX_DEVIATION, Loss
 from cfsm_sklearn._typing import Array
 
-#: Log-odds beyond this count as this: the probability is below 1e-130 either way. That keeps ``exp``
-#: from subnormal numbers, which are slow, and lets an outlier's huge score move without harm.
+#: Log-odds beyond this count as this: the probability is below 1e-130 either way. That keeps
+#: ``exp`` from subnormal numbers, which are slow, and lets an outlier's huge score move freely.
 SATURATION = 300.0
 
 

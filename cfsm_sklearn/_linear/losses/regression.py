@@ -53,7 +53,7 @@ class Squared(RegressionLoss):
 
     def value(self, scores: Array, target: Array) -> Array:
         error = scores - target
-        return 0.5 * np.vecdot(error, error, axis=0)
+        return 0.5 * np.square(error, out=error).sum(axis=0)
 
     def derivatives(self, scores: Array, target: Array) -> tuple[Array, Array]:
         return scores - target, np.ones((1, scores.shape[1]))
@@ -118,7 +118,7 @@ class Huber(RegressionLoss):
     def value(self, scores: Array, target: Array) -> Array:
         error = np.abs(scores - target)
         within = np.minimum(error, self.delta)
-        return np.vecdot(within, error - within / 2, axis=0)
+        return (within * (error - within / 2)).sum(axis=0)
 
     def derivatives(self, scores: Array, target: Array) -> tuple[Array, Array]:
         error = scores - target

@@ -91,8 +91,9 @@ class System:
         matrix, pull = sums.hessian, ridge * expansion.centre
         if basis is not None:
             dense = (basis.matrix.T * ridge) @ basis.matrix
-            matrix, pull, ridge = matrix + np.kron(np.eye(count), dense), pull @ basis.matrix, 0.0
-        diagonal = matrix.diagonal() + (ridge if count == 1 or basis else np.tile(ridge, count))
+            matrix, pull = matrix + np.kron(np.eye(count), dense), pull @ basis.matrix
+            ridge = np.zeros(len(dense))
+        diagonal = matrix.diagonal() + (ridge if count == 1 else np.tile(ridge, count))
         if count > 1:
             matrix, diagonal = _with_gauge(matrix, diagonal, count, objective)
         self.matrix, self.gradient = matrix, sums.gradient + pull
@@ -117,8 +118,8 @@ def newton_step(objective: LinearObjective, expansion: Expansion, goal: float) -
     sums, total = expansion.sums.weighted(objective.class_weight), objective.total_weight
     system, basis, centre = System(objective, expansion, sums), expansion.basis, expansion.centre
     root = np.sqrt(system.diagonal)
-    noise = sums.gross_gradient.reshape(-1, len(root)) / root
-    noise = ROUNDING * math.sqrt(np.vdot(noise, noise))
+    gross = sums.gross_gradient.reshape(-1, len(root)) / root
+    noise = ROUNDING * math.sqrt(np.vdot(gross, gross))
     if system.has_cancelled or not math.isfinite(noise):
         return None
     negligible = goal * total / 400
@@ -139,7 +140,7 @@ def newton_step(objective: LinearObjective, expansion: Expansion, goal: float) -
     squares = sums.gross_diagonal if basis is None else sums.gross_squares
     size = np.abs(w).reshape(-1, np.size(squares)).dot(np.sqrt(squares))
     error = (math.sqrt(error) + ROUNDING * math.sqrt(size.dot(size))) ** 2
-    stiffness = 0.0 if objective.loss.is_quadratic else np.vdot(step, sums.product(step))
+    stiffness = 0.0 if objective.loss.is_quadratic else float(np.vdot(step, sums.product(step)))
     return Step(w, step, stiffness, decrease / total, error / total, is_regular)
 
 
@@ -171,9 +172,14 @@ def _constrained(
     def by_duality(w: Array, gradient: Array) -> float:
         """With the intercepts minimised out, and the worst that rounding can do to the gradient."""
         move = np.linalg.solve(coupling[:, places], gradient.take(places))
-        gain, gradient = move.dot(gradient.take(places)), gradient - (move @ coupling).reshape(w.shape)
+        gain, gradient = (
+            move.dot(gradient.take(places)),
+            gradient - (move @ coupling).reshape(w.shape),
+        )
         slack = ROUNDING * (sums.gross_gradient + root * np.vdot(root, np.abs(w - centre)))
-        gaps = summed.gaps(np.vstack([w, w]), np.vstack([gradient + slack, gradient - slack]), ceiling * total)
+        gaps = summed.gaps(
+            np.vstack([w, w]), np.vstack([gradient + slack, gradient - slack]), ceiling * total
+        )
         return float(gain / 2 + np.maximum(gaps[: len(w)], gaps[len(w) :]).sum())
 
     def residual(w: Array, gradient: Array) -> float:
@@ -211,5 +217,7 @@ def _with_gauge(
     if not objective.penalty.is_smooth:
         stiffness[: objective.n_features] = 0
     matrix, columns = matrix.copy(), np.arange(len(stiffness))
-    matrix.reshape(count, len(columns), count, -1)[:, columns, :, columns] += stiffness[:, None, None]
+    matrix.reshape(count, len(columns), count, -1)[:, columns, :, columns] += stiffness[
+        :, None, None
+    ]
     return matrix, diagonal + np.tile(stiffness, count)

@@ -26,11 +26,9 @@ class Outcome(NamedTuple):
     is_rebuilt: bool
 
 
-def solve(
-    objective: LinearObjective, w: Array, expansion: Expansion | None, goal: Goal
-) -> Outcome:
+def solve(objective: LinearObjective, w: Array, expansion: Expansion | None, goal: Goal) -> Outcome:
     """From ``expansion``, which has followed the rows, or else from ``w``."""
-    step = expansion and newton_step(objective, expansion, goal.gap)
+    step = None if expansion is None else newton_step(objective, expansion, goal.gap)
     if expansion is not None and step is not None:
         gap = step.total_gap(expansion.gap_without_pass(objective, step.step, step.stiffness))
         if gap <= goal.gap:
@@ -57,7 +55,9 @@ class _Iteration:
             stop = self._take(step) if step else Stop.STALLED
             step = None
         solution = self.progress.solution(self.expansion.centre, stop)
-        return Outcome(solution, None if stop is Stop.NO_MINIMUM else self.expansion, self.is_rebuilt)
+        return Outcome(
+            solution, None if stop is Stop.NO_MINIMUM else self.expansion, self.is_rebuilt
+        )
 
     def _step(self) -> Step | None:
         step = newton_step(self.objective, self.expansion, self.goal.gap)
@@ -104,11 +104,11 @@ class _Iteration:
         loss = objective.loss.after_step(1) if goes_on else objective.loss
         # A check that found nothing to refresh has failed by rounding, which new sums may mend.
         is_stuck = goes_on and not step.error < self.goal.gap / 16
-        if objective.is_local and loss is objective.loss and not is_stuck:
-            if math.isfinite(check.spread.quadratic):
-                moved = self.expansion.recentred(
-                    objective, step.w, step.step, check.spread, self.goal.gap
-                )
+        can_move = objective.is_local and math.isfinite(check.spread.quadratic)
+        if can_move and loss is objective.loss and not is_stuck:
+            moved = self.expansion.recentred(
+                objective, step.w, step.step, check.spread, self.goal.gap
+            )
         objective.loss = loss
         if moved is None:
             self._rebuild(step.w)

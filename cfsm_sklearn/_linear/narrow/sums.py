@@ -42,7 +42,10 @@ class Sums(NamedTuple):
         if basis is not None:
             squares = design.rmatvec((loss.diagonal(curvature) * terms.weight).sum(0)[None], 2)[0]
             design = design.transformed(basis.matrix)
-        hessian, residual = loss.hessian_sum(design, curvature, terms.weight), residual * terms.weight
+        hessian, residual = (
+            loss.hessian_sum(design, curvature, terms.weight),
+            residual * terms.weight,
+        )
         gradient, gross = design.rmatvec(residual), design.rmatvec(np.abs(residual), 1)
         return cls(hessian, gradient, gross, hessian.diagonal().copy(), squares)
 

@@ -36,7 +36,7 @@ class ConjugateGradients:
         solution, direction, last, first = np.zeros_like(gradient), None, 0.0, None
         while True:
             step = preconditioner.solve(residual, sums_to_zero, free)
-            size = np.vdot(residual, step)
+            size = float(np.vdot(residual, step))
             first = size if first is None else first
             if not size > self.forcing**2 * first or self._is_short(residual, size, first):
                 return solution

@@ -77,7 +77,9 @@ def diagonal(objective: LinearObjective, w: Array) -> Preconditioner:
     if objective.intercept:
         mean, spread = first[:, :-1].sum(axis=0) / first[:, -1].sum(), second.copy()
         spread[:, :-1] += mean * (mean * first[:, -1:] - 2 * first[:, :-1])
-    return Preconditioner(mean, _inverse(np.maximum(spread, 1e-14 * second) + objective.penalty.ridge))
+    return Preconditioner(
+        mean, _inverse(np.maximum(spread, 1e-14 * second) + objective.penalty.ridge)
+    )
 
 
 def rotated(objective: LinearObjective, w: Array) -> Preconditioner:
@@ -88,7 +90,9 @@ def rotated(objective: LinearObjective, w: Array) -> Preconditioner:
         """Every few rows, and those that weigh much more than the rest."""
         curvature = loss.diagonal(terms.derivatives(loss, w)[1]) * terms.weight
         size = curvature.sum(axis=0)
-        chance = np.minimum((1 + size / size.mean()) / (2 * stride), 1) if stride > 1 else size * 0 + 1
+        chance = (
+            np.minimum((1 + size / size.mean()) / (2 * stride), 1) if stride > 1 else size * 0 + 1
+        )
         rows = systematic_sample(chance)
         return Found([[terms.design.select(rows).dense()], [curvature[:, rows] / chance[rows]]])
 

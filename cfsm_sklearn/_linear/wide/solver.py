@@ -10,7 +10,7 @@ import numpy as np
 from cfsm_sklearn._linear import active_set
 from cfsm_sklearn._linear.line_search import better_start, line_search
 from cfsm_sklearn._linear.objective import LinearObjective
-from cfsm_sklearn._linear.progress import Goal, Progress, Solution
+from cfsm_sklearn._linear.progress import Goal, Progress, Solution, Stop
 from cfsm_sklearn._linear.wide import preconditioner as preconditioners
 from cfsm_sklearn._linear.wide.certificate import Certificate, certify
 from cfsm_sklearn._linear.wide.conjugate_gradients import ConjugateGradients
@@ -31,9 +31,7 @@ class Outcome(NamedTuple):
     preconditioner: Preconditioner | None
 
 
-def solve(
-    objective: LinearObjective, w: Array, kept: Preconditioner | None, goal: Goal
-) -> Outcome:
+def solve(objective: LinearObjective, w: Array, kept: Preconditioner | None, goal: Goal) -> Outcome:
     if not objective.is_local and objective.size <= objective.rows.max_take:
         objective.blocks()  # one copy costs less than a trip to the cluster for every product
     w, progress = better_start(objective, w), Progress(objective, goal)
@@ -65,12 +63,15 @@ def solve(
         is_cold = length != 1 or decrease > 0.02 * objective.value(w)
         certificate, decrease = certify(objective, w), decrease * min(length, 1)
         stop = progress.record(certificate.w, certificate.gap, decrease, is_far=False)
-    assert stop is not None
+    if (
+        stop is None or stop is Stop.NO_MINIMUM
+    ):  # with no penalty, this solver has no proof either way
+        stop = Stop.STALLED
     return Outcome(progress.solution(w, stop), kept)
 
 
 def _newton_step(solver: ConjugateGradients, start: Certificate) -> tuple[Array, float]:
-    """The minimum of the expansions plus the penalty, roughly, and how much lower they are there."""
+    """The minimum of the expansions plus the penalty, roughly, and how much lower that is."""
     penalty = solver.objective.penalty
     if penalty.is_smooth:
         step = solver.solve(start.gradient)

@@ -28,15 +28,14 @@ def to_sklearn(estimator: Any, state: Fitted) -> BaseEstimator:
             "to_sklearn() is for the linear model, and this estimator has a module or a criterion. "
             "Ship its without_data() copy, or export its module_ with torch."
         )
-    total = _total_weight(state)
-    alpha = estimator.alpha if estimator.C is None else 1 / (estimator.C * total)
+    model, total = state.model, _total_weight(state)
     coef, intercept = np.array(estimator.coef_), np.array(estimator.intercept_)
     if is_classifier(estimator):
-        plain = _with_weights(_classifier(estimator, alpha * total), coef, intercept)
-    elif estimator.loss in ("squared_error", "huber"):
-        plain = _with_weights(_with_identity_link(estimator, alpha, total), coef, intercept)
+        plain = _with_weights(_classifier(estimator, model, total), coef, intercept)
+    elif model.family.power is None:
+        plain = _with_weights(_with_identity_link(model, total), coef, intercept)
     else:
-        plain = _with_log_link(estimator, alpha, coef, intercept)
+        plain = _with_log_link(model, coef, intercept)
     if hasattr(estimator, "feature_names_in_"):
         for one in (plain, *getattr(plain, "estimators_", ())):
             one.feature_names_in_ = estimator.feature_names_in_
@@ -65,38 +64,40 @@ def _total_weight(state: Fitted) -> float:
     return float((problem.statistics.weight * by_class).sum() * problem.weight_scale) or 1.0
 
 
-def _classifier(estimator: Any, penalty: float) -> Any:
+def _classifier(estimator: Any, model: LinearModel, total: float) -> Any:
     if len(estimator.classes_) < 2:
         raise ValueError(
             f"This classifier has only the class {estimator.classes_.tolist()[0]!r}, and "
             "LogisticRegression needs two. Add rows of another, or declare it with classes=."
         )
+    penalty, l1_ratio = model.alpha * total, model.regularisation.l1_ratio
     plain = linear_model.LogisticRegression(
         C=1 / penalty if penalty else np.inf,
-        l1_ratio=estimator.l1_ratio,
-        solver="saga" if estimator.l1_ratio else "lbfgs",
+        l1_ratio=l1_ratio,
+        solver="saga" if l1_ratio else "lbfgs",
         class_weight=copy.copy(estimator.class_weight),
-        fit_intercept=estimator.fit_intercept,
+        fit_intercept=model.has_intercept,
     )
     plain.classes_ = estimator.classes_
     return plain
 
 
-def _with_identity_link(estimator: Any, alpha: float, total: float) -> Any:
-    shared = {"fit_intercept": estimator.fit_intercept}
-    if estimator.loss == "huber":
+def _with_identity_link(model: LinearModel, total: float) -> Any:
+    alpha, l1_ratio, _ = model.regularisation
+    shared = {"fit_intercept": model.has_intercept}
+    if model.family.delta is not None:
         return linear_model.HuberRegressor(alpha=alpha * total, **shared)
-    if estimator.l1_ratio:
-        return linear_model.ElasticNet(alpha=alpha, l1_ratio=estimator.l1_ratio, **shared)
+    if l1_ratio:
+        return linear_model.ElasticNet(alpha=alpha, l1_ratio=l1_ratio, **shared)
     return linear_model.Ridge(alpha=alpha * total, **shared)
 
 
-def _with_log_link(estimator: Any, alpha: float, coef: Array, intercept: Array) -> Any:
+def _with_log_link(model: LinearModel, coef: Array, intercept: Array) -> Any:
     blank = {
         "poisson": linear_model.PoissonRegressor(),
         "gamma": linear_model.GammaRegressor(),
-        "tweedie": linear_model.TweedieRegressor(power=estimator.power, link="log"),
-    }[estimator.loss].set_params(alpha=alpha, fit_intercept=estimator.fit_intercept)
+        "tweedie": linear_model.TweedieRegressor(power=model.family.power, link="log"),
+    }[model.family.name].set_params(alpha=model.alpha, fit_intercept=model.has_intercept)
 
     def for_one_target(coef: Array, intercept: Array) -> Any:
         # These keep their link in a private attribute, which only fit should set.

@@ -62,6 +62,10 @@ class LinearModel:
     def alpha(self) -> float:
         return self.regularisation.alpha
 
+    @property
+    def has_intercept(self) -> bool:
+        return bool(self.weights.shape[1] > self._width)
+
     def restarted(self) -> Self:
         return type(self)(self.features, self.compresses)
 
@@ -155,8 +159,7 @@ class LinearModel:
         return coefficients_of(self.weights, self._width, self.active, targets)
 
     def penalty(self) -> Penalty:
-        intercept = self.weights.shape[1] > self._width
-        return self._penalty or self.regularisation.penalty(self._width, intercept)
+        return self._penalty or self.regularisation.penalty(self._width, self.has_intercept)
 
     def objectives(self, problem: Problem) -> list[tuple[LinearObjective, Array]]:
         """Each independent part of the objective, with its lines of the weights. There is none

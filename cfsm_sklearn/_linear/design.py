@@ -81,13 +81,13 @@ class Design(ABC):
         raise NotImplementedError
 
 
-def design_of(block: Table, intercept: bool) -> Design:
+def design_of(block: Table, intercept: bool, may_copy: bool = True) -> Design:
     if not isinstance(block, np.ndarray):
         ends = block.indptr.astype(np.int64, copy=False)
         indices = block.indices.astype(np.int32, copy=False)
         return Sparse(block.data, indices, ends[:-1], ends[1:], block.shape[1], intercept)
     design = Dense(block, intercept)
-    return Explicit(design.dense()) if block.size <= SCRATCH else design
+    return Explicit(design.dense()) if may_copy and block.size <= SCRATCH else design
 
 
 class Explicit(Design):

@@ -222,7 +222,7 @@ class LinearObjective(Objective):
         blocks = []
         for start, x in rows.feature_views():
             span = slice(start, start + x.shape[0])
-            design = design_of(x, self.intercept)
+            design = design_of(x, self.intercept, may_copy=x.shape[0] == rows.n_slots)
             blocks.append(self._terms(design, y[span], weight[span], serial[span]))
         return [terms for terms in blocks if terms.size]
 

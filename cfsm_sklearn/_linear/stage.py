@@ -162,7 +162,8 @@ def _continued(
     for terms in changed.added:
         if (expansion := expansion.adding(objective, terms)) is None:
             return solve(objective, w, goal)
-    return _narrow(objective, w, expansion.with_leverage(objective), goal, n_changed)
+    result = _narrow(objective, w, expansion.with_leverage(objective), goal, n_changed)
+    return _polished(objective, result) if count > 4 * w.size else result
 
 
 def _solved(
@@ -178,10 +179,16 @@ def _solved(
         solution, kept = wide.solve(objective, w, state and state.preconditioner, goal)
         return Result(solution, State(preconditioner=kept) if kept else None, True)
     result = _narrow(objective, w, None, goal, 0)
-    if is_first and result.state and (expansion := result.state.expansion):
-        state = result.state._replace(expansion=expansion.with_leverage(objective))
-        return result._replace(state=state)
-    return result
+    return _polished(objective, result) if is_first else result
+
+
+def _polished(objective: LinearObjective, result: Result) -> Result:
+    """After a large call, so that a small one moves the weights by little but its own effect."""
+    if result.state is None or result.state.expansion is None:
+        return result
+    expansion = result.state.expansion.with_leverage(objective)
+    solution = narrow.polished(objective, result.solution, expansion)
+    return Result(solution, result.state._replace(expansion=expansion), result.is_rebuilt)
 
 
 def _narrow(

@@ -12,9 +12,13 @@ from cfsm_sklearn._linear.stage import State
 from cfsm_sklearn._linear.wide.preconditioner import Preconditioner
 from cfsm_sklearn._typing import Plain
 
+#: Raise this when the state changes. It is only a cache, so one of another layout is dropped.
+LAYOUT = 2
+
 
 def to_plain(state: State) -> Plain:
     plain: Plain = {
+        "layout": LAYOUT,
         "expansion": None,
         "damping": state.damping,
         "preconditioner": _fields(state.preconditioner),
@@ -31,7 +35,9 @@ def to_plain(state: State) -> Plain:
     return plain
 
 
-def from_plain(plain: Plain) -> State:
+def from_plain(plain: Plain) -> State | None:
+    if plain["layout"] != LAYOUT:
+        return None
     expansion, kept = plain["expansion"], plain["preconditioner"]
     if expansion is not None:
         basis, leverage = expansion["basis"], expansion["leverage"]

@@ -125,7 +125,8 @@ def test_no_saved_vector_of_a_ridge_model_points_along_the_removed_row(solver):
         return abs(vector[:20] @ X[0]) / np.linalg.norm(vector[:20]) / np.linalg.norm(X[0])
 
     state = model._state.model.state
-    assert alignment(getattr(state, "anchor", state).gradient[0]) > 0.999
+    sums = state[0].state.expansion.sums[0] if solver == "auto" else state
+    assert alignment(sums.gradient[0]) > 0.999
     saved = [a for a in arrays_in(model.__getstate__()) if a.ndim and a.shape[-1] in (20, 21)]
     assert max(alignment(line) for array in saved for line in np.atleast_2d(array)) < 0.9
 

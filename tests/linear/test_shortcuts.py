@@ -197,6 +197,7 @@ def test_peak_memory_stays_near_the_rows_own(monkeypatch):
     monkeypatch.setattr(segments, "SEGMENT_BYTES", 1 << 19)
     X, y = make_data("binary", 50_000, 40)
     X, model = X.astype(np.float32), make_model("binary")
+    make_model("binary").fit(X[:9], y[:9]).partial_unfit(X[:1], y[:1])  # compiles the kernels
     tracemalloc.start()
     for rows in np.split(np.arange(50_000), [30_000, 40_000]):
         model.partial_fit(X[rows[0] : rows[-1] + 1], y[rows])

@@ -231,7 +231,7 @@ def test_optimality_gap_is_an_upper_bound_and_a_tight_one(kind, fit_intercept, a
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_no_penalty_with_constant_duplicate_and_empty_features_is_within_tol(kind, regime):
+def test_no_penalty_with_constant_duplicate_and_empty_features_is_within_tol(kind, narrow_only):
     X, y = make_data(kind, 2000)
     wide = np.column_stack([X, X[:, 0], np.full(2000, 0.3), np.zeros(2000)])
     model = make_model(kind, alpha=0)

@@ -124,7 +124,7 @@ def test_the_estimator_is_unbiased():
     model = make_model("binary", solver="csvrg-pl", alpha=ALPHA, refresh_fraction=0.9)
     model.partial_fit(X[:9], y[:9], sample_weight=weight[:9])
     model.partial_fit(X[9:], y[9:], sample_weight=weight[9:]).partial_unfit(X[-1:], y[-1:])
-    objective = model._state.model.objective(model._problem(model._state))
+    [(objective, _)] = model._state.model.objectives(model._problem(model._state))
     w = np.array([[1, -2, 0.5, 0.3]])
     every_batch = [objective.rows.take(np.array(u)) for u in itertools.product(range(11), repeat=2)]
     estimates = [corrected_gradient(objective, w, model._state.model.state, b) for b in every_batch]

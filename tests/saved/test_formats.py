@@ -57,9 +57,9 @@ def test_a_later_version_may_add_a_parameter_and_change_the_solvers_state(monkey
     model, (X, y) = trained(name, models()[name]), rows(name)
     del model.verbose
     saved = pickle.dumps(model)
-    monkeypatch.setattr("cfsm_sklearn._linear.curved.stored.LAYOUT", 0)
+    monkeypatch.setattr("cfsm_sklearn._linear.stored.LAYOUT", 0)
     loaded = pickle.loads(saved)
-    assert loaded._state.model.state is None
+    assert loaded._state.model.state[0].state is None
     assert true_gap(loaded.partial_fit(X[SAVED:], y[SAVED:]), X, y) <= 1e-4
 
 

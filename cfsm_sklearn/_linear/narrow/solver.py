@@ -28,14 +28,24 @@ class Outcome(NamedTuple):
 
 def solve(objective: LinearObjective, w: Array, expansion: Expansion | None, goal: Goal) -> Outcome:
     """From ``expansion``, which has followed the rows, or else from ``w``."""
-    step = None if expansion is None else newton_step(objective, expansion, goal.gap)
-    if expansion is not None and step is not None:
-        gap = step.total_gap(expansion.gap_without_pass(objective, step.step, step.stiffness))
-        if gap <= goal.gap:
+    if expansion is not None and (step := newton_step(objective, expansion, goal.gap)):
+        if (gap := _gap_without_pass(objective, expansion, step)) <= goal.gap:
             return Outcome(Solution(step.w, gap, Stop.PROVEN), expansion, False)
         return _Iteration(objective, goal, expansion, False).run(step)
     fresh = Expansion.at(objective, better_start(objective, w))
     return _Iteration(objective, goal, fresh, True).run(None)
+
+
+def polished(objective: LinearObjective, solution: Solution, expansion: Expansion) -> Solution:
+    """One more step, if that is provably no worse. It uses the rows that a check has refreshed."""
+    if solution.w is expansion.centre and (step := newton_step(objective, expansion, solution.gap)):
+        gap = _gap_without_pass(objective, expansion, step)
+        return Solution(step.w, gap, solution.stop) if gap <= solution.gap else solution
+    return solution
+
+
+def _gap_without_pass(objective: LinearObjective, expansion: Expansion, step: Step) -> float:
+    return step.total_gap(expansion.gap_without_pass(objective, step.step, step.stiffness))
 
 
 class _Iteration:
@@ -70,11 +80,11 @@ class _Iteration:
         objective, expansion, goal = self.objective, self.expansion, self.goal.gap
         if not step.is_regular and not self.has_sought_basis and self._change_basis():
             return None
-        gap = step.total_gap(expansion.gap_without_pass(objective, step.step, step.stiffness))
+        gap = _gap_without_pass(objective, expansion, step)
         if gap <= goal or objective.loss.is_quadratic:
             stop = self.progress.record(step.w, gap, step.decrease, is_far=False)
             if stop is None:  # only rounding is left, and a shorter step has less of it
-                self._rebuild(step.w)
+                self._rebuild(better_start(objective, step.w))
             return stop
         check = expansion.check(objective, step.w)
         is_far = not check.spread.largest < MAX_DEVIATION

@@ -7,6 +7,7 @@ present weights, or on new ones from the start.
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections.abc import Mapping
@@ -210,10 +211,27 @@ class LastStep:
     def is_linear(self) -> bool:
         return self.estimator._is_tuned_linear
 
-    @property
-    def ignores_small_shifts(self) -> bool:
-        """Whether a column's shift and scale change nothing but its penalty."""
-        return bool(self.estimator.fit_intercept) and self.estimator.bounds is None
+    def penalty_slack(self, pending: Pending | None = None) -> float:
+        """By what share each feature's penalty may be off, with these weights or the pending ones.
+
+        That is all that a wrong scale does, and an intercept takes up a wrong mean. A share ``s``
+        moves the scores by at most ``s * sqrt(alpha) * |w| / 2`` in the Hessian's norm, to first
+        order. This keeps that within ``sqrt(tol) / 2`` of the target's deviation.
+        """
+        estimator, state = self.estimator, pending.result.state if pending else self.holder._state
+        if not estimator.fit_intercept or estimator.bounds is not None:
+            return 0.0
+        assert state is not None
+        assert state.training is not None
+        assert isinstance(model := state.model, LinearModel)
+        for_any_weights = 2 * math.sqrt(estimator.tol)
+        if estimator.l1_ratio or getattr(estimator, "loss", "squared_error") != "squared_error":
+            return for_any_weights
+        statistics, coef = state.training.statistics, model.weights[:, :-1]
+        is_regression = len(statistics.shift) and statistics.weighted_count[0]
+        unit = statistics.target_variance if is_regression else 1.0
+        penalty = max(model.alpha * float(np.vdot(coef, coef)) / unit, 1e-30)
+        return max(math.sqrt(estimator.tol / penalty), for_any_weights)
 
     @property
     def needs_names(self) -> bool:

@@ -26,10 +26,12 @@ class Followers:
     steps: Steps
     _chain: Chain | None = None
     _saved: list[Plain | None] | None = None
+    #: The largest share by which a scaler's variance is off.
+    lag: float = 0.0
 
     @classmethod
-    def of(cls, chain: Chain) -> Followers:
-        return cls(chain.step.steps, chain)
+    def of(cls, chain: Chain, lag: float) -> Followers:
+        return cls(chain.step.steps, chain, None, lag)
 
     def chain(self) -> Chain:
         return self._chain or followers_of(self.steps, self._saved)

@@ -42,14 +42,13 @@ def to_plain(steps: Steps, held: Held) -> Plain:
         "is_holder_apart": held.holder is not None,
         "lacks_features": lacks_features,
         "serving": held.serving and _swapped(held.serving, holder, None),
-        "is_followed": followers is not None,
-        "summaries": followers and followers.summaries(),
+        "followers": followers and {"summaries": followers.summaries(), "lag": followers.lag},
     }
     return {"steps": _swapped(steps, holder, None), "_held": plain}
 
 
 def from_plain(steps: Steps, plain: Plain) -> Plain:
-    holder = plain["holder"]
+    holder, saved = plain["holder"], plain["followers"]
     if isinstance(holder, tuple):
         kind, state = holder
         holder = object.__new__(kind)
@@ -66,7 +65,7 @@ def from_plain(steps: Steps, plain: Plain) -> Plain:
         form,
         rows,
         last.mark() if rows else None,
-        followers=Followers(steps[:-1], None, plain["summaries"]) if plain["is_followed"] else None,
+        followers=saved and Followers(steps[:-1], None, saved["summaries"], saved["lag"]),
         holder=holder if plain["is_holder_apart"] else None,
         serving=plain["serving"] and _swapped(plain["serving"], None, holder),
         **{name: plain[name] for name in _COUNTS},
@@ -87,7 +86,8 @@ def _with_features(steps: Steps, held: Held, last: LastStep) -> tuple[Steps, Hel
         # As when another version of scikit-learn cannot run them. The rows must not be lost.
         warn(f"The saved transformers do not work here, and refit() will replace them: {error!r}")
         return steps, replace(held, n_fitted=0, followers=None, holder=last.holder, why=str(error))
-    return [*chain.step.steps, steps[-1]], replace(held, followers=Followers.of(chain))
+    followers = Followers.of(chain, held.followers.lag)
+    return [*followers.steps, steps[-1]], replace(held, followers=followers)
 
 
 def _swapped(steps: Steps, old: Any, new: Any) -> Steps:

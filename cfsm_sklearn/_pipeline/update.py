@@ -12,9 +12,10 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags
 
 from cfsm_sklearn._estimators.commits import commit
-from cfsm_sklearn._estimators.last_step import ColumnMap, Edit, LastStep, Pending
+from cfsm_sklearn._estimators.last_step import Edit, LastStep, Pending
 from cfsm_sklearn._pipeline import fitting, routing
 from cfsm_sklearn._pipeline.following.flow import EXACT_ROWS, Call, Flow, Lazy, native
+from cfsm_sklearn._pipeline.following.tree import Chain
 from cfsm_sklearn._pipeline.held import Followers, Held, Steps, is_step
 from cfsm_sklearn._pipeline.raw.form import Raw
 from cfsm_sklearn._pipeline.raw.store import RawRows
@@ -52,10 +53,10 @@ class Update:
         if held is None or edit.method == "refit":
             return self._refitted()
         if edit.is_idle:
-            return self._carried_on()
+            return self._idle()
         if edit.retrains or not held.n_fitted:
             return self._refitted()
-        if self.pipeline.refit_fraction == "auto" and self.last.is_linear:
+        if self._is_followed:
             return self._followed()
         if self._fraction is None:
             return self._carried_on()
@@ -79,43 +80,52 @@ class Update:
             rows.form.dtypes != held.raw_rows().form.dtypes
         ):  # a step may treat the new ones otherwise
             return self._refitted()
-        added, removed = self._added, Lazy(lambda: self._before.at(edit.removed))
-        flow = Flow(
-            added and Lazy(lambda: added), removed if len(edit.removed) else None, Lazy(rows.all)
-        )
-        may_round = last.ignores_small_shifts and rows.size > EXACT_ROWS
-        stays, is_due = Lazy(lambda: self._before.others_than(edit.removed)), self._is_due(1)
-        call = Call(rows.size, len(edit.added), stays, Lazy(edit.y), may_round, is_due)
+        slack = last.penalty_slack() if rows.size > EXACT_ROWS else 0.0
+        while True:
+            stays = Lazy(lambda: self._before.others_than(edit.removed))
+            call = Call(rows.size, len(edit.added), stays, Lazy(edit.y), slack, self._is_due(1))
+            if (followed := self._follow(followers.chain(), call)) is None:
+                return self._refitted()  # scikit-learn's own fit copes, or says what is wrong
+            (chain, pending), lag = followed, max(call.lags, default=0.0)
+            # The new weights may leave less room than the old ones did.
+            if not lag or lag <= (room := last.penalty_slack(pending)):
+                break
+            slack = min(room, slack) / 2
+        held = replace(self._counted(pending), followers=Followers.of(chain, lag))
+        if call.is_due:
+            held = replace(held, n_fitted=rows.size, n_added=0, n_removed=0)
+        return [*chain.step.steps, (self._name, pending.estimator)], held, pending
+
+    def _follow(self, chain: Chain, call: Call) -> tuple[Chain, Pending] | None:
+        edit, last, added = self.edit, self.last, self._added
+        removed = Lazy(lambda: self._before.at(edit.removed)) if len(edit.removed) else None
+        flow = Flow(Lazy(lambda: added) if added else None, removed, Lazy(self._rows.all))
         try:
-            chain, flow = followers.chain().follow(flow, call, Lazy(lambda: last.features(edit)))
+            chain, flow = chain.follow(flow, call, Lazy(lambda: last.features(edit)))
             changed = flow.held if flow.remap else flow.added
             X = changed and native(changed())
-            if getattr(X, "shape", ())[1:] == (0,):
-                raise ValueError("The transformers give no features.")
         except (ValueError, TypeError):
-            X = chain = None
-        if chain is None:  # scikit-learn's own fit either copes, or says what is wrong
-            return self._refitted()
-
+            return None
+        if getattr(X, "shape", ())[1:] == (0,):
+            return None
         edit = (edit.with_refit() if call.refitted else edit).with_warnings(*call.warnings)
-        front, names = chain.step.steps, self._names(chain.step.steps)
-        if isinstance(flow.remap, ColumnMap):
-            pending = last.remapped(edit, X, flow.remap, names)
-        else:
-            pending = last.advanced(edit, X, names)
-        held = replace(self._counted(pending), followers=Followers.of(chain))
-        if is_due:
-            held = replace(held, n_fitted=rows.size, n_added=0, n_removed=0)
-        return [*front, (self._name, pending.estimator)], held, pending
+        names = self._names(chain.step.steps)
+        if flow.remap is None:
+            return chain, last.advanced(edit, X, names)
+        return chain, last.remapped(edit, X, flow.remap, names)
+
+    def _idle(self) -> Outcome:
+        """No row changes, but the last step may train under new parameters."""
+        held, last = self._held, self.last
+        pending = last.advanced(self.edit, None, self._names(self._front) if held.n_fitted else None)
+        lag = held.followers.lag if held.followers and self._is_followed else 0
+        if lag and lag > last.penalty_slack(pending):
+            return self._refitted()
+        return self.pipeline.steps, replace(held, mark=pending.mark), pending
 
     def _carried_on(self) -> Outcome:
         """With the transformers as they are."""
         held, edit, X = self._held, self.edit, None
-        if edit.is_idle:
-            pending = self.last.advanced(
-                edit, None, self._names(self._front) if held.n_fitted else None
-            )
-            return self.pipeline.steps, replace(held, mark=pending.mark), pending
         if self._added is not None:
             self._added.form.check_time_units(held.raw_rows().form)
             X = transformed(self._front, self._added)
@@ -156,8 +166,7 @@ class Update:
         held, edit = self.held, self.edit
         if held is not None and edit.method == "partial_unfit":
             # A deletion is never refused. Where old transformers may serve, they do.
-            is_followed = self.pipeline.refit_fraction == "auto" and self.last.is_linear
-            return is_followed or edit.retrains or not held.n_fitted
+            return self._is_followed or edit.retrains or not held.n_fitted
         is_starting = edit.method == "partial_fit" and (held is None or held.why is not None)
         return is_starting and fitting.more_rows_may_help(error, self._front, raw, y)
 
@@ -210,6 +219,10 @@ class Update:
             metadata["sample_weight"] = weight
         wanted = routing.consumed(self._front, "fit_transform", metadata)
         return {key: metadata[key] for key in wanted}
+
+    @property
+    def _is_followed(self) -> bool:
+        return self.pipeline.refit_fraction == "auto" and self.last.is_linear
 
     @property
     def _keeps_network(self) -> bool:

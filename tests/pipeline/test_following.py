@@ -214,7 +214,7 @@ def test_rounded_statistics_do_not_give_a_removed_row_away():
         model = make_incremental_pipeline(columns(), CSVRGRegressor())
         model.fit(rows[:2900], y[:2900]).partial_fit(rows[2900:], y[2900:])
         imputer, scaler = model.partial_unfit(rows[7:8], y[7:8])[0].named_transformers_["n"]
-        summaries = model.__getstate__()["_held"]["summaries"]
+        summaries = model.__getstate__()["_held"]["followers"]
         states.append(pickle.dumps([imputer.statistics_, scaler.mean_, scaler.var_, summaries]))
     assert states[0] == states[1]
 

@@ -22,6 +22,8 @@ Data: TypeAlias = Any
 Value = TypeVar("Value")
 #: Up to this many rows, writing the features again costs little, so every statistic is exact.
 EXACT_ROWS = 2000
+#: And so it is with less slack than this, which the rounding itself would use up.
+MIN_SLACK = 0.015
 
 
 class Lazy(Generic[Value]):
@@ -79,13 +81,19 @@ class Call:
     stays: Lazy[Array]
     #: The targets of all the rows held after it.
     y: Lazy[Array]
-    #: Whether statistics may be rounded.
-    may_round: bool = False
+    #: By what share a feature's penalty may be off, through its scale.
+    slack: float = 0.0
     #: Whether the schedule asks for the transformers that cannot be followed to be fitted again.
     is_due: bool = False
     #: Receives each of those that is.
     refitted: list[Any] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    #: Receives the share that each scaler has used.
+    lags: list[float] = field(default_factory=list)
+
+    @property
+    def may_round(self) -> bool:
+        return self.slack >= MIN_SLACK
 
 
 class Follower(Protocol):

@@ -1,7 +1,7 @@
 """``SimpleImputer``.
 
-On many rows, a mean or a median is rounded to a grid, for the reasons that a scaler's statistics
-are. The grid is set by the middle half of the values, so that an outlier cannot make it coarse.
+On many rows, a mean or a median is rounded to a grid and may lag by one step, as a scaler's
+statistics may. The middle half of the values sets the step, so no outlier makes it coarse.
 """
 
 from __future__ import annotations
@@ -50,11 +50,10 @@ class Centre(NamedTuple):
     counts: Array
 
     def after(self, X: Array, sign: int) -> Centre:
-        offset, half = X - self.fill, self.step / 2
-        missing = np.isnan(X)
+        offset, step, missing = X - self.fill, self.step, np.isnan(X)
         whole = np.rint(offset * (_QUANTA / np.where(self.step > 0, self.step, np.inf)))
         whole[np.isnan(whole)] = 0
-        masks = ~missing, missing, offset < -half, offset > half, abs(offset) < half * STEPS / 2
+        masks = ~missing, missing, offset < -step, offset > step, abs(offset) < step * STEPS / 3
         counts = np.array([*(np.count_nonzero(mask, axis=0) for mask in masks), whole.sum(axis=0)])
         return self._replace(counts=self.counts + sign * counts)
 
@@ -63,7 +62,7 @@ class Centre(NamedTuple):
         if strategy == "median":
             is_centred = 2 * np.maximum(below, above) < count
         else:
-            is_centred = (self.step > 0) & (2 * abs(total) <= count * _QUANTA) & (count > 0)
+            is_centred = (self.step > 0) & (abs(total) <= count * _QUANTA) & (count > 0)
         return is_centred & (4 * near <= 3 * count)
 
 

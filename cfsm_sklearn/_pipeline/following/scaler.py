@@ -1,11 +1,8 @@
 """``StandardScaler``.
 
-On many rows, the mean and the scale in use are the true ones rounded to a grid. They then seldom
-move, so most calls leave the held features alone. A statistic that merely lagged would do that too,
-but it would give a removed row away: that row is the lagging total less the total of the rows held.
-
-The rounding cannot matter. The intercept takes up an error in the mean exactly, and an error of 1%
-in a scale is one of 2% in that feature's penalty.
+On many rows, the mean and the scale in use may lag behind the true ones for as long as that cannot
+matter, so that most calls leave the held features alone. They are rounded to a grid. An exact
+statistic that lagged would give a removed row away, as its total less that of the rows held.
 """
 
 from __future__ import annotations
@@ -33,10 +30,13 @@ from cfsm_sklearn._pipeline.following.flow import (
 )
 from cfsm_sklearn._typing import Array, Plain, Table
 
-#: The grid has this many scales to a doubling, so that one is at most 1.1% off.
-SCALES = 32
+#: The grid has this many scales to a doubling, so that a variance is at most 1.1% off.
+SCALES = 64
 #: And at least this many means to a standard deviation.
 MEANS = 16
+#: However little it matters, a variance lags by at most this share, and a mean by this many
+#: standard deviations.
+MAX_LAG, MAX_SHIFT = 0.2, 0.2
 #: Values are summed as whole multiples of one standard deviation over this.
 _QUANTA = 4096
 _EPSILON = np.finfo(np.float64).eps
@@ -61,16 +61,17 @@ class Moments(NamedTuple):
             sums = [len(X) - missing.sum(0), whole.sum(0), np.einsum("ij,ij->j", whole, whole)]
         return self._replace(sums=self.sums + sign * np.array(sums))
 
-    def is_current(self) -> bool:
-        """Whether the rows now held round to this mean and deviation."""
+    def lag(self) -> float:
+        """The largest share by which a variance in use is off, or inf if a mean is too far off."""
         varies = self.deviation > 0
         count, total, squares = self.sums[:, varies]
         if self.sums[2, ~varies].any() or not self.sums[0].all() or (squares >= 2**52).any():
-            return False
-        shift, unit = total / count, self.deviation[varies] / _QUANTA
-        spread = np.sqrt(np.maximum(squares / count - shift**2, 0))
-        mean, deviation = _rounded(self.mean[varies] + shift * unit, spread * unit)
-        return bool((mean == self.mean[varies]).all() and (deviation == unit * _QUANTA).all())
+            return np.inf
+        shift = total / count / _QUANTA
+        variance = np.maximum(squares / count / _QUANTA**2 - shift**2, _EPSILON)
+        if (abs(shift) > MAX_SHIFT).any():
+            return np.inf
+        return float(np.maximum(variance, 1 / variance).max(initial=1) - 1)
 
 
 def _rounded(mean: Array, deviation: Array) -> tuple[Array, Array]:
@@ -114,10 +115,13 @@ class Scaler:
         moments = self.moments if rounds and flow.remap is None else None
         for X, sign in inputs.signed() if moments else ():
             moments = moments and moments.after(dense(X), sign)
-        if moments and moments.is_current():
+        if moments and (lag := moments.lag()) <= min(call.slack, MAX_LAG):
+            call.lags.append(lag)
             new = replace(self, step=_seeing(self.step, moments.sums[0]), moments=moments)
             return new, new._output(flow, inputs, None)
 
+        if rounds:
+            call.lags.append(2 ** (1 / SCALES) - 1)
         return self._changed(flow, inputs, rounds, previous)
 
     def _changed(

@@ -181,6 +181,22 @@ def test_a_followed_step_equals_a_fresh_fit_after_every_call_with_no_refit(case,
         assert not any("refit" in call["method"] for call in model.history_)
 
 
+@pytest.mark.filterwarnings("ignore:Skipping features without any observed")
+@pytest.mark.parametrize("keep", [False, True])
+@pytest.mark.parametrize("strategy", ["mean", "median", "most_frequent", "constant"])
+def test_a_column_with_no_values_gets_some_and_loses_them_again(strategy, keep):
+    y = drifting(100)[1]
+    X = np.column_stack([y % 1, np.where(abs(np.arange(100) - 50) < 10, y, np.nan)])
+    steps = [SimpleImputer(strategy=strategy, keep_empty_features=keep)]
+    model = make_incremental_pipeline(
+        *steps, CSVRGRegressor(alpha=ALPHA, tol=1e-12, max_samples=30)
+    )
+    for end in range(10, 101, 10):
+        model.partial_fit(X[end - 10 : end], y[end - 10 : end])
+        peer = fresh(steps, X[:end][-30:], y[:end][-30:])
+        assert_allclose(model.predict(X), peer.predict(X), atol=1e-3)
+
+
 @pytest.mark.parametrize("strategy", ["mean", "median"])
 @pytest.mark.parametrize("params", [{}, {"fit_intercept": False}])
 def test_on_many_rows_statistics_are_rounded_only_where_it_cannot_matter(strategy, params):

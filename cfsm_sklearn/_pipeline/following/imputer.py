@@ -63,7 +63,7 @@ class Centre(NamedTuple):
             is_centred = 2 * np.maximum(below, above) < count
         else:
             is_centred = (self.step > 0) & (abs(total) <= count * _QUANTA) & (count > 0)
-        return is_centred & (4 * near <= 3 * count)
+        return is_centred & (4 * near <= 3 * count) & ~np.isnan(self.fill)
 
 
 def _centre_of(X: Array, strategy: str, rounds: bool) -> Centre:

@@ -117,7 +117,9 @@ class Update:
     def _idle(self) -> Outcome:
         """No row changes, but the last step may train under new parameters."""
         held, last = self._held, self.last
-        pending = last.advanced(self.edit, None, self._names(self._front) if held.n_fitted else None)
+        pending = last.advanced(
+            self.edit, None, self._names(self._front) if held.n_fitted else None
+        )
         lag = held.followers.lag if held.followers and self._is_followed else 0
         if lag and lag > last.penalty_slack(pending):
             return self._refitted()

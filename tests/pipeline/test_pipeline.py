@@ -252,8 +252,8 @@ def test_column_types_may_vary_from_batch_to_batch_but_numbers_stay_numbers():
     model = make_incremental_pipeline(for_table(), CSVRGClassifier()).fit(table, Y)
     model.partial_fit(table[:1].assign(town=np.nan, count=pd.array([None], "Int64")), [0])
     model.partial_fit(table[:2].assign(count=pd.array([1.5, None], "Float64")), [0, 1])
-    with pytest.raises(ValueError, match="Column 'count' is"):
-        model.partial_fit(table[:1].assign(count="unknown"), [0])
+    with pytest.raises(ValueError, match=r"Column 'count' is text .* the value '1,200'"):
+        model.partial_fit(table[:3].assign(count=["7", None, "1,200"]), [0, 1, 0])
     scaler = model.refit()[0].named_transformers_["n"][1]
     assert scaler.mean_[1] == pytest.approx(np.mean([*TABLE["count"], 1.5]))
 

@@ -211,7 +211,7 @@ def joining(
             name = held.names[int(field)] if held.names else int(field)
             raise ValueError(
                 f"Column {name!r} is {_described(given.type)} here, but {_described(kind)} in the "
-                "rows held. Read every batch with the same column types."
+                f"rows held.{_example(given)} Read every batch with the same column types."
             )
         joined[field] = column
     if INDEX in held.types and len(form.index_names) != len(held.index_names):
@@ -254,6 +254,16 @@ def _equal_rows(left: Any, right: Any) -> Array:
 
 def _described(kind: ColumnType) -> str:
     return "text" if columns.is_text(kind.arrow) else f"{kind.name} ({kind.arrow})"
+
+
+def _example(column: Column) -> str:
+    """One cell that is not a number is enough to make a CSV reader take the column for text."""
+    for cell in column.cells() if columns.is_text(column.type.arrow) else ():
+        try:
+            float(cell or 0)
+        except ValueError:
+            return f" It has the value {cell[:80]!r}."
+    return ""
 
 
 def _parsed(

@@ -36,7 +36,6 @@ class _Housekeeping:
     #: Slots up to here may have been written, perhaps by a call that then failed.
     written: int
     writable: bool = True
-    numbering: object = field(default_factory=object)
     #: Built on demand. One is taken out while it changes, so an interruption only loses it.
     indexes: dict[str, KeyIndex] = field(default_factory=dict)
     times: TimeIndex | None = None
@@ -260,11 +259,6 @@ class MemoryRows(Rows):
         held = self.field("held").copy()
         held[self._dropped] = False
         return held
-
-    @property
-    def numbering(self) -> object:
-        """The same object for as long as a slot keeps its row."""
-        return self._shared.numbering
 
     def _held_within(self, start: int, stop: int) -> Array:
         held, dropped = self.field("held")[start:stop].copy(), self._dropped

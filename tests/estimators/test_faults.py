@@ -26,6 +26,7 @@ def network():
 
 MODELS = {
     "linear": lambda: CSVRGClassifier(max_samples=42, random_state=0),
+    "dated": lambda: CSVRGClassifier(max_age=200, half_life=1, alpha=0.1, random_state=0),
     "network": lambda: CSVRGClassifier(
         network, solver="csvrg-pl", n_steps=1, max_epochs=1, optimizer__momentum=0.5, random_state=0
     ),
@@ -34,10 +35,19 @@ MODELS = {
     ),
 }
 CALLS = {
-    "add": lambda model: model.partial_fit(X[40:44], Y[40:44], sample_ids=range(40, 44)),
-    "add many, with a new class": lambda model: model.partial_fit(X[40:], np.arange(20) % 3),
+    "add": lambda model: add(model, slice(40, 44)),
+    "replace many, with a new class": lambda model: add(
+        model, slice(35, 60), np.arange(25) % 3, if_held="replace"
+    ),
     "remove": lambda model: model.partial_unfit(X[3:5], Y[3:5]),
 }
+
+
+def add(model, rows, y=None, **options):
+    ids = np.arange(60)[rows]
+    if getattr(model, "half_life", None):  # the later rows expire some, and rescale the weights
+        options["timestamps"] = 5 * ids
+    return model.partial_fit(X[rows], Y[rows] if y is None else y, sample_ids=ids, **options)
 
 
 def run_with_hook(call, model, hook):
@@ -60,28 +70,29 @@ def run_with_hook(call, model, hook):
 
 
 def seen(model):
-    return model.sample_ids_.tolist(), untimed_history(model), model.predict_proba(X).tolist()
+    held = [np.asarray(column).tolist() for column in model.held_rows().values()]
+    return held, untimed_history(model), model.predict_proba(X).tolist()
 
 
 def then_goes_on(model):
-    return seen(model.partial_fit(X[:2], Y[:2]).partial_unfit(X[38:40], Y[38:40]))
+    return seen(add(model, slice(36, 38)).partial_unfit(X[28:30], Y[28:30]))
 
 
 @pytest.fixture(params=MODELS)
 def make(request):
-    saved = pickle.dumps(MODELS[request.param]().fit(X[:37], Y[:37], sample_ids=range(37)))
+    saved = pickle.dumps(add(MODELS[request.param](), slice(37)))
 
     def loaded():
         # These two calls give it buffers with room to write in, and an index.
-        model = pickle.loads(saved).partial_fit(X[37:40], Y[37:40], sample_ids=range(37, 40))
+        model = add(pickle.loads(saved), slice(37, 40), if_held="skip")
         return model.partial_unfit(X[30:31], Y[30:31])
 
     return loaded
 
 
-@pytest.mark.filterwarnings("ignore:.*after the call had taken effect")
+@pytest.mark.filterwarnings("ignore:.*(after the call had taken effect|too old to count)")
 @pytest.mark.parametrize("name", CALLS)
-def test_a_fault_at_any_line_leaves_the_state_before_or_after_and_the_next_call_works(make, name):
+def test_a_fault_at_any_line_undoes_the_call_or_lets_it_return_and_the_next_call_works(make, name):
     call, places = CALLS[name], []
     outcomes = [(seen(model), then_goes_on(model)) for model in (make(), call(make()))]
     run_with_hook(call, make(), places.append)  # second, now that any cache has been filled
@@ -90,7 +101,7 @@ def test_a_fault_at_any_line_leaves_the_state_before_or_after_and_the_next_call_
     shared = [
         n
         for (file, _), n in first.items()
-        if any(part in file for part in ("_rows", "_pipeline", "base.py"))
+        if any(part in file for part in ("_rows", "_pipeline", "holder.py", "commits.py"))
     ]
     stops = sorted({*shared, *sorted(first.values())[::12], *range(len(places) - 12, len(places))})
     found = set()
@@ -104,11 +115,13 @@ def test_a_fault_at_any_line_leaves_the_state_before_or_after_and_the_next_call_
         try:
             run_with_hook(call, model, hook)
         except fault:
-            allowed = outcomes
+            # All that is left after the commit is to return.
+            is_late = all(linecache.getline(*one).split()[0] == "return" for one in places[stop:])
+            expected = outcomes[is_late]
         else:
-            allowed = outcomes[1:]
+            expected = outcomes[1]
         outcome = (seen(model), then_goes_on(model))
-        assert outcome in allowed, places[stop]
+        assert outcome == expected, places[stop]
         found.add(outcomes.index(outcome))
     assert found == {0, 1}
 

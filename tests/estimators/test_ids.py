@@ -1,7 +1,9 @@
 """Named ids, ``if_held`` and ``held_rows``."""
 
+import gc
 import pickle
 from decimal import Decimal
+from types import FunctionType, ModuleType
 from uuid import UUID
 
 import dask.array as da
@@ -13,8 +15,11 @@ import pytest
 from numpy.testing import assert_array_equal
 from scipy import sparse
 from sklearn.base import clone
+from sklearn.preprocessing import StandardScaler
 
+from cfsm_sklearn import make_incremental_pipeline
 from cfsm_sklearn._rows.sharded import store
+from cfsm_sklearn.modules import MLP
 from tests.helpers import flat_weights, make_data, make_model, true_gap
 
 X, Y = make_data("binary", 60, 3)
@@ -178,3 +183,49 @@ def test_held_rows_are_copies_that_fit_takes_back(form, storage):
         held.sample_weight[:] = held.sample_ids["order"][:] = held.timestamps.view(int)[:] = 0
     assert np.allclose(twin.predict_proba(form(X)), model.predict_proba(form(X)), atol=0.03)
     assert model.held_rows({"customer": ["z"]}).X.shape == (0, 3)
+
+
+def in_memory(model):
+    """The bytes of every array and string that it refers to, with the unused parts of buffers."""
+    parts, seen, waiting = [], {}, [model]
+    while waiting:
+        one = waiting.pop()
+        if id(one) in seen or isinstance(one, type | ModuleType | FunctionType):
+            continue
+        seen[id(one)] = one
+        waiting += gc.get_referents(one)
+        if isinstance(one, np.ndarray):
+            waiting += [one.base, *(one.flat if one.dtype == object else [one.tobytes()])]
+        elif isinstance(one, pa.Table):
+            buffers = (b for column in one.columns for c in column.chunks for b in c.buffers())
+            parts += [buffer.to_pybytes() for buffer in buffers if buffer]
+        elif type(one) is int and abs(one) < 2**63:
+            parts.append(np.int64(one).tobytes())
+        elif isinstance(one, str | bytes):
+            parts.append(one.encode() if isinstance(one, str) else one)
+    return b"|".join(parts)
+
+
+@pytest.mark.parametrize("way", ["replace", "customer", "before", "max_age"])
+@pytest.mark.parametrize("kind", ["linear", "network", "pipeline"])
+def test_a_row_that_leaves_takes_its_time_and_every_id_out_of_memory(kind, way):
+    row = 59 if way in ("replace", "customer") else 0  # the latest time, or the earliest
+    times = np.datetime64("2031-03-01T10:11:12.131415") + ORDERS * np.timedelta64(1, "D")
+    ids = {"order": ORDERS, "customer": [f"<{i}>" for i in ORDERS], "card": 7**22 + 977 * ORDERS}
+    traces = [X[row, 1].tobytes(), times[row].tobytes(), b"<%d>" % row, ids["card"][row].tobytes()]
+    params = {"module": MLP, "max_epochs": 1} if kind == "network" else {}
+    model = last = make_model("binary", max_age="59D", half_life="7D", **params)
+    model = make_incremental_pipeline(StandardScaler(), last) if kind == "pipeline" else last
+    model.fit(X, Y, sample_ids=ids, timestamps=times)
+    model.partial_unfit(sample_ids={"card": [1]}, before=times[0], missing="ignore")  # an index
+    assert all(trace in in_memory(model) for trace in traces)
+    if way == "customer":
+        model.partial_unfit(sample_ids={"customer": ["<59>"]})
+    elif way == "before":
+        model.partial_unfit(before=times[1])
+    else:
+        new = {"order": [59 if way == "replace" else 60], "customer": ["new"], "card": [2]}
+        time = times[58] if way == "replace" else times[59] + np.timedelta64(1, "h")
+        model.partial_fit(X[1:2], Y[1:2], sample_ids=new, timestamps=time, if_held="replace")
+    for left in (in_memory(model), pickle.dumps(model)):
+        assert [trace in left for trace in traces] == [False] * 4

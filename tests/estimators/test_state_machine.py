@@ -107,8 +107,10 @@ class Classifier(RuleBasedStateMachine):
     @holds_rows
     @rule(bad=st.sampled_from([([[np.inf, 0]], [0]), ([[0, 0, 0]], [0]), ([[0, 0]], [0, 1])]))
     def bad_calls(self, bad):
+        held = self.model.held_rows()
+        options = {} if held.timestamps is None else {"timestamps": held.timestamps.max()}
         with pytest.raises(ValueError, match=r"infinity|features|shape|inconsistent"):
-            self.model.partial_fit(*bad)
+            self.model.partial_fit(*bad, **options)
         with pytest.raises(ValueError, match="not held"):
             self.model.partial_unfit([self.rows[0][0], (9, 9)], [self.rows[0][1], 0])
 
@@ -144,6 +146,7 @@ class Pipeline(Classifier):
         return self.model[-1]
 
     def features(self, X):
+        assert np.allclose(self.model[0].mean_, X.mean(axis=0))
         return self.model[0].transform(X)
 
     @precondition(lambda self: self.rows and self.current)
@@ -244,8 +247,12 @@ class DatedRegressor(Dated, Regressor):
     pass
 
 
-MACHINES = Classifier, Regressor, Pipeline, Dated, DatedRegressor
-TestClassifier, TestRegressor, TestPipeline, TestDated, TestDatedRegressor = (
+class DatedPipeline(Dated, Pipeline):
+    pass
+
+
+MACHINES = Classifier, Regressor, Pipeline, Dated, DatedRegressor, DatedPipeline
+TestClassifier, TestRegressor, TestPipeline, TestDated, TestDatedRegressor, TestDatedPipeline = (
     machine.TestCase for machine in MACHINES
 )
 for machine in MACHINES:

@@ -58,6 +58,7 @@ continual: .venv/installed
 routine: .venv/installed
 	.venv/bin/python -m benchmarks.routine.daily $(BENCH)
 	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.routine.endurance
+	.venv/bin/python -m benchmarks.routine.rows
 
 forgetting: .venv/installed
 	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.forgetting.removal $(BENCH)

@@ -1,0 +1,128 @@
+"""What a call that changes 100 rows costs with 100,000 rows held, and with a million.
+
+Each stream turns over a fifth of the rows held, so its mean includes building the indexes and
+packing the buffers. Every stream ends with a check against an independent solver.
+"""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from benchmarks.linear.oracle import Oracle
+from benchmarks.reporting import arguments, table
+from cfsm_sklearn import CSVRGClassifier
+
+CHANGED, N_FEATURES, TURNOVER = 100, 20, 0.2
+#: Each customer's orders, which are spread over all the rows.
+ORDERS = 10
+#: Half-lives, as a share of the time that the first rows span.
+HALF_LIVES = (1, 0.1, 0.01)
+
+
+class Orders:
+    """One a second, and some a few minutes late. The first ``size`` are held at the start."""
+
+    def __init__(self, size: int) -> None:
+        rng, count = np.random.default_rng(0), int(size * (1 + TURNOVER))
+        self.size, self.n_calls = size, (count - size) // CHANGED
+        self.X = rng.normal(size=(count, N_FEATURES))
+        self.y = self.X @ rng.normal(size=N_FEATURES) / 3 + rng.logistic(size=count) > 0
+        self.seconds = np.arange(count) - rng.exponential(60, count).astype(int)
+        self.times = np.datetime64("2024-01-01T00:00:00") + self.seconds
+        self.customers = np.array([f"customer-{i}" for i in range(size // ORDERS)], object)
+        self.owner = self.customers[rng.permutation(count) % len(self.customers)]
+        self.shuffled = rng.permutation(size)
+
+    def columns(self, rows: np.ndarray) -> dict[str, Any]:
+        ids = {"order": rows, "customer": self.owner[rows]}
+        given = {"X": self.X[rows], "y": self.y[rows], "timestamps": self.times[rows]}
+        return given | {"sample_ids": ids}
+
+    def new(self, call: int) -> dict[str, Any]:
+        return self.columns(self.size + call * CHANGED + np.arange(CHANGED))
+
+    def scattered(self, call: int) -> np.ndarray:
+        return self.shuffled[call * CHANGED : (call + 1) * CHANGED]
+
+    def corrected(self, call: int) -> dict[str, Any]:
+        columns = self.columns(self.scattered(call))
+        return columns | {"y": columns["y"] ^ (np.arange(CHANGED) == 0), "if_held": "replace"}
+
+    def by_order(self, call: int) -> dict[str, Any]:
+        return {"sample_ids": {"order": self.scattered(call)}}
+
+    def by_customer(self, call: int) -> dict[str, Any]:
+        names = self.customers[call * CHANGED // ORDERS : (call + 1) * CHANGED // ORDERS]
+        return {"sample_ids": {"customer": names}, "missing": "ignore"}
+
+    def by_time(self, call: int) -> dict[str, Any]:
+        return {"before": self.times.min() + (call + 1) * CHANGED}
+
+
+def stream(orders: Orders, call: Callable[[int], dict[str, Any]], **params: Any) -> np.ndarray:
+    """The milliseconds that each call takes."""
+    model = CSVRGClassifier(random_state=0, **params).fit(**orders.columns(np.arange(orders.size)))
+    calls, taken = [call(number) for number in range(orders.n_calls)], []
+    for given in calls:
+        start = time.perf_counter()
+        (model.partial_fit if "X" in given else model.partial_unfit)(**given)
+        taken.append(time.perf_counter() - start)
+    held, weight = model.held_rows(), None
+    if model.half_life is not None:
+        weight = 0.5 ** ((held.timestamps.max() - held.timestamps) / model.half_life)
+    gap = Oracle(held.X, held.y, classify=True, weight=weight).gap(model)
+    if gap > model.tol:
+        raise SystemExit(f"The true gap is {gap:.1e}, which is above tol.")
+    return 1000 * np.array(taken)
+
+
+def changes(orders: Orders) -> dict[str, str]:
+    window = np.timedelta64(orders.size, "s")
+    streams = {
+        "Add": stream(orders, orders.new),
+        "Add, and expire by `max_age`": stream(orders, orders.new, max_age=window),
+        "Replace": stream(orders, orders.corrected),
+        "Remove by order, an integer": stream(orders, orders.by_order),
+        "Remove by customer, a string": stream(orders, orders.by_customer),
+        "Remove with `before=`": stream(orders, orders.by_time),
+    }
+    return {
+        name: f"{np.median(taken):.2f} / {taken.mean():.2f} / {taken.max():.0f}"
+        for name, taken in streams.items()
+    }
+
+
+def decay(orders: Orders) -> dict[str, str]:
+    plain, found = stream(orders, orders.new).sum(), {}
+    for share in HALF_LIVES:
+        half_life = np.timedelta64(int(share * orders.size), "s")
+        found[f"{share:g}"] = f"{stream(orders, orders.new, half_life=half_life).sum() / plain:.2f}"
+    return found
+
+
+PARTS = {
+    "changes": (changes, "Median / mean / slowest call, ms"),
+    "decay": (decay, "Time over that with no decay, by `half_life` over the rows' span"),
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = arguments(__doc__)
+    parser.add_argument("--sizes", type=int, nargs="+", default=[100_000, 1_000_000])
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    options = parser.parse_args(argv)
+    changes(Orders(2000))  # so that no stream pays for loading compiled code
+    for work, title in map(PARTS.get, options.parts):
+        columns = [work(Orders(size)) for size in options.sizes]
+        lines = ([name, *(column[name] for column in columns)] for name in columns[0])
+        print(table([title, *(f"{size:,} held" for size in options.sizes)], lines), end="\n\n")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -223,7 +223,8 @@ class LastStep:
             return 0.0
         assert state is not None
         assert state.training is not None
-        assert isinstance(model := state.model, LinearModel)
+        model = state.model
+        assert isinstance(model, LinearModel)
         for_any_weights = 2 * math.sqrt(estimator.tol)
         if estimator.l1_ratio or getattr(estimator, "loss", "squared_error") != "squared_error":
             return for_any_weights

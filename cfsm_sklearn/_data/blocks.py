@@ -15,7 +15,7 @@ BLOCK_BYTES = 128 << 20
 
 
 def is_lazy(values: Any) -> bool:
-    return hasattr(values, "__dask_graph__")
+    return hasattr(type(values), "__dask_graph__")
 
 
 def named_columns(values: Any) -> dict[Any, Any] | None:

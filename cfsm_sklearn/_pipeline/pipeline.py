@@ -206,7 +206,9 @@ class IncrementalPipeline(ServingPipeline):
                 "transform_input must be None. It transforms arguments such as a validation set, "
                 "and the last step takes none. Transform them with model[:-1].transform instead."
             )
-        self._validate_steps()
+        held = self._held
+        if not (held and held.followers and held.followers.follow(self.steps[:-1])):
+            self._validate_steps()
         return LastStep.checked(self.steps[-1][1], self._holder)
 
     def _to_go_on_from(self, last: LastStep) -> Held | None:

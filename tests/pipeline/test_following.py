@@ -213,6 +213,31 @@ def test_on_many_rows_statistics_are_rounded_only_where_it_cannot_matter(strateg
         assert_allclose(model.predict(table[held]), peer.predict(table[held]), atol=limit)
 
 
+@pytest.mark.parametrize("strategy", ["mean", "median"])
+def test_a_rounded_fill_value_stays_near_the_true_one(strategy):
+    rng, time = np.random.default_rng(0), np.linspace(0, 1, 9000)
+    noise = rng.normal(size=9000)
+    X = np.column_stack(
+        [
+            30 * time + noise,  # drifts
+            noise * np.where(time < 0.3, 100, 0.01),  # narrows
+            np.exp(3 * noise),  # has its mean far outside the middle half
+            (noise > 3 - 6 * time) * 5.0,  # has two values, whose median jumps
+            time,  # gets an outlier for a while
+        ]
+    )
+    X[rng.random(X.shape) < 0.05] = np.nan
+    X[3100, 4], last = 1e19, CSVRGRegressor(max_samples=2500)
+    model = make_incremental_pipeline(SimpleImputer(strategy=strategy), StandardScaler(), last)
+    model.fit(X[:2400], noise[:2400])
+    for end in range(2500, 9001, 100):
+        model.partial_fit(X[end - 100 : end], noise[end - 100 : end])
+        held = X[end - 2500 : end]
+        true = SimpleImputer(strategy=strategy).fit(held).statistics_
+        spread = np.subtract(*np.nanquantile(held, [0.75, 0.25], axis=0))
+        assert (abs(model[0].statistics_ - true) <= 0.02 * spread + 1e-12 * abs(true)).all()
+
+
 def test_most_calls_on_a_large_table_leave_the_held_features_alone():
     table, y = drifting(20_000)
     order = np.random.default_rng(0).permutation(len(y))

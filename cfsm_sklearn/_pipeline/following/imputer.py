@@ -1,6 +1,6 @@
 """``SimpleImputer``.
 
-On many rows, a mean or a median is rounded to a grid and may lag by one step, as a scaler's
+On many rows, a mean or a median is rounded to a grid and may lag by about a step, as a scaler's
 statistics may. The middle half of the values sets the step, so no outlier makes it coarse.
 """
 
@@ -34,51 +34,91 @@ from cfsm_sklearn._pipeline.raw.columns import Column, ColumnType
 from cfsm_sklearn._pipeline.raw.form import Form, Raw
 from cfsm_sklearn._typing import Array, Plain, Table
 
-#: The middle half of a column's values spans at least this many steps of its grid.
+#: The middle half of a column's values spans at least this many steps of a new grid. The histogram
+#: reaches as far to each side, and the grid is made again once it shows a quarter fewer.
 STEPS = 128
 #: Values are summed as whole multiples of one step over this.
 _QUANTA = 256
+#: Beyond this many of those, a value may cost the sum its last digits.
+_FAR = 2**28
 
 
 class Centre(NamedTuple):
-    """Where each column's values lie around its fill value, in exact counts."""
+    """Each column's fill value, and exact counts from which it can be moved without a pass."""
 
     fill: Array
-    #: That of the grid, or 0 where the fill value is exact.
+    #: The grid: a point near the median, and the step. That is 0 where the fill value is exact.
+    origin: Array
     step: Array
-    #: How many values there are, and are missing, below, above and near; and their sum in quanta.
-    counts: Array
+    #: How many values are nearest to each point. The first and last also count those beyond, and
+    #: with no step, all that are below and above the origin.
+    histogram: Array
+    missing: Array
+    #: The sum of the values less the origin, in quanta. NaN if it has to be taken again.
+    total: Array
 
-    def after(self, X: Array, sign: int) -> Centre:
-        offset, step, missing = X - self.fill, self.step, np.isnan(X)
-        whole = np.rint(offset * (_QUANTA / np.where(self.step > 0, self.step, np.inf)))
-        whole[np.isnan(whole)] = 0
-        masks = ~missing, missing, offset < -step, offset > step, abs(offset) < step * STEPS / 3
-        counts = np.array([*(np.count_nonzero(mask, axis=0) for mask in masks), whole.sum(axis=0)])
-        return self._replace(counts=self.counts + sign * counts)
-
-    def is_current(self, strategy: str) -> Array:
-        count, _, below, above, near, total = self.counts
-        if strategy == "median":
-            is_centred = 2 * np.maximum(below, above) < count
-        else:
-            is_centred = (self.step > 0) & (abs(total) <= count * _QUANTA) & (count > 0)
-        return is_centred & (4 * near <= 3 * count) & ~np.isnan(self.fill)
-
-
-def _centre_of(X: Array, strategy: str, rounds: bool) -> Centre:
-    fill, step = np.full(X.shape[1], np.nan), np.zeros(X.shape[1])
-    for position, column in enumerate(X.T):
-        values = np.sort(column)  # NaN comes last
-        count = int(np.searchsorted(values, np.nan))
-        if count:
-            middle = values[(count - 1) // 2 : count // 2 + 1]
-            fill[position] = (middle if strategy == "median" else values[:count]).mean(dtype=float)
+    @classmethod
+    def of(cls, X: Array, strategy: str, rounds: bool) -> Centre:
+        (fill, origin), step = np.full((2, X.shape[1]), np.nan), np.zeros(X.shape[1])
+        for position, column in enumerate(X.T):
+            values = np.sort(column)  # NaN comes last
+            if not (count := int(np.searchsorted(values, np.nan))):
+                continue
+            median = values[(count - 1) // 2 : count // 2 + 1].mean(dtype=float)
+            both = np.array(
+                [median if strategy == "median" else values[:count].mean(dtype=float), median]
+            )
             spread = float(values[3 * count // 4]) - float(values[count // 4])
             if rounds and spread > 0:
                 step[position] = 2 ** np.floor(np.log2(spread / STEPS))
-                fill[position] = np.rint(fill[position] / step[position]) * step[position]
-    return Centre(fill, step, np.zeros((6, len(fill)))).after(X, 1)
+                both = np.rint(both / step[position]) * step[position]
+            fill[position], origin[position] = both
+        return cls(fill, origin, step, *_counted(X, origin, step)[:3])
+
+    @property
+    def present(self) -> Array:
+        return self.histogram.sum(axis=1)
+
+    def after(self, X: Array, sign: int) -> Centre:
+        histogram, missing, total, is_far = _counted(X, self.origin, self.step)
+        return self._replace(
+            histogram=self.histogram + sign * histogram,
+            missing=self.missing + sign * missing,
+            total=np.where(is_far, np.nan, self.total + sign * total),
+        )
+
+    def moved(self, strategy: str) -> tuple[Centre, Array]:
+        """With each fill value brought up to date, and the columns for which that takes a pass."""
+        below = self.histogram.cumsum(axis=1)
+        count, has_grid = below[:, -1], self.step > 0
+        ranks = np.array([count // 4, (count - 1) // 2, count // 2, 3 * count // 4])
+        lower, left, right, upper = (below <= ranks[:, :, None]).sum(axis=2) - STEPS
+        if strategy == "median":
+            target, is_known = (left + right) / 2, (left > -STEPS) & (right < STEPS)
+        else:
+            target = self.total / np.maximum(count, 1) / _QUANTA
+            is_known = has_grid & np.isfinite(target)
+        is_known &= (count > 0) & ~np.isnan(self.fill)
+        is_known &= ~has_grid | (4 * (upper - lower) >= 3 * STEPS)
+        lags = is_known & (abs(self.origin + target * self.step - self.fill) > self.step)
+        fill = np.where(lags, self.origin + np.rint(target) * self.step, self.fill)
+        return self._replace(fill=fill), ~is_known
+
+
+def _counted(X: Array, origin: Array, step: Array) -> tuple[Array, Array, Array, Array]:
+    """The histogram, missing values and total of these rows, and which columns have a far value."""
+    missing, width = np.isnan(X), 2 * STEPS + 1
+    with np.errstate(over="ignore"):
+        offset = np.where(missing, 0, X - np.nan_to_num(origin))
+        steps = offset / np.where(step > 0, step, np.inf)
+        whole = np.rint(steps * _QUANTA)
+    steps[:, step == 0] = np.sign(offset[:, step == 0]) * STEPS
+    cells = (
+        np.rint(steps.clip(-STEPS, STEPS)).astype(np.intp) + STEPS + width * np.arange(len(step))
+    )
+    histogram = np.bincount(cells.ravel("K"), minlength=width * len(step)).reshape(-1, width)
+    histogram[:, STEPS] -= (n_missing := missing.sum(axis=0))
+    return histogram, n_missing, whole.sum(axis=0), abs(whole).max(axis=0) > _FAR
 
 
 @dataclass(frozen=True)
@@ -107,24 +147,25 @@ class NumberImputer:
         for X, sign in inputs.signed() if centre else ():
             centre = centre and (None if sparse.issparse(X) else centre.after(X, sign))
         if centre is not None:
-            stale = ~centre.is_current(old.strategy) | ((centre.step > 0) & (not rounds))
+            centre, stale = centre.moved(old.strategy)
+            stale |= (centre.step > 0) & (not rounds)
             if stale.any():
-                again = _centre_of(inputs.held()[:, stale], old.strategy, rounds)
+                again = Centre.of(inputs.held()[:, stale], old.strategy, rounds)
                 centre = Centre(*(part.copy() for part in centre))
                 for part, fresh in zip(centre, again, strict=True):
-                    part[..., stale] = fresh
+                    part[stale] = fresh
         elif not sparse.issparse(inputs.held()):
-            centre = _centre_of(inputs.held(), old.strategy, rounds)
+            centre = Centre.of(inputs.held(), old.strategy, rounds)
 
-        if centre and flow.remap is None and _has_same_columns(old, *centre.counts[:2]):
+        if centre and flow.remap is None and _has_same_columns(old, centre.present, centre.missing):
             step = copy.copy(old)
         else:
             step = (
                 clone(old).set_params(copy=True).fit(native(flow.held())).set_params(copy=old.copy)
             )
         if centre is not None:
-            step.statistics_ = np.where(centre.counts[0] > 0, centre.fill, step.statistics_)
-        remap = _remap(old, step, flow.remap, centre.counts[1] > 0 if centre else True)
+            step.statistics_ = np.where(centre.present > 0, centre.fill, step.statistics_)
+        remap = _remap(old, step, flow.remap, centre.missing > 0 if centre else True)
         new = replace(self, step=step, centre=centre)
         return new, new._output(flow, inputs, remap)
 

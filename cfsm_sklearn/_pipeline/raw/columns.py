@@ -11,6 +11,7 @@ import decimal
 import pickle
 import sys
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -146,7 +147,13 @@ def from_arrow(values: Values, name: str) -> Column:
 def from_numpy(array: Array) -> Column:
     """From numbers, instants or durations."""
     values = pa.array(np.ascontiguousarray(array, array.dtype.newbyteorder("=")))
-    return Column(values, ColumnType(values.type, "numpy", array.dtype.name))
+    return Column(values, ColumnType(values.type, "numpy", _name_of(array.dtype)))
+
+
+@cache
+def _name_of(dtype: np.dtype) -> str:
+    """NumPy takes longer over this than Arrow does over a small column."""
+    return dtype.name
 
 
 def from_polars(series: Any) -> Column:

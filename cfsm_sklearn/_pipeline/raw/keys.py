@@ -28,7 +28,11 @@ def keys_of(raw: Raw, is_exact: bool = True) -> Array:
     Unless ``is_exact``, the fractions in a table count only to single precision.
     """
     if raw.form.has_columns:
-        return _sums(np.stack([_column_bits(one, is_exact) for one in raw.columns()], axis=1))
+        parts = raw.columns()
+        floats = [one.values.to_numpy() for one in parts if pa.types.is_floating(one.type.arrow)]
+        others = [_column_bits(one) for one in parts if not pa.types.is_floating(one.type.arrow)]
+        numbers = np.array(floats, np.float64).reshape(len(floats), raw.size)
+        return _sums(np.vstack([_bits(numbers if is_exact else _coarse(numbers)), *others]).T)
     X = raw.native()
     if not sparse.issparse(X):
         return _sums(_bits(X.reshape(raw.size, math.prod(raw.form.shape))))
@@ -58,15 +62,15 @@ def _bits(numbers: Array) -> Array:
     return np.where(np.isnan(numbers), _MISSING, bits)
 
 
-def _column_bits(column: Column, is_exact: bool) -> Array:
+def _coarse(numbers: Array) -> Array:
+    mantissa, exponent = np.frexp(numbers)
+    single = np.ldexp(mantissa.astype(np.float32).astype(np.float64), exponent)
+    return np.where((numbers == np.floor(numbers)) & (exponent <= 53), numbers, single)
+
+
+def _column_bits(column: Column) -> Array:
+    """Of any type but floats."""
     values, arrow = column.values, column.type.arrow
-    if pa.types.is_floating(arrow):
-        numbers = values.to_numpy(zero_copy_only=False)
-        if is_exact:
-            return _bits(numbers)
-        mantissa, exponent = np.frexp(numbers)
-        coarse = np.ldexp(mantissa.astype(np.float32).astype(np.float64), exponent)
-        return _bits(np.where((numbers == np.floor(numbers)) & (exponent <= 53), numbers, coarse))
     if pa.types.is_integer(arrow) or pa.types.is_timestamp(arrow) or pa.types.is_duration(arrow):
         whole = values.cast(pa.int64(), safe=False).fill_null(int(_MISSING))
         return whole.to_numpy().view(np.uint64)

@@ -101,7 +101,7 @@ def sought(column: Column, to: pa.DataType) -> tuple[Values, Array]:
 
 def _as_written(column: Column, to: pa.DataType) -> Values | None:
     """Also takes what a text file makes of a value: 12 for "12", or 0.1 for a float32's 0.1."""
-    if is_blank(column.values):
+    if column.type.arrow != to and is_blank(column.values):
         return pa.nulls(len(column.values), to)
     values, source = same_values(column, to), column.type.arrow
     if values is not None or source == PICKLED:

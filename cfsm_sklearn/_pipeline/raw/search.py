@@ -11,6 +11,7 @@ from cfsm_sklearn._estimators.last_step import Matches
 from cfsm_sklearn._pipeline.raw.form import Raw, sought
 from cfsm_sklearn._pipeline.raw.keys import keys_of
 from cfsm_sklearn._pipeline.raw.store import RawRows
+from cfsm_sklearn._rows.search import among
 from cfsm_sklearn._typing import Array
 
 #: pandas' CSV reader keeps 17 digits of a fraction, leading zeros included, and rounds on the way.
@@ -24,8 +25,8 @@ def matches(rows: RawRows, X: Any) -> Matches:
     serials, places = rows.matches(distinct := np.unique(coarse[could_be_held]))
     near = rows.at(serials)
     held_keys, keys = keys_of(near), keys_of(asked)
-    inexact = np.flatnonzero(~np.isin(keys, held_keys) & np.isin(coarse, distinct[places]))
-    if len(inexact):
+    inexact = np.flatnonzero(~among(keys, held_keys))
+    if len(inexact := inexact[among(coarse[inexact], distinct[places])]):
         ours, theirs = _floats(near), _floats(asked)
         for position in inexact:
             candidates = np.flatnonzero(distinct[places] == coarse[position])

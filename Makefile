@@ -13,7 +13,7 @@ endif
 S3 = aiobotocore==3.10.0 boto3==1.43.117
 
 .PHONY: demo test test-dask test-oldest test-install lint docs
-.PHONY: bench gaps continual routine forgetting meta cluster gpu-check
+.PHONY: bench gaps continual pipelines routine forgetting meta cluster gpu-check
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py
@@ -54,6 +54,11 @@ gaps: .venv/installed
 
 continual: .venv/installed
 	.venv/bin/python -m benchmarks.networks.continual $(BENCH)
+
+pipelines: .venv/installed
+	.venv/bin/python -m benchmarks.pipelines.streams speed $(BENCH)
+	.venv/bin/python -m benchmarks.pipelines.streams memory $(BENCH)
+	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.pipelines.streams agreement $(BENCH)
 
 routine: .venv/installed
 	.venv/bin/python -m benchmarks.routine.daily $(BENCH)

@@ -2,6 +2,7 @@
 
 Every row is added in calls of 100, and then the older half is removed by value in calls of 100.
 ``agreement`` compares the two at 40 calls, and exits with 1 if they differ. ``speed`` times them.
+``memory`` compares the raw rows that are held with an Arrow table of them.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from sklearn.base import clone
 from sklearn.compose import make_column_selector, make_column_transformer
 from sklearn.datasets import fetch_openml
@@ -163,7 +165,20 @@ def speed(stream: Stream, count: int = 10) -> tuple[list[str], bool]:
     return [str(len(ours)), *times, ratio, *(f"{1000 * one:.2f}" for one in predicts)], True
 
 
+def memory(stream: Stream) -> tuple[list[str], bool]:
+    """Once every row has been added, and one has been sought by value, which builds the index."""
+    model = stream.model().fit(stream.X, stream.y).partial_unfit(stream.X.iloc[:1], stream.y[:1])
+    model.partial_unfit(stream.X.iloc[:1], stream.y[:1], missing="ignore")
+    ours = sum(
+        chunk.table.get_total_buffer_size() + chunk.keys.nbytes + chunk.by_key.nbytes
+        for chunk in model._held.rows.chunks
+    )
+    theirs = pa.Table.from_pandas(pd.DataFrame(stream.X), preserve_index=False).nbytes
+    return [f"{ours / 1e6:.1f}", f"{theirs / 1e6:.1f}", f"{ours / theirs:.2f}"], True
+
+
 HEADERS = {
+    memory: ["Raw rows, MB", "Arrow table, MB", "Ratio"],
     agreement: ["Same feature names", "Within 0.02, %", "99th percentile", "Largest difference"],
     speed: ["Calls", "Call, ms", "Refit, ms", "Ratio", "One-row `predict`, ms", "Plain pipeline's"],
 }

@@ -9,5 +9,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    # The tests compare with the CPU's results, so "auto" must mean the CPU, in subprocesses too.
+    if not config.getoption("--cuda"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def pytest_addoption(parser):
+    parser.addoption(
+        "--cuda", action="store_true", help="show the GPU, for tests/networks/test_cuda.py"
+    )
     parser.addoption("--every-dask-case", action="store_true", help="rather than a part of them")

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import copy
-import itertools
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, cast
 
 import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+from torch.nn.utils import parametrize
 
 from cfsm_sklearn._typing import Array
+
+SCALARS = (bool, int, float, str, type(None))
 
 
 def resolve_device(device: str | torch.device) -> torch.device:
@@ -24,6 +27,11 @@ def resolve_device(device: str | torch.device) -> torch.device:
         resolved = torch.device(device)
     except (RuntimeError, TypeError) as error:
         raise ValueError(f"device must be 'auto' or a torch device, got {device!r}.") from error
+    if resolved.type not in ("cpu", "cuda", "meta"):
+        raise ValueError(
+            f"device={device!r} is not supported: training needs a seeded generator and float64 "
+            "sums, which are provided for 'cpu' and 'cuda'. Use device='auto'."
+        )
     if resolved.type == "cuda" and not torch.cuda.is_available():
         raise ValueError(f"device is {device!r}, but CUDA is not available. Use device='auto'.")
     if resolved.type == "cuda" and resolved.index is None:
@@ -39,10 +47,23 @@ def reseed(seed: int, device: torch.device) -> None:
 
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed torch's global generators, and put them back afterwards as they were found."""
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+    """Seed torch's generators and turn gradients on, whatever modes the caller has set.
+
+    All is put back afterwards as it was found.
+    """
+    with (
+        torch.random.fork_rng([device] if device.type == "cuda" else []),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        full_precision(device),
+    ):
         reseed(seed, device)
         yield
+
+
+def full_precision(device: torch.device) -> AbstractContextManager[Any]:
+    """Suspends the caller's autocast."""
+    return torch.autocast("cuda" if device.type == "cuda" else "cpu", enabled=False)
 
 
 def float_dtype(module: nn.Module) -> torch.dtype:
@@ -53,6 +74,16 @@ def batch_norms(module: nn.Module) -> list[_BatchNorm]:
     return [layer for layer in module.modules() if isinstance(layer, _BatchNorm)]
 
 
+def counting_norms(module: nn.Module) -> list[_NormBase]:
+    """The layers that keep running statistics of the rows: batch norm, and some instance norms."""
+    norms = (layer for layer in module.modules() if isinstance(layer, _NormBase))
+    return [layer for layer in norms if layer.track_running_stats]
+
+
+def is_torchs_own(layer: nn.Module) -> bool:
+    return getattr(nn, type(layer).__name__, None) is type(layer)
+
+
 def check_batch_independent(module: nn.Module) -> None:
     if not all(layer.track_running_stats for layer in batch_norms(module)):
         raise ValueError(
@@ -61,30 +92,82 @@ def check_batch_independent(module: nn.Module) -> None:
         )
 
 
-def copy_module(module: nn.Module) -> nn.Module:
-    """A deep copy, also of a module that is lazy or keeps a tensor from its last forward pass."""
-    replacements: dict[int, Any] = {}
+def copy_module(module: nn.Module, copies: dict[int, Any] | None = None) -> nn.Module:
+    """A deep copy, also of a module that is lazy or keeps a tensor from its last forward pass.
+
+    ``copies`` receives the copy of each part, by the part's id.
+    """
+    copies = {} if copies is None else copies
     queue: list[Any] = [vars(layer) for layer in module.modules()]
+    seen = set()
     while queue:
         value = queue.pop()
-        if isinstance(value, nn.UninitializedBuffer):
-            replacements[id(value)] = nn.UninitializedBuffer().to(value.device, value.dtype)
-        elif isinstance(value, Tensor) and not value.is_leaf:
-            replacements[id(value)] = value.detach().clone()
+        if type(value) in SCALARS or id(value) in seen:
+            continue
+        seen.add(id(value))
+        # The first two cases are only quicker than deepcopy. Every layer has a dozen of them.
+        if type(value) in (OrderedDict, set) and not value:
+            copies[id(value)] = type(value)()
+        elif type(value) is Tensor and not value.requires_grad and value._base is None:
+            copies[id(value)] = value.clone()
         elif isinstance(value, dict | list | tuple):
             queue += value.values() if isinstance(value, dict) else value
-    return copy.deepcopy(module, replacements)
+        elif isinstance(value, nn.UninitializedBuffer):
+            copies[id(value)] = nn.UninitializedBuffer().to(value.device, value.dtype)
+        elif isinstance(value, Tensor) and not value.is_leaf:
+            copies[id(value)] = value.detach().clone()
+    return copy.deepcopy(module, copies)
 
 
-def on_cpu(value: Any) -> Any:
-    """``value``, or a copy on the CPU if it is a tensor or module elsewhere, for pickling."""
+@contextmanager
+def buffers_kept(*modules: nn.Module) -> Iterator[None]:
+    """Undo what forward passes do to buffers, such as batch norm's running statistics."""
+    layers = [layer for module in modules for layer in module.modules() if layer._buffers]
+    named = [(layer, dict(layer._buffers)) for layer in layers]
+    buffers = [one for _, own in named for one in own.values() if one is not None]
+    values = [buffer.clone() for buffer in buffers]
+    try:
+        yield
+    finally:
+        for layer, own in named:
+            layer._buffers.update(own)
+        assign(buffers, values)
+
+
+@torch.no_grad()
+def assign(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    if tensors:
+        torch._foreach_copy_(list(tensors), list(values))
+
+
+def picklable(value: Any) -> Any:
+    """``value``, or a copy if it is a tensor or module that is on a GPU or has parametrizations.
+
+    torch makes a class for each parametrized layer, and refuses to pickle it. The copy has the
+    layer's own class again, and ``reparametrize`` undoes that.
+    """
     if isinstance(value, Tensor):
         return value.cpu()
-    if isinstance(value, nn.Module):
-        tensors = itertools.chain(value.parameters(), value.buffers())
-        if any(tensor.device.type != "cpu" for tensor in tensors):
-            return copy_module(value).cpu()
-    return value
+    if not isinstance(value, nn.Module):
+        return value
+    on_cpu = all(tensor.is_cpu for tensor in (*value.parameters(), *value.buffers()))
+    if on_cpu and not any(map(parametrize.is_parametrized, value.modules())):
+        return value
+    module = copy_module(value).cpu()
+    for layer in filter(parametrize.is_parametrized, module.modules()):
+        layer.__class__ = parametrize.type_before_parametrizations(layer)
+        # weight_norm adds a local function, which only renames the keys of old checkpoints.
+        layer._load_state_dict_pre_hooks.clear()
+        vars(layer)["_lacks_its_class"] = True
+    return module
+
+
+def reparametrize(value: Any) -> None:
+    for layer in value.modules() if isinstance(value, nn.Module) else ():
+        if vars(layer).pop("_lacks_its_class", False):
+            parametrize._inject_new_class(layer)
+            for name in cast(nn.ModuleDict, layer.parametrizations):
+                parametrize._inject_property(layer, name)
 
 
 def to_numpy(tensor: Tensor) -> Array:
@@ -138,7 +221,10 @@ def to_device(array: Array, device: torch.device, dtype: torch.dtype | None = No
 
 
 def to_input(rows: Any, device: torch.device, dtype: torch.dtype | None) -> Any:
-    """What a module is called with: floats in ``dtype``, byte images in [0, 1], the rest as is."""
+    """What a module is called with: floats in ``dtype``, and byte images in [0, 1].
+
+    Narrow integers, which an embedding refuses, become int64.
+    """
     if isinstance(rows, dict):
         return {key: to_input(value, device, dtype) for key, value in rows.items()}
     if not isinstance(rows, Tensor):
@@ -147,8 +233,10 @@ def to_input(rows: Any, device: torch.device, dtype: torch.dtype | None) -> Any:
         rows = rows.astype(float) if rows.dtype == object else rows
         rows = to_device(rows.toarray() if sparse.issparse(rows) else rows, device, dtype)
     if rows.dtype == torch.uint8 and rows.ndim > 2:
-        return rows.to(dtype or torch.float32) / 255
-    return rows.to(dtype) if dtype and rows.is_floating_point() else rows
+        return rows.to(dtype or torch.float32).div_(255)
+    if rows.is_floating_point():
+        return rows.to(dtype or rows.dtype)
+    return rows if rows.dtype in (torch.bool, torch.int32) else rows.long()
 
 
 def main_output(output: Any) -> Tensor:

@@ -39,7 +39,7 @@ NAMES = {
     "distributed.DaskStorage": "client=None, *, replicas=2",
     "distributed.load_sharded": "path, client=None",
     "distributed.save_sharded": "estimator, path",
-    "forgetting.RemovalAudit": "lines, score, tolerance",
+    "forgetting.RemovalAudit": "lines, score, tolerance, allowed, are_held",
     "forgetting.audit_removal": "estimator, X_removed, y_removed, X_test, y_test, *, before=None",
     "forgetting.certified_release": "estimator, epsilon, delta, random_state=None",
     "modules.BertClassifier": (
@@ -53,6 +53,7 @@ NAMES = {
     "modules.Linear": "bias=True, n_outputs=None",
     "modules.MLP": "hidden=(100,), dropout=0, n_outputs=None",
     "modules.PreActResNet18": "width=64, n_outputs=None",
+    "modules.RandomCropFlip": "padding=4, flip=True",
     "plotting.plot_history": "estimator",
     "theory.pl_parameters": "L, mu, K, D, epsilon",
 }
@@ -68,7 +69,7 @@ LINEAR |= {"gap_bound_", "to_sklearn()"}
 LINEAR |= {"fit(X, y, sample_weight=None, *, classes=None, sample_ids=None, timestamps=None)"}
 LINEAR |= {ADDS.format(", timestamps=None, if_held='add'"), REMOVES.format("before=None, ")}
 LINEAR |= {"held_rows(sample_ids=None)"}
-ADAPTS = {"adapt(X, y)", "local_regret_", *PREDICTS}
+ADAPTS = {"adapt(X, y)", "without_data()", "local_regret_", *PREDICTS}
 MEMBERS = {
     "CSVRGClassifier": PREDICTS | HOLDS_ROWS | LINEAR | CLASSIFIES,
     "CSVRGRegressor": PREDICTS | HOLDS_ROWS | LINEAR,
@@ -82,7 +83,8 @@ MEMBERS = {
         *CLASSIFIES,
     },
     "OnlineMetaRegressor": {"fit(X, y, tasks=None)", "partial_fit(X, y, *, query=None)", *ADAPTS},
-    "forgetting.RemovalAudit": {"to_frame()", "plot()"},
+    "forgetting.RemovalAudit": {"to_frame()", "plot()", "forgot", "test_change"},
+    "modules.RandomCropFlip": {"padding", "flip"},
     "modules.FrozenEncoder": {
         "fit(X=None, y=None)",
         "transform(X)",

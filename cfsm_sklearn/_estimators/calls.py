@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 from operator import attrgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 from sklearn.utils import check_random_state
@@ -181,7 +181,9 @@ def changed(
         elif len(plan.withdrawn):
             forgotten = removed.serial[np.searchsorted(plan.leaving, plan.withdrawn)]
     change, old = Change(added, removed, forgotten), before.weighting
-    if plan.half_life == before.half_life:
+    # After a rollback, not even the rounding error of a running total may come from those rows.
+    rolls_back = forgotten is not None and estimator.forget == "rollback"
+    if plan.half_life == before.half_life and not rolls_back:
         statistics = before.statistics.after(change, rows, n_codes)
         total = sum(statistics.weight.tolist())
         if weights.is_in_range(total) or (old is None and not statistics.weighted_count.any()):
@@ -313,7 +315,9 @@ def _has_work(estimator: Any, state: Fitted, targets: Targets) -> bool:
     assert training is not None
     if getattr(targets, "declared", ()) != getattr(known, "declared", ()):
         return True
-    if not isinstance(model, LinearModel) or estimator.solver != "auto":
+    if not isinstance(model, LinearModel):
+        return bool(cast(Any, model).owes_work(estimator))
+    if estimator.solver != "auto":
         return False
     spans = spans_of(estimator, state.time_unit)
     if (spans and spans.half_life) != training.half_life or model.gap_bound > estimator.tol:

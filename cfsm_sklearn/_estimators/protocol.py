@@ -86,15 +86,19 @@ class Estimator(BaseEstimator, Generic[State]):
         attributes |= {"_format": stored.FORMAT, "_state": plain}
         if self._is_tuned_linear:
             return attributes
-        from cfsm_sklearn._network.stored import without_gpu_tensors
+        from cfsm_sklearn._network.stored import picklable
 
-        return without_gpu_tensors(attributes)
+        return picklable(attributes)
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         attributes = dict(attributes)
         stored.check_format(attributes.pop("_format"))
         plain = attributes.pop("_state")
         super().__setstate__(default_params(type(self)) | attributes)
+        if not self._is_tuned_linear:
+            from cfsm_sklearn._network.stored import unpickled
+
+            unpickled({**attributes, "_state": plain})
         if plain is not None:
             self._state = self._from_plain(plain)
 

@@ -7,9 +7,10 @@ from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from sklearn.base import clone
 
 from cfsm_sklearn._data.inputs import has_no_rows
-from cfsm_sklearn._data.targets import Labels, Targets
+from cfsm_sklearn._data.targets import Labels, Targets, Values
 from cfsm_sklearn._estimators import calls
 from cfsm_sklearn._estimators.base import CSVRGEstimator
 from cfsm_sklearn._estimators.contents import Contents
@@ -81,6 +82,17 @@ class OnlineMetaEstimator(Estimator[Learnt]):
         """The predictions of ``adapt`` on the latest task's rows."""
         return self._for_latest().predict(X)
 
+    def without_data(self) -> Self:
+        """A copy that holds no rows, to ship. It adapts, and can play more rounds.
+
+        It has no latest task, so ``predict`` needs a round first. Use :meth:`adapt`.
+        """
+        state = self._fitted()
+        stripped: Self = clone(self)
+        model = state.model.without_data(Values())
+        stripped._state = replace(state, model=model, window=(), latest=None)
+        return stripped
+
     @property
     def history_(self) -> list[dict[str, Any]]:
         return [record._asdict() for record in self._fitted().history]
@@ -91,7 +103,7 @@ class OnlineMetaEstimator(Estimator[Learnt]):
 
     @property
     def module_(self) -> Any:
-        return self._fitted().model.net.module_
+        return self._fitted().model.serving.module_
 
     def _fit(self, X: Any, y: Any, tasks: Any, classes: Any) -> Self:
         self._check_params()
@@ -136,7 +148,8 @@ class OnlineMetaEstimator(Estimator[Learnt]):
         with progress_bar(self.verbose, method, "tasks") as progress:
             after = rounds.play(self, state, tasks, progress)
         task = own_task(latest, latest, targets, state.declared)
-        self._state = replace(after, latest=Latest(task, self._adaptation))
+        values = targets if isinstance(targets, Values) else None
+        self._state = replace(after, latest=Latest(task, self._adaptation), values=values)
         return self
 
     def _blank(self) -> Learnt:
@@ -152,8 +165,8 @@ class OnlineMetaEstimator(Estimator[Learnt]):
         model, x = calls.checked(self, state.model, X)
         if known is None:
             known = self._adapted_kind._no_targets
-            if state.latest and not isinstance(known, Labels):  # every task has the same targets
-                known = state.latest.task.targets
+            if state.values is not None:  # every task has the same targets
+                known = state.values
         new = Contents.checked(Fitted(model, known, None), x.shape[0], y, classes, None, None)
         declared = state.declared
         if classes is not None and isinstance(new.targets, Labels):
@@ -181,9 +194,8 @@ class OnlineMetaEstimator(Estimator[Learnt]):
 
     def _for_latest(self) -> Any:
         state = self._fitted()
-        assert state.latest is not None
         if not state.cache:
-            state.cache.append(self._adapted(state, *state.latest))
+            state.cache.append(self._adapted(state, *state.latest_task(ValueError)))
         return state.cache[0]
 
     def _to_plain(self, state: Learnt) -> Plain:

@@ -8,6 +8,7 @@ from sklearn.base import ClassifierMixin
 
 from cfsm_sklearn._data.targets import Labels
 from cfsm_sklearn._estimators.classifier import CSVRGClassifier
+from cfsm_sklearn._estimators.turns import lock_to_train
 from cfsm_sklearn._meta.base import OnlineMetaEstimator
 from cfsm_sklearn._typing import Array
 
@@ -92,7 +93,8 @@ class OnlineMetaClassifier(ClassifierMixin, OnlineMetaEstimator):
         -------
         self
         """
-        return self._fit(X, y, tasks, classes)
+        with lock_to_train(self):
+            return self._fit(X, y, tasks, classes)
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, *, query: Any = None) -> Self:
         """Play one round, on one task.
@@ -111,7 +113,8 @@ class OnlineMetaClassifier(ClassifierMixin, OnlineMetaEstimator):
         -------
         self
         """
-        return self._partial_fit(X, y, query, classes)
+        with lock_to_train(self):
+            return self._partial_fit(X, y, query, classes)
 
     def predict_proba(self, X: Any) -> Array:
         """The probability of each of ``classes_``, shape (n_samples, n_classes)."""
@@ -127,7 +130,6 @@ class OnlineMetaClassifier(ClassifierMixin, OnlineMetaEstimator):
 
     @property
     def classes_(self) -> Array:
-        latest = self._fitted().latest
-        assert latest is not None
+        latest = self._fitted().latest_task(AttributeError)
         assert isinstance(latest.task.targets, Labels)
         return latest.task.targets.classes.copy()

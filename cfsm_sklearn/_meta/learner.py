@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -10,12 +10,14 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, func, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
 
 from cfsm_sklearn import _tensors
 from cfsm_sklearn._meta.state import Adaptation
 from cfsm_sklearn._meta.tasks import Examples
 from cfsm_sklearn._network.losses import row_losses
-from cfsm_sklearn._network.net import Net
+from cfsm_sklearn._network.net import Net, evaluating
 
 Weights = dict[str, Tensor]
 #: Batch norm uses the batch's own statistics, does that and notes them, or uses those noted.
@@ -25,6 +27,34 @@ Mode = Literal["own", "note", "noted"]
 class Tensors(NamedTuple):
     x: Any
     y: Tensor
+
+
+class _Normalising(TorchFunctionMode):
+    """Puts a function in the place of one layer's call to ``batch_norm``."""
+
+    def __init__(self, layer: _BatchNorm, normalise: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.layer, self.normalise, self.was_called = layer, normalise, False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is nn.functional.batch_norm and args[1] is self.layer.running_mean:
+            self.was_called = True
+            return self.normalise(args[0])
+        return func(*args, **(kwargs or {}))
+
+
+def _forward_around(
+    layer: _BatchNorm, normalise: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any
+) -> Tensor:
+    """A subclass's own ``forward``, which may do more, such as apply an activation."""
+    with (mode := _Normalising(layer, normalise)):
+        output = type(layer).forward(layer, *args, **kwargs)
+    if not mode.was_called:
+        raise ValueError(
+            f"{type(layer).__name__} does not normalise through torch's batch_norm, so it cannot "
+            "be given a task's statistics. Use one of torch's layers, or GroupNorm."
+        )
+    return output
 
 
 class Learner(nn.Module):
@@ -97,10 +127,16 @@ class Learner(nn.Module):
         layers = _tensors.batch_norms(self.module)
         seen: set[Any] = set()
         for layer in layers:
-            layer.forward = partial(self._normalise, layer, mode, seen)  # type: ignore[method-assign]
-        yield
-        for layer in layers:
-            del layer.forward
+            forward = partial(self._normalise, layer, mode, seen)
+            if type(layer).forward is not _BatchNorm.forward:
+                forward = partial(_forward_around, layer, forward)
+            layer.forward = forward  # type: ignore[method-assign]
+        try:
+            with evaluating(layers):
+                yield
+        finally:
+            for layer in layers:
+                del layer.forward
 
     def _normalise(self, layer: Any, mode: Mode, seen: set[Any], x: Tensor) -> Tensor:
         if layer in seen:

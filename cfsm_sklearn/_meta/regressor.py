@@ -7,6 +7,7 @@ from typing import Any, Self
 from sklearn.base import MultiOutputMixin, RegressorMixin
 
 from cfsm_sklearn._estimators.regressor import CSVRGRegressor
+from cfsm_sklearn._estimators.turns import lock_to_train
 from cfsm_sklearn._meta.base import OnlineMetaEstimator
 
 
@@ -31,8 +32,10 @@ class OnlineMetaRegressor(MultiOutputMixin, RegressorMixin, OnlineMetaEstimator)
 
     def fit(self, X: Any, y: Any, tasks: Any = None) -> Self:
         """Drop all state, and play one round for each task: see ``OnlineMetaClassifier.fit``."""
-        return self._fit(X, y, tasks, None)
+        with lock_to_train(self):
+            return self._fit(X, y, tasks, None)
 
     def partial_fit(self, X: Any, y: Any, *, query: Any = None) -> Self:
         """Play one round, on one task: see ``OnlineMetaClassifier.partial_fit``."""
-        return self._partial_fit(X, y, query, None)
+        with lock_to_train(self):
+            return self._partial_fit(X, y, query, None)

@@ -51,15 +51,15 @@ def play(
     for task in tasks:
         seed = np.random.default_rng([state.seed, state.n_rounds, 1]).integers(2**62)
         with _differentiating(int(seed), device):
-            if state.model.net is None:
+            if state.model.serving is None:
                 state = replace(state, model=_started(state, task, device))
             if not copied:
-                module, copied = _tensors.copy_module(state.model.net.module_), True
+                module, copied = _tensors.copy_module(state.model.serving.module_), True
                 state = replace(state, model=state.model.around(module.train(), device))
             state = _round(estimator, state, task)
         if progress:
             progress(1)
-    state.model.net.module_.eval()
+    state.model.serving.module_.eval()
     return state
 
 
@@ -67,7 +67,7 @@ def _round(estimator: Any, state: Learnt, task: Task) -> Learnt:
     """The comments give the line numbers of Algorithm 2."""
     model, labels, outputs = _with_outputs(state.model, state.labels, task)
     window = (*state.window, Seen(task.support, task.query, outputs))[-estimator.window :]
-    learner = Learner(model.net, Adaptation(estimator.inner_lr, estimator.inner_steps))
+    learner = Learner(model.serving, Adaptation(estimator.inner_lr, estimator.inner_steps))
     mean = [torch.zeros_like(w) for w in learner.weights.values()]
     for seen in window:  # 3. Tasks before the first count as zero.
         gradient, loss, scores = learner.meta_gradient(
@@ -99,10 +99,10 @@ def _round(estimator: Any, state: Learnt, task: Task) -> Learnt:
 
 def adapted(state: Learnt, task: Task, adaptation: Adaptation) -> NetworkModel:
     """A plain network for this task, with its support rows' statistics as the running ones."""
-    with _differentiating(state.seed, state.model.net.device):
-        model = state.model.around(_tensors.copy_module(state.model.net.module_).eval())
+    with _differentiating(state.seed, state.model.serving.device):
+        model = state.model.around(_tensors.copy_module(state.model.serving.module_).eval())
         model, _, outputs = _with_outputs(model, state.labels, task)
-        learner = Learner(model.net, adaptation)
+        learner = Learner(model.serving, adaptation)
         support = learner.tensors(task.support)
         weights = learner.adapted(support, outputs, detach=True)
         with torch.no_grad():
@@ -110,7 +110,7 @@ def adapted(state: Learnt, task: Task, adaptation: Adaptation) -> NetworkModel:
             learner.keep_statistics(1)
             for name, parameter in learner.weights.items():
                 parameter.copy_(weights[name])
-    module = model.net.module_
+    module = model.serving.module_
     if not all(part.isfinite().all() for part in module.state_dict().values()):
         raise ValueError(DIVERGED)
     if outputs is None or not isinstance(task.targets, Labels):
@@ -133,7 +133,7 @@ def adapted(state: Learnt, task: Task, adaptation: Adaptation) -> NetworkModel:
 @contextmanager
 def _differentiating(seed: int, device: torch.device) -> Iterator[None]:
     try:
-        with _tensors.seeded(seed, device), torch.inference_mode(False), torch.enable_grad():
+        with _tensors.seeded(seed, device):
             yield
     except RuntimeError as error:
         if "derivative for" in str(error):
@@ -149,7 +149,7 @@ def _started(state: Learnt, task: Task, device: torch.device) -> NetworkModel:
     x, y = task.support
     # The head starts at 0 as well: the first task's mean says little of the others.
     mean = np.zeros(y.shape[1]) if y.ndim == 2 else None
-    return start.started(state.model, x[:4], mean, Recipe(None, {}), state.seed, device)
+    return start.started(state.model, x[:4], mean, state.seed, device)
 
 
 def _with_outputs(
@@ -158,7 +158,7 @@ def _with_outputs(
     """The model with enough outputs, their labels from now on, and the output of each class."""
     if not isinstance(task.targets, Labels):
         return model, known, None
-    labels, module, size = task.targets.by_code, model.net.module_, len(model.outputs)
+    labels, module, size = task.targets.by_code, model.serving.module_, len(model.outputs)
     if max(len(labels), 2) > size:
         if not isinstance(module, SelfSizing):
             raise ValueError(

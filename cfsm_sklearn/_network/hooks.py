@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-import dis
+import signal
+import threading
 from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from skorch import callbacks as skorch_callbacks
@@ -43,13 +46,31 @@ def check_callbacks(callbacks: list[Any]) -> None:
 
 
 class Hooks:
-    """Without callbacks, nothing here waits for the device inside an epoch."""
+    """For one call. Without callbacks, it only keeps the history."""
 
     def __init__(self, net: Net, dataset: Dataset | None) -> None:
         """``dataset`` is the rows held, or None if there are no callbacks."""
         self.net, self.dataset = net, dataset
+        self.active = dataset is not None
         self.stopped = False
-        self._losses: list[Tensor] = []
+        self._signalled = False
+
+    @contextmanager
+    def watching_signals(self) -> Iterator[None]:
+        """A callback stops training by raising ``KeyboardInterrupt``, and the call is committed.
+
+        Ctrl-C raises the same, and must undo the call. So this notes when a signal was the cause.
+        """
+        watches = self.active and threading.current_thread() is threading.main_thread()
+        handlers = {number: signal.getsignal(number) for number in signal.Signals if watches}
+        handlers = {number: handler for number, handler in handlers.items() if callable(handler)}
+        try:
+            for number, handler in handlers.items():
+                signal.signal(number, partial(self._handle, handler))
+            yield
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
 
     def train_hook(self, name: str) -> None:
         if self.dataset is not None:
@@ -57,55 +78,65 @@ class Hooks:
 
     def epochs(self, count: int) -> Iterator[None]:
         history, datasets = self.net.history, {"dataset_train": self.dataset, "dataset_valid": None}
+        self.net.max_epochs = count
+        self.train_hook("on_train_begin")
         for _ in range(count):
             if self.stopped:
                 return
             number = history[-1]["epoch"] + 1 if history else 1
             if history:
-                history[-1]["batches"] = []
+                history[-1] = {**history[-1], "batches": []}
             del history[: 1 - HISTORY_LENGTH]
             history.new_epoch()
             history.record("epoch", number)
             self._notify("on_epoch_begin", **datasets)
             yield
-            if self._losses:
-                history.record("train_loss", float(sum(self._losses) / len(self._losses)))
-                self._losses = []
-            elif history[-1]["batches"]:
+            if history[-1]["batches"]:
                 self._notify("on_epoch_end", **datasets)
 
     def batch_begin(self, batch: tuple[Any, Tensor]) -> None:
-        if self.dataset is not None:
-            self.net.history.new_batch()
-            self._notify("on_batch_begin", batch=batch, training=True)
+        self.net.history.new_batch()
+        self._notify("on_batch_begin", batch=batch, training=True)
 
     def grad_computed(self, batch: tuple[Any, Tensor]) -> None:
-        parameters = list(self.net.get_all_learnable_params()) if self.dataset is not None else []
+        parameters = list(self.net.get_all_learnable_params())
         self._notify("on_grad_computed", named_parameters=parameters, batch=batch)
 
     def batch_end(self, batch: tuple[Any, Tensor], loss: Tensor, scores: Tensor) -> None:
-        if self.dataset is None:
-            self._losses.append(loss)
-            return
         self.net.history.record_batch("train_loss", loss.item())
         self.net.history.record_batch("train_batch_size", len(scores))
         self._notify("on_batch_end", batch=batch, training=True, loss=loss, y_pred=scores)
 
+    def _handle(self, handler: Any, *arguments: Any) -> None:
+        try:
+            handler(*arguments)
+        except KeyboardInterrupt:
+            self._signalled = True
+            raise
+
     def _notify(self, name: str, **arguments: Any) -> None:
-        for _, callback in self.net.callbacks_ if self.dataset is not None else ():
+        for _, callback in self.net.callbacks_ if self.active else ():
+            optimizer, before = self.net.optimizer_, self._settings()
             try:
                 getattr(callback, name)(self.net, **arguments)
-            except KeyboardInterrupt as interrupt:
-                if not _was_raised_by_code(interrupt):
+            except KeyboardInterrupt:
+                if self._signalled:
                     raise
                 self.stopped = True
+            for setting, value in self._settings().items():
+                renewed = setting == "lr_schedule" and self.net.optimizer_ is not optimizer
+                if value != before[setting] and not renewed:
+                    raise ValueError(
+                        f"The callback {type(callback).__name__} changed a setting that the "
+                        f"estimator controls, so the call was undone. Use its {setting} parameter."
+                    )
 
-
-def _was_raised_by_code(error: BaseException) -> bool:
-    """Tells a callback's way of stopping, which commits the call, from Ctrl-C, which undoes it."""
-    trace = error.__traceback__
-    while trace is not None and trace.tb_next is not None:
-        trace = trace.tb_next
-    return bool(
-        trace and dis.opname[trace.tb_frame.f_code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"
-    )
+    def _settings(self) -> dict[str, Any]:
+        """What a callback may read but not change, by the parameter that sets it."""
+        net = self.net
+        return {
+            "lr_schedule": [net.lr, *(group["lr"] for group in net.optimizer_.param_groups)],
+            "batch_size": net.batch_size,
+            "module": id(net.module_),
+            "criterion": id(net.criterion_),
+        }

@@ -20,7 +20,7 @@ class Layout(NamedTuple):
     kind: str
     features: Features | None = None
     shape: tuple[int, ...] = ()
-    #: For images: "bytes", which are scaled to [0, 1] for the module, "integers" or "floats".
+    #: "integers" or "floats", or for images "bytes", which are scaled to [0, 1] for the module.
     pixels: str = ""
     records: Records | None = None
 
@@ -37,8 +37,10 @@ class Layout(NamedTuple):
 
 
 def check_rows(
-    X: Any, known: Layout | None, owner: str, takes_text: bool, predicting: bool
+    X: Any, known: Layout | None, owner: str, text_module: Any, predicting: bool
 ) -> tuple[Table, Layout]:
+    """``text_module`` is None, or gives the ``BertClassifier`` that the rows are for."""
+    takes_text = text_module is not None
     if takes_text and has_no_rows(X):
         raise ValueError("X has 0 samples, and at least 1 is required.")
     is_frame = hasattr(X, "columns") and X.shape[1] > 1
@@ -59,15 +61,38 @@ def check_rows(
         return rows, Layout(kind)
     if kind == "a dict":
         _check_columns(rows)
-        records = known.records if known and known.records else Records.of(rows, not takes_text)
-        encoded = records.encode(rows)
-        # A prediction keeps the caller's padding, which then cannot depend on the other rows.
-        return rows if predicting else encoded, Layout(kind, records=records)
+        records = known and known.records
+        records = records or Records.of(rows, text_module()._pad_id() if takes_text else None)
+        columns = records.cast(rows)
+        return columns if predicting else records.encode(columns), Layout(kind, records=records)
     if kind == "images":
         return _check_images(rows, known)
     table = X if hasattr(X, "columns") else rows
     x, features = check_table(table, known and known.features, owner, dtype="numeric")
-    return x, Layout(kind, features)
+    if known is not None:
+        numbers = known.pixels
+    elif x.dtype.kind in "iu" or (hasattr(X, "iloc") and X.ndim == 2 and _has_integer_columns(X)):
+        numbers = "integers"
+    else:
+        numbers = "floats" if x.dtype.kind == "f" else ""
+    return _as_first_given(x, numbers), Layout(kind, features, pixels=numbers)
+
+
+def _has_integer_columns(frame: Any) -> bool:
+    """pandas' nullable and categorical integers, which scikit-learn turns into floats."""
+    kinds = (getattr(getattr(one, "categories", None), "dtype", one) for one in frame.dtypes)
+    return all(getattr(dtype, "kind", "") in ("i", "u") for dtype in kinds)
+
+
+def _as_first_given(x: Table, numbers: str) -> Table:
+    """The same values, as the kind of number that the module has been taking."""
+    if numbers == "floats" and x.dtype.kind != "f":
+        return x.astype(np.float64)
+    if numbers == "integers" and x.dtype.kind not in "iu" and isinstance(x, np.ndarray):
+        with np.errstate(invalid="ignore"):
+            whole = x.astype(np.int64)
+        return whole if (whole == x).all() else x
+    return x
 
 
 def _kind(rows: Any) -> str:
@@ -97,7 +122,7 @@ def _check_images(images: Array, known: Layout | None) -> tuple[Array, Layout]:
         and (images.astype(np.uint8) == images).all()
     ):
         return images.astype(np.uint8, copy=False), known
-    return images, known
+    return _as_first_given(images, known.pixels), known
 
 
 def _check_columns(columns: dict[str, Any]) -> None:

@@ -2,17 +2,39 @@
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from cfsm_sklearn._family import Family
+from cfsm_sklearn._typing import Array
 
-class HalfSquaredError(nn.Module):
-    def __init__(self, reduction: str = "none") -> None:
+
+class FamilyLoss(nn.Module):
+    """A regressor's ``loss`` of the linear predictor: half the deviance, or Huber's loss."""
+
+    def __init__(self, family: Family) -> None:
         super().__init__()
-        self.reduction = reduction
+        self.family, self.reduction = family, "none"
 
-    def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
-        return 0.5 * (prediction - target) ** 2
+    def forward(self, z: Tensor, y: Tensor) -> Tensor:
+        _, power, delta = self.family
+        if delta is not None:
+            return nn.functional.huber_loss(z, y, reduction="none", delta=delta)
+        if power is None:
+            return 0.5 * (z - y) ** 2
+        # With the mean exp(z). The terms in y alone make a perfect prediction's loss 0.
+        if power == 1:
+            return z.exp() - y * z + torch.xlogy(y, y) - y
+        if power == 2:
+            return z + y * (-z).exp() - y.log() - 1
+        a, b = 1 - power, 2 - power
+        return (b * z).exp() / b - y * (a * z).exp() / a + y**b / (a * b)
+
+
+def linked(mean: Array, family: Family) -> Array:
+    """The linear predictor that gives this mean."""
+    return mean if family.power is None else np.log(np.maximum(mean, 1e-9))
 
 
 def row_losses(criterion: nn.Module, scores: Tensor, target: Tensor) -> Tensor:
@@ -36,4 +58,4 @@ def row_losses(criterion: nn.Module, scores: Tensor, target: Tensor) -> Tensor:
         losses = criterion(scores, target)
     if not isinstance(losses, torch.Tensor) or losses.shape[:1] != (len(scores),):
         raise ValueError("The criterion must give one loss a row, as with reduction='none'.")
-    return losses.reshape(len(scores), -1).sum(dim=1)
+    return losses if losses.ndim == 1 else losses.flatten(1).sum(dim=1)

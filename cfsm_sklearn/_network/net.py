@@ -2,21 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import Any
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from skorch import NeuralNet, NeuralNetClassifier, NeuralNetRegressor
 from skorch.callbacks import PassthroughScoring
 from skorch.dataset import Dataset
-from torch import Tensor
+from skorch.history import History
+from torch import Tensor, nn
 
 from cfsm_sklearn import _tensors
+from cfsm_sklearn._frozen import evolved
 from cfsm_sklearn._network.records import Records
 from cfsm_sklearn._typing import Array
 
 PREDICTION_BATCH = 128
+#: The prefix of a criterion's parameters, among the module's.
+CRITERION = "criterion_"
+
+
+class Groups(NamedTuple):
+    """A batch whose rows were given in several widths. The module is called once for each."""
+
+    parts: list[dict[str, Tensor]]
+    #: Where each row of the batch is, among those of the parts.
+    order: Tensor
 
 
 class Net(NeuralNet):
@@ -33,33 +48,64 @@ class Net(NeuralNet):
     def portable(self) -> Callable[[], Net]:
         """What builds this net in another process, without its optimizer's state or callbacks."""
         kind, known = type(self), (self.records_, self.ending_)
-        module, criterion = (_tensors.copy_module(m).cpu() for m in (self.module_, self.criterion_))
+        module, criterion = (_tensors.picklable(_tensors.copy_module(m)) for m in self.modules())
         device, batch_size = "auto" if self.device.type == "cuda" else "cpu", self.batch_size
 
         def rebuild() -> Net:
-            where = _tensors.resolve_device(device)
-            net = kind(
-                module, criterion=criterion, device=where, batch_size=batch_size
-            ).initialize()
+            where, own = _tensors.resolve_device(device), _tensors.copy_module(module)
+            _tensors.reparametrize(own)
+            loss = _tensors.copy_module(criterion)
+            net = kind(own, criterion=loss, device=where, batch_size=batch_size).initialize()
             net.records_, net.ending_ = known
             return net
 
         return rebuild
 
-    def to_input(self, rows: Any) -> Any:
+    def learnable(self) -> dict[str, nn.Parameter]:
+        """The parameters of the module and of the criterion, frozen or not."""
+        named = dict(self.module_.named_parameters())
+        return named | dict(self.criterion_.named_parameters(CRITERION))
+
+    def snapshot(self) -> Self:
+        """A copy that shares nothing which training changes, at a fraction of a new net's cost."""
+        copies: dict[int, Any] = {}
+        module, criterion = (_tensors.copy_module(m, copies) for m in self.modules())
+        old = self.optimizer_
+        optimizer = evolved(old, state=defaultdict(dict), param_groups=[])
+        for group in old.param_groups:
+            parameters = [copies[id(parameter)] for parameter in group["params"]]
+            optimizer.param_groups.append({**group, "params": parameters})
+        for parameter, state in old.state.items():
+            optimizer.state[copies[id(parameter)]] = copied_state(state)
+        parts = {"module": module, "module_": module, "criterion_": criterion}
+        return evolved(self, **parts, optimizer_=optimizer, history_=History(self.history))
+
+    def modules(self) -> tuple[nn.Module, nn.Module]:
+        return self.module_, self.criterion_
+
+    def to_input(self, rows: Any, dtype: torch.dtype | None = None) -> Any:
         """A batch from the store, or of its kind, as the module takes it."""
-        if self.records_ is not None and not isinstance(rows, dict) and isinstance(rows[0], bytes):
-            rows = self.records_.decode(rows)
-        return _tensors.to_input(rows, self.device, _tensors.float_dtype(self.module_))
+        dtype = dtype or _tensors.float_dtype(self.module_)
+        if self.records_ is None or isinstance(rows, dict) or not isinstance(rows[0], bytes):
+            return _tensors.to_input(rows, self.device, dtype)
+        places, groups = zip(*self.records_.by_width(rows), strict=True)
+        parts = [_tensors.to_input(columns, self.device, dtype) for columns in groups]
+        if len(parts) == 1:
+            return parts[0]
+        return Groups(parts, _tensors.to_device(np.argsort(np.concatenate(places)), self.device))
 
     def output(self, x: Any) -> Tensor:
         """The module's own output, with one line a row."""
-        output = _tensors.main_output(self.module_(**x) if isinstance(x, dict) else self.module_(x))
-        n_rows = len(next(iter(x.values())) if isinstance(x, dict) else x)
+        if isinstance(x, Groups):
+            return torch.cat([self.output(part) for part in x.parts])[x.order]
+        module, n_rows = self.module_, len(next(iter(x.values())) if isinstance(x, dict) else x)
+        # One row has no statistics of its own, so it uses the running ones.
+        with evaluating(_tensors.batch_norms(module)) if n_rows == 1 else nullcontext():
+            output = _tensors.main_output(module(**x) if isinstance(x, dict) else module(x))
         # A module that ends in squeeze() drops the axis of a single row.
         if n_rows > 1 and output.shape[:1] != (n_rows,):
             raise ValueError(f"For {n_rows} rows, the module gave shape {tuple(output.shape)}.")
-        return output.reshape(n_rows, -1)
+        return output if output.ndim == 2 and len(output) == n_rows else output.reshape(n_rows, -1)
 
     def infer(self, x: Any) -> Tensor:
         return self.output(x)
@@ -70,7 +116,7 @@ class Net(NeuralNet):
             self.module_.training,
         )
         for chunk in _tensors.chunks(rows, PREDICTION_BATCH):
-            with torch.set_grad_enabled(training):
+            with torch.set_grad_enabled(training), _tensors.full_precision(self.device):
                 if was_training != training:
                     self.module_.train(training)
                 scores = self.infer(self.to_input(chunk))
@@ -101,14 +147,19 @@ class RegressorNet(Net, NeuralNetRegressor):
         return self.scores(X)
 
 
-def ending_of(output: Tensor) -> str:
-    """Whether a classifier's output is probabilities. Log-probabilities serve as logits."""
-    node = output.grad_fn
-    reshaping = ("View", "Squeeze", "Unsqueeze", "Reshape", "Select", "Slice", "Clone", "Alias")
-    while node is not None and node.name().startswith(reshaping):
-        node = node.next_functions[0][0]
-    if node is not None and node.name().startswith("Sigmoid"):
-        return "sigmoid"
-    values = _tensors.to_numpy(output).reshape(len(output), -1)
-    sums_to_one = np.allclose(values.sum(axis=1), 1, rtol=0, atol=1e-4)
-    return "softmax" if values.shape[1] > 1 and (values >= 0).all() and sums_to_one else "logits"
+@contextmanager
+def evaluating(layers: Sequence[nn.Module]) -> Iterator[None]:
+    """These layers alone, not their children, in evaluation mode."""
+    training = [layer for layer in layers if layer.training]
+    try:
+        for layer in training:
+            layer.training = False
+        yield
+    finally:
+        for layer in training:
+            layer.training = True
+
+
+def copied_state(state: dict[str, Any]) -> dict[str, Any]:
+    """Of what an optimizer keeps for one parameter."""
+    return {k: v.clone() if isinstance(v, Tensor) else copy.deepcopy(v) for k, v in state.items()}

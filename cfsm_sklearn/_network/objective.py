@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from cfsm_sklearn import _tensors
-from cfsm_sklearn._network.hooks import Hooks
+from cfsm_sklearn._network.averaging import Average, Decay
+from cfsm_sklearn._network.graphs import Graphs
 from cfsm_sklearn._network.losses import row_losses
-from cfsm_sklearn._network.net import Net
-from cfsm_sklearn._network.resident import Resident
-from cfsm_sklearn._paper.objective import Objective
+from cfsm_sklearn._network.net import PREDICTION_BATCH
+from cfsm_sklearn._network.step import Inputs, Step, computing_with
+from cfsm_sklearn._paper.objective import Anchor, Objective
 from cfsm_sklearn._rows import Batch, MemoryRows, Rows
 from cfsm_sklearn._rows.statistics import TargetStatistics
 from cfsm_sklearn._typing import Array
@@ -25,14 +27,11 @@ DIVERGED = (
     "Training diverged, so the call was undone. Lower lr, or scale X (and a regressor's y) to "
     "values near 1."
 )
-
-
-class Prepared(NamedTuple):
-    x: Any
-    target: Tensor
-    weight: Tensor
-    #: Fixes the dropout masks, so that two gradients on this batch can share them.
-    seed: int
+#: The rows of up to this many steps are fetched together.
+STEPS_A_FETCH = 32
+#: A network's weights, as a solver sees them: None for those that the net has now, which steps
+#: change in place, or else a flat vector. Only an anchor needs one.
+Weights = Tensor | None
 
 
 class Total(NamedTuple):
@@ -44,12 +43,12 @@ class Total(NamedTuple):
     def add(self, other: Total) -> Total:
         return Total(self.gradient.add_(other.gradient), self.loss.add_(other.loss))
 
-    def like(self, w: Tensor) -> Total:
-        return Total(self.gradient.to(w), self.loss.to(w))
+    def to(self, *where: Any) -> Total:
+        return Total(self.gradient.to(*where), self.loss.to(*where))
 
 
 class NetworkObjective(Objective):
-    """Trains ``net`` in place. ``current`` is the vector that stands for its present weights."""
+    """Trains the net of ``step`` in place."""
 
     def __init__(
         self,
@@ -57,120 +56,160 @@ class NetworkObjective(Objective):
         statistics: TargetStatistics,
         class_weight: Array | None,
         alpha: float,
-        *,
-        net: Net,
+        step: Step,
         output_of: Array | None,
         rng: np.random.Generator,
-        hooks: Hooks | None = None,
-        augment: Callable[[Any], Any] | None = None,
-        resident: Resident | None = None,
-        mixed_precision: bool = False,
         with_frozen: bool = False,
     ) -> None:
+        """A callback may unfreeze a parameter at any time, so then vectors are ``with_frozen``."""
         super().__init__(rows, statistics, class_weight, alpha)
-        self.net, self.rng, self.augment, self.resident = net, rng, augment, resident
-        self.hooks, self.mixed_precision = hooks or Hooks(net, None), mixed_precision
+        self.stepper, self.net, self.rng, self._with_frozen = step, step.net, rng, with_frozen
         #: Classifier: the output number of each class code.
         self.output_of = output_of
-        # A callback may unfreeze a parameter at any time, so then the vector covers them all.
-        self._with_frozen = every = with_frozen or self.hooks.dataset is not None
-        self.parameters = [p for p in net.module_.parameters() if p.requires_grad or every]
-        self._sizes = [p.numel() for p in self.parameters]
-        self._norms = _tensors.batch_norms(net.module_)
-        self._dtype = _tensors.float_dtype(net.module_)
-        self._groups = [(group, group["lr"] / net.lr) for group in net.optimizer_.param_groups]
-        #: The batch, loss and scores of the step under way.
-        self._step: tuple[tuple[Any, Tensor], Tensor, Tensor] | None = None
-        self._ridge: tuple[list[bool], Tensor] | None = None
-        self.current = self._flat(self.parameters)
+        self.parameters = [p for p in step.parameters if p.requires_grad or with_frozen]
+        self.norms = _tensors.counting_norms(self.net.module_)
+        self.graphs: Graphs | None = None
+        self.average: Average | None = None
+        self.decay: Decay | None = None
+        #: Moves the weights a share of the way back to their random start.
+        self.pull_back: Callable[[float], None] | None = None
+        self.lr_factors: Sequence[float] = ()
+        self._n_steps = 0
+        #: The batch, loss and scores that ``step`` reports, where a whole pass gives its direction.
+        self._shown: tuple[Inputs, Tensor, Tensor] | None = None
+        step.alpha.fill_(alpha)
 
     @property
     def stopped(self) -> bool:
-        return self.hooks.stopped
+        return self.stepper.hooks.stopped
 
     def epochs(self, count: int) -> Iterator[None]:
-        for _ in self.hooks.epochs(count):
+        for _ in self.stepper.hooks.epochs(count):
+            self._n_steps = 0
+            self.stepper.loss_sum.zero_()
             yield
-            self.check_finite()
+            loss = self.check_finite()
+            if self._n_steps and not self.stepper.hooks.active:
+                self.net.history.record("train_loss", loss / self._n_steps)
+
+    def check_finite(self) -> float:
+        """The one place where training waits for the device. Returns the sum of the losses."""
+        tensors: list[Any] = [p.detach() for p in self.parameters] + [
+            one.running_var for one in self.norms
+        ]
+        numbers = [*torch._foreach_norm(tensors), self.stepper.loss_sum]
+        *norms, loss = torch.stack([one.to(self.stepper.precise) for one in numbers]).tolist()
+        if not all(norm < 1e15 for norm in norms):
+            raise ValueError(DIVERGED)
+        return float(loss)
 
     @contextmanager
     def statistics_within(self, n_steps: int) -> Iterator[None]:
-        own = [(layer, layer.momentum) for layer in self._norms if layer.momentum]
+        """Inside this, running statistics look back over no more than ``n_steps``."""
+        own = [(layer, layer.momentum) for layer in self.norms if layer.momentum]
         for layer, momentum in own:
             layer.momentum = max(momentum, 1 / n_steps)
         yield
         for layer, momentum in own:
             layer.momentum = momentum
 
-    def check_finite(self) -> None:
-        statistics = [layer.running_var for layer in self._norms if layer.running_var is not None]
-        if not torch.stack([part.abs().max() < 1e15 for part in (self.current, *statistics)]).all():
-            raise ValueError(DIVERGED)
+    def descend(
+        self, w: Weights, draws: Iterable[Array], lrs: Iterable[float], anchor: Anchor | None = None
+    ) -> None:
+        if anchor is not None:
+            point, mean = self.shaped(anchor.point), anchor.gradient / self.total_weight
+            self.stepper.set_anchor({p: (point[p], part) for p, part in self.shaped(mean).items()})
+        runs, ahead = itertools.tee(self._runs(zip(lrs, draws, strict=False)))
+        batches = self.rows.take_each(np.concatenate(ranks) for _, ranks in ahead)
+        for (sizes, ranks), batch in zip(runs, batches, strict=True):
+            scale = self.size / (len(ranks[0]) * self.total_weight)
+            self.take_steps(batch, self.weights(batch) * scale, sizes, anchor is not None)
+            if self.stopped:
+                break
 
-    def gradient(self, w: Tensor, batch: Batch) -> Tensor:
-        return self._evaluate(w, self._prepare(batch), True, self.mixed_precision).gradient
+    def take_steps(
+        self, batch: Batch, weight: Array, lrs: Sequence[float], corrected: bool = False
+    ) -> None:
+        """One step for each of ``lrs``, on its share of these rows, under these weights."""
+        step, size = self.stepper, batch.size // len(lrs)
+        parts = batch.x, self._targets(batch), weight
+        graphs = (
+            self.graphs if isinstance(batch.x, np.ndarray) and batch.x.dtype != object else None
+        )
+        for place, lr in enumerate(lrs):
+            if self.stopped:
+                return
+            # The first step is a plain one, which gives the optimizer its state.
+            if graphs is not None and step.has_run:
+                rest = [part.reshape(-1, size, *part.shape[1:])[place:] for part in parts]
+                rest.append(np.outer(lrs[place:], self.lr_factors))
+                if replays := graphs.prepare(rest, self.steps_a_fetch(size), corrected):
+                    for later in lrs[place:]:
+                        step.run(replays, self.rng)
+                        self._after_step(later, size * (1 + corrected))
+                    return
+                graphs = None
+            self._set_lr(lr)
+            inputs = self._inputs(*(part[place * size : (place + 1) * size] for part in parts))
+            step.run(step.phases(lambda: inputs, corrected), self.rng)  # noqa: B023
+            self._after_step(lr, size * (1 + corrected))
 
-    def gradient_difference(self, w: Tensor, anchor: Tensor, batch: Batch) -> Tensor:
-        # Never in mixed precision: the two nearly cancel.
-        prepared = self._prepare(batch)
-        here = self._evaluate(w, prepared, stepping=True).gradient
-        return here.sub_(self._evaluate(anchor, prepared).gradient)
+    def steps_a_fetch(self, batch_size: int) -> int:
+        """Few enough that the rows take a few megabytes."""
+        return min(max(self.rows.block_rows() // batch_size, 1), STEPS_A_FETCH)
 
-    def full_gradient(self, w: Tensor) -> Tensor:
+    def point(self, w: Weights) -> Tensor:
+        return _flat(self.parameters) if w is None else w
+
+    def gradient(self, w: Weights, batch: Batch) -> Tensor:
+        return self._sum(w, [batch]).gradient
+
+    def full_gradient(self, w: Weights) -> Tensor:
         return self._pass(w).gradient
 
-    def mean_gradient(self, w: Tensor) -> Tensor:
+    def mean_gradient(self, w: Weights) -> Tensor:
         total = self._pass(w, stepping=self.net.module_.training).gradient
         return total / self.total_weight + self.penalty_gradient(w)
 
-    def change_gradient(self, w: Tensor, batch: Batch) -> Tensor:
+    def change_gradient(self, w: Weights, batch: Batch) -> Tensor:
         # Under batch norm, a batch of one class is nothing like the batches of a full pass. So
         # each is filled up with held rows, which count for nothing but the statistics.
-        size = max(self.net.batch_size // 4, 1) if self._norms else self.net.batch_size
-        parts = [batch.select(part) for part in self._split(np.arange(batch.size), size)]
-        return self._sum(w, self._with_company(parts) if self._norms else parts).gradient
+        size = max(self._pass_batch // 4, 1) if self._mixes_rows else self._pass_batch
+        parts = [batch.select(part) for part in split(np.arange(batch.size), size)]
+        return self._sum(w, self._with_company(parts) if self._mixes_rows else parts).gradient
 
-    def penalty_gradient(self, w: Tensor) -> Tensor:
-        penalised = [p.requires_grad and p.ndim > 1 for p in self.parameters]
-        if self._ridge is None or self._ridge[0] != penalised:
-            pairs = zip(self._sizes, penalised, strict=True)
-            parts = [w.new_full((size,), self.alpha * counts) for size, counts in pairs]
-            self._ridge = penalised, torch.cat(parts)
-        return self._ridge[1] * w
+    def penalty_gradient(self, w: Weights) -> Tensor:
+        penalised = {p for p in self.stepper.penalised if p.requires_grad}
+        values = self.shaped(self.point(w)).items()
+        return _flat([part * (self.alpha * (p in penalised)) for p, part in values])
 
-    def step(self, w: Tensor, direction: Tensor, lr: float) -> Tensor:
-        assert w is self.current
-        assert self._step is not None
+    def step(self, w: Weights, direction: Tensor, lr: float) -> None:
+        assert self._shown is not None
         self._set_gradients(direction)
-        self.hooks.grad_computed(self._step[0])
-        for group, factor in self._groups:
-            group["lr"] = lr * factor
-        self.net.optimizer_.step()
-        self.hooks.batch_end(*self._step)
-        self.current, self._step = self._flat(self.parameters), None
-        return self.current
+        self._set_lr(lr)
+        self.stepper.update(*self._shown)
+        self._shown = None
+        self._after_step(lr, 0)
 
-    def minimise(self, max_passes: int) -> Tensor:
+    def minimise(self, max_passes: int) -> None:
         """L-BFGS on all the rows."""
         optimizer = torch.optim.LBFGS(
             self.parameters,
             max_iter=max_passes,
             max_eval=max_passes,
             tolerance_grad=0,
-            tolerance_change=torch.finfo(self._dtype).eps * 100,
+            tolerance_change=torch.finfo(self.stepper.dtype).eps * 100,
             history_size=30,
             line_search_fn="strong_wolfe",
         )
 
         def evaluate() -> Tensor:
-            self.current = w = self._flat(self.parameters)
-            penalty, (gradient, loss) = self.penalty_gradient(w), self._pass(w, in_order=True)
+            w = self.point(None)
+            penalty, (gradient, loss) = self.penalty_gradient(w), self._pass(None, in_order=True)
             self._set_gradients(penalty + gradient / self.total_weight)
             return penalty @ w / 2 + loss / self.total_weight
 
         optimizer.step(evaluate)  # type: ignore[no-untyped-call]
-        self.current = self._flat(self.parameters)
-        return self.current
 
     def default_lr(self, batch_size: int) -> float:
         return float(self.net.lr)
@@ -178,94 +217,117 @@ class NetworkObjective(Objective):
     def norm(self, vector: Tensor) -> float:
         return float(vector.norm())
 
-    def _prepare(self, batch: Batch) -> Prepared:
-        device, seed = self.net.device, int(self.rng.integers(2**62))
-        on_device = self.resident and self.resident.take(batch.serial)
-        x = self.net.to_input(batch.x if on_device is None else on_device)
-        if self.augment is not None:
-            _tensors.reseed(seed + 1, device)
-            x = self.augment(x)
-        if self.output_of is None:
-            target = _tensors.to_device(batch.y, device, self._dtype)
-        else:
-            target = _tensors.to_device(self.output_of[batch.y], device)
-        precise = torch.promote_types(self._dtype, torch.float32)
-        return Prepared(x, target, _tensors.to_device(self.weights(batch), device, precise), seed)
+    @torch.no_grad()
+    def mean_loss(self, batch: Batch) -> float | None:
+        """In the mode that the module is in. None if these rows have no weight."""
+        weight, losses = self.weights(batch), []
+        if not weight.any():
+            return None
+        for start in range(0, batch.size, PREDICTION_BATCH):
+            x, target, _ = self.inputs_of(batch.select(slice(start, start + PREDICTION_BATCH)))
+            losses.append(row_losses(self.net.criterion_, self.net.infer(x), target))
+        counted = _tensors.to_numpy(torch.cat(losses))[weight > 0]
+        return float(np.average(counted, weights=weight[weight > 0]))
 
-    def _loss(self, prepared: Prepared, mixed: bool) -> tuple[Tensor, Tensor]:
-        """The weighted sum of the rows' losses, and their scores."""
-        _tensors.reseed(prepared.seed, self.net.device)
-        if mixed:
-            with torch.autocast(self.net.device.type, torch.bfloat16):
-                scores = self.net.infer(prepared.x).to(self._dtype)
-        else:
-            scores = self.net.infer(prepared.x)
-        losses = row_losses(self.net.criterion_, scores, prepared.target)
-        self.count(len(losses))
-        return self._weighted_sum(losses, scores, prepared), scores
+    def inputs_of(self, batch: Batch) -> Inputs:
+        return self._inputs(batch.x, self._targets(batch), self.weights(batch))
 
-    def _weighted_sum(self, losses: Tensor, scores: Tensor, prepared: Prepared) -> Tensor:
-        return losses @ prepared.weight.to(losses.dtype)
+    def shaped(self, vector: Tensor) -> dict[nn.Parameter, Tensor]:
+        parts = vector.split([p.numel() for p in self.parameters])  # type: ignore[no-untyped-call]
+        pairs = zip(self.parameters, parts, strict=True)
+        return {p: part.view(p.shape).to(p.dtype) for p, part in pairs}
 
-    def _evaluate(
-        self, w: Tensor, prepared: Prepared, stepping: bool = False, mixed: bool = False
-    ) -> Total:
-        """Only a gradient that is ``stepping`` moves batch norm's statistics or calls hooks."""
-        batch = (prepared.x, prepared.target)
-        if stepping and self._step is None:
-            self.hooks.batch_begin(batch)
-        with self._at(w), self._statistics(stepping, len(prepared.target)):
-            total, scores = self._loss(prepared, mixed)
-            gradient = self._backward(total)
-        if stepping:
-            loss = total.detach() / prepared.weight.sum().clamp(min=1e-30)
-            self._step = batch, loss, scores.detach()
-        return Total(gradient, total.detach())
+    def flat_gradient(self) -> Tensor:
+        """What the last backward pass left, which is then cleared."""
+        flat = _flat([torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters])
+        self.stepper.clear_gradients()
+        return flat
 
-    def _backward(self, total: Tensor) -> Tensor:
-        trainable = [p for p in self.parameters if p.requires_grad]
-        found = iter(torch.autograd.grad(total, trainable, materialize_grads=True))
-        return self._flat([next(found) if p.requires_grad else 0 * p for p in self.parameters])
+    def _runs(self, steps: Iterable[tuple[float, Array]]) -> Iterator[tuple[Any, Any]]:
+        """The step sizes and draws of consecutive steps with one size of batch."""
+        for size, equals in itertools.groupby(steps, lambda step: len(step[1])):
+            while run := list(itertools.islice(equals, self.steps_a_fetch(size))):
+                lrs, draws = zip(*run, strict=True)
+                yield lrs, draws
 
-    def _sum(self, w: Tensor, batches: Iterable[Batch], stepping: bool = False) -> Total:
-        gradient = torch.zeros_like(w, dtype=torch.float32 if w.is_mps else torch.float64)
+    def _set_lr(self, lr: float) -> None:
+        for group, factor in zip(self.net.optimizer_.param_groups, self.lr_factors, strict=False):
+            group["lr"] = lr * factor
+
+    def _after_step(self, lr: float, n_evals: int) -> None:
+        self._n_steps += 1
+        self.count(n_evals)
+        if self.decay is not None:
+            self.decay.after_step(lr)
+        if self.average is not None:
+            self.average.after_step()
+
+    def _targets(self, batch: Batch) -> Array:
+        return batch.y if self.output_of is None else self.output_of[batch.y]
+
+    def _inputs(self, x: Any, target: Array, weight: Array) -> Inputs:
+        step, device = self.stepper, self.net.device
+        return Inputs(
+            self.net.to_input(x, step.dtype),
+            _tensors.to_device(target, device, step.dtype),
+            _tensors.to_device(weight, device, step.precise),
+        )
+
+    @property
+    def _mixes_rows(self) -> bool:
+        return bool(_tensors.batch_norms(self.net.module_))
+
+    @property
+    def _pass_batch(self) -> int:
+        return max(int(self.net.batch_size), 2)
+
+    def _sum(self, w: Weights, batches: Iterable[Batch], stepping: bool = False) -> Total:
+        """Only a sum that is ``stepping`` moves running statistics or calls a hook."""
+        step, size = self.stepper, sum(p.numel() for p in self.parameters)
+        gradient = torch.zeros(size, dtype=torch.float64, device=self.net.device)
         total = Total(gradient, gradient.new_zeros(()))
-        for batch in batches:
-            total.add(self._evaluate(w, self._prepare(batch), stepping))
-        return total.like(w)
+        kept = nullcontext() if stepping else _tensors.buffers_kept(*self.net.modules())
+        step.clear_gradients()
+        with self._at(w), kept:
+            for batch in batches:
+                inputs = step.augmented(self.inputs_of(batch))
+                if stepping and self._shown is None and step.hooks.active:
+                    step.hooks.batch_begin(step.shown(inputs))
+                loss, scores = step.backward(inputs)
+                total.add(Total(self.flat_gradient(), loss))
+                self.count(batch.size)
+                if stepping:
+                    self._shown = inputs, loss / inputs.weight.sum().clamp(min=1e-30), scores
+        return total.to(step.precise)
 
-    def _pass(self, w: Tensor, stepping: bool = False, in_order: bool = False) -> Total:
-        """Over all the rows. They arrive sorted by class, which batch norm would then hide."""
+    def _pass(self, w: Weights, stepping: bool = False, in_order: bool = False) -> Total:
+        """Over all the rows. They may be sorted by class, which batch norm would then hide."""
         if isinstance(self.rows, MemoryRows):
             ranks = np.arange(self.size) if in_order else self.rng.permutation(self.size)
-            draws = self._split(ranks, 4096 if in_order else self.net.batch_size)
+            draws = split(ranks, 4096 if in_order else self._pass_batch)
             return self._sum(w, self.rows.take_each(draws), stepping)
         work = self._portable_pass(w, in_order)
-        total = self.rows.reduce(work, Total.add, "mixed rows" if self._norms else "rows")
+        total = self.rows.reduce(work, Total.add, "mixed rows" if self._mixes_rows else "rows")
         self.count(self.size)
         if stepping:  # the statistics and the hooks are here, and make do with one batch
-            self.gradient(
-                w, self.rows.take(self.rng.integers(self.size, size=int(self.net.batch_size)))
+            self._sum(
+                w, [self.rows.take(self.rng.integers(self.size, size=self._pass_batch))], True
             )
-        return total.like(w)
+        return total.to(self.net.device)
 
-    def _portable_pass(self, w: Tensor, in_order: bool) -> Callable[[MemoryRows], Total]:
+    def _portable_pass(self, w: Weights, in_order: bool) -> Callable[[MemoryRows], Total]:
         """``_pass`` over some of the rows, in a function that another process can run."""
         with self._at(w):
             rebuild = self.net.portable()
         seed, sums = int(self.rng.integers(2**62)), (self.statistics, self.class_weight, self.alpha)
-        rest = {
-            "output_of": self.output_of,
-            "augment": self.augment,
-            "with_frozen": self._with_frozen,
-        }
+        output_of, augment, with_frozen = self.output_of, self.stepper.augment, self._with_frozen
 
         def work(part: MemoryRows) -> Total:
-            net, rng = rebuild(), np.random.default_rng([seed, int(part.field("serial")[0])])
-            objective = NetworkObjective(part, *sums, net=net, rng=rng, **rest)  # type: ignore[arg-type]
-            with _tensors.seeded(seed, net.device), torch.enable_grad():
-                total = objective._pass(objective.current, in_order=in_order)
-            return Total(total.gradient.cpu(), total.loss.cpu())
+            step, rng = Step(rebuild()), np.random.default_rng([seed, int(part.field("serial")[0])])
+            step.augment = augment
+            objective = NetworkObjective(part, *sums, step, output_of, rng, with_frozen)
+            with _tensors.seeded(int(rng.integers(2**62)), step.net.device):
+                return objective._pass(None, in_order=in_order).to("cpu")
 
         return work
 
@@ -274,39 +336,18 @@ class NetworkObjective(Objective):
         for batch, held in zip(batches, self.rows.take_each(draws), strict=True):
             yield batch.joined(held._replace(weight=0 * held.weight))
 
-    @staticmethod
-    def _split(ranks: Array, size: int) -> list[Array]:
-        return np.array_split(ranks, math.ceil(len(ranks) / size))
-
-    @staticmethod
-    def _flat(tensors: list[Any]) -> Tensor:
-        return torch.cat([tensor.detach().to_dense().reshape(-1) for tensor in tensors])
-
-    def _shaped(self, vector: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        for parameter, part in zip(self.parameters, vector.split(self._sizes), strict=True):  # type: ignore[no-untyped-call]
-            yield parameter, part.view(parameter.shape).to(parameter.dtype)
-
     def _set_gradients(self, vector: Tensor) -> None:
-        for parameter, part in self._shaped(vector):
-            parameter.grad = part if parameter.requires_grad else None
+        for p, part in self.shaped(vector).items():
+            p.grad = torch.empty_like(p).copy_(part) if p.requires_grad else None
 
-    @contextmanager
-    def _at(self, w: Tensor) -> Iterator[None]:
-        """Let the module compute with ``w``, without a copy."""
-        own = [] if w is self.current else [(p, p.data, part) for p, part in self._shaped(w)]
-        for parameter, _, part in own:
-            parameter.data = part
-        yield
-        for parameter, data, _ in own:
-            parameter.data = data
+    def _at(self, w: Weights) -> AbstractContextManager[None]:
+        parts = {} if w is None else self.shaped(w)
+        return computing_with({p: torch.empty_like(p).copy_(part) for p, part in parts.items()})
 
-    @contextmanager
-    def _statistics(self, update: bool, n_rows: int) -> Iterator[None]:
-        layers = [layer for layer in self._norms if layer.training and (n_rows == 1 or not update)]
-        # One row has no statistics of its own, so it uses the running ones.
-        switch = "training" if n_rows == 1 else "track_running_stats"
-        for layer in layers:
-            setattr(layer, switch, False)
-        yield
-        for layer in layers:
-            setattr(layer, switch, True)
+
+def split(ranks: Array, size: int) -> list[Array]:
+    return np.array_split(ranks, math.ceil(len(ranks) / size))
+
+
+def _flat(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([tensor.detach().to_dense().reshape(-1) for tensor in tensors])

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
+import sys
+from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,19 +13,28 @@ import torch
 from torch import nn
 
 from cfsm_sklearn import _tensors
-from cfsm_sklearn._network import replay
-from cfsm_sklearn._network.losses import HalfSquaredError
+from cfsm_sklearn._family import Family
+from cfsm_sklearn._network.losses import FamilyLoss
 from cfsm_sklearn._network.net import ClassifierNet, Net, RegressorNet
-from cfsm_sklearn._paper import algorithms as paper
 from cfsm_sklearn.modules import BertClassifier, Linear
 from cfsm_sklearn.modules._base import SelfSizing
 
 #: Adam scales every gradient to the same size. Without this floor, that would let the penalty wipe
 #: out the weights that the rows don't reach, such as a pretrained model's unused embeddings.
 ADAM_EPS = 1e-4
-#: Weights in front of a normalisation are shrunk by a factor of e over about this many passes, or
-#: steps if that is longer. It changes no prediction, and keeps a long-trained network learning.
-SHRINK_PASSES, SHRINK_STEPS = 3, 150
+
+
+class Tuning(NamedTuple):
+    """How the default optimizer treats a module's parameters, by name."""
+
+    #: Their step sizes over the solver's, where that is not 1.
+    lr_factors: Mapping[str, float] = {}
+    #: The weights whose scale a normalisation undoes, which decay.
+    normalised: tuple[str, ...] = ()
+    #: The weights that a stream keeps pulling back towards their random start.
+    restarting: tuple[str, ...] = ()
+    #: The default step size, if it is not the module's own.
+    lr: float | None = None
 
 
 class Recipe(NamedTuple):
@@ -45,7 +56,7 @@ class Recipe(NamedTuple):
         return cls(maker, arguments)
 
     def matches(self, other: Recipe) -> bool:
-        return self.maker is other.maker and _is_same(self.arguments, other.arguments)
+        return self.maker is other.maker and is_same(self.arguments, other.arguments)
 
     def check_unchanged(self, module: Recipe) -> None:
         if not self.matches(module):
@@ -63,16 +74,18 @@ class Recipe(NamedTuple):
             pass
 
 
-def _is_same(ours: Any, theirs: Any) -> bool:
+def is_same(ours: Any, theirs: Any) -> bool:
     """Arrays go by value, since joblib loads two references to one as two arrays."""
     if ours is theirs:
         return True
+    if isinstance(ours, Recipe) and isinstance(theirs, Recipe):
+        return ours.matches(theirs)
     if isinstance(ours, np.ndarray) and isinstance(theirs, np.ndarray):
         return np.array_equal(ours, theirs, equal_nan=ours.dtype.kind == theirs.dtype.kind == "f")
     if isinstance(ours, dict) and isinstance(theirs, dict):
-        return ours.keys() == theirs.keys() and all(_is_same(ours[k], theirs[k]) for k in ours)
+        return ours.keys() == theirs.keys() and all(is_same(ours[k], theirs[k]) for k in ours)
     if isinstance(ours, list | tuple) and isinstance(theirs, list | tuple):
-        return len(ours) == len(theirs) and all(map(_is_same, ours, theirs))
+        return len(ours) == len(theirs) and all(map(is_same, ours, theirs))
     same = ours == theirs
     return isinstance(same, bool | np.bool_) and bool(same)
 
@@ -100,86 +113,80 @@ def make_module(recipe: Recipe) -> nn.Module:
     return _tensors.copy_module(module)
 
 
-def trainable(module: nn.Module) -> tuple[str, ...]:
-    return tuple(name for name, p in module.named_parameters() if p.requires_grad)
-
-
 def hint(module: nn.Module, name: str) -> Any:
     """A module's default step size or epochs. Others get a text model's if they contain one."""
     if isinstance(module, SelfSizing):
         return getattr(module, name)
-    if any(type(part).__module__.startswith("transformers.") for part in module.modules()):
+    pretrained = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    if any(isinstance(part, pretrained) for part in module.modules()):
         return getattr(BertClassifier, name)
     return {"_adam_lr": 1e-3, "_sgd_lr": 0.01, "_epochs": SelfSizing._epochs}[name]
 
 
-def make_net(
-    module: nn.Module,
-    classify: bool,
-    device: torch.device,
-    criterion: Recipe,
-    **training: Any,
-) -> Net:
-    """An initialised net around ``module`` itself. ``training`` has more of skorch's arguments."""
-    maker = criterion.maker or (nn.CrossEntropyLoss if classify else HalfSquaredError)
-    if criterion.arguments.get("reduction", "none") != "none":
+def make_criterion(recipe: Recipe, classify: bool, family: Family) -> nn.Module:
+    if recipe.arguments.get("reduction", "none") != "none":
         raise ValueError("criterion__reduction must be 'none': the objective is a sum over rows.")
-    if isinstance(maker, nn.Module):
-        maker = copy.deepcopy(maker)
-    else:
-        criterion.check_arguments("criterion", maker)
-    arguments = {f"criterion__{key}": value for key, value in criterion.arguments.items()}
-    net: Net = (ClassifierNet if classify else RegressorNet)(
-        module,
-        criterion=maker,
-        device=device,
-        train_split=None,
-        verbose=0,
-        **{"batch_size": paper.BATCH_SIZE, **arguments, **training},
-    ).initialize()
-    if not isinstance(net.criterion_, nn.Module):
-        raise ValueError(f"criterion must give a torch loss, got {type(net.criterion_).__name__}.")
-    net.criterion_.to(_tensors.float_dtype(module)).reduction = "none"  # type: ignore[assignment]
-    return net
+    maker = recipe.maker or (nn.CrossEntropyLoss if classify else lambda: FamilyLoss(family))
+    if not isinstance(maker, nn.Module):
+        recipe.check_arguments("criterion", maker)
+        maker = maker(**recipe.arguments)
+    if not isinstance(maker, nn.Module):
+        raise ValueError(f"criterion must give a torch loss, got {type(maker).__name__}.")
+    criterion = _tensors.copy_module(maker)
+    criterion.reduction = "none"  # type: ignore[assignment]
+    return criterion
+
+
+def make_net(
+    module: nn.Module, classify: bool, device: torch.device, criterion: nn.Module, **training: Any
+) -> Net:
+    """An initialised net around these two themselves. ``training`` has more of skorch's."""
+    kind, criterion = ClassifierNet if classify else RegressorNet, criterion.to(device)
+    criterion.to(_tensors.float_dtype(module))
+    net = kind(module, criterion=criterion, device=device, train_split=None, verbose=0, **training)
+    return net.initialize()
 
 
 def optimizer_arguments(
-    recipe: Recipe, module: nn.Module, adaptive: bool, lr: float | None
+    recipe: Recipe, trained: nn.ModuleList, adaptive: bool, lr: float | None, for_graphs: bool
 ) -> dict[str, Any]:
-    """skorch's ``optimizer``, ``optimizer__*`` and ``lr``."""
+    """skorch's ``optimizer``, ``optimizer__*`` and ``lr``, for a module and its criterion."""
     maker, arguments = recipe.maker, dict(recipe.arguments)
     if maker is None:
         maker = torch.optim.Adam if adaptive else torch.optim.SGD
         if adaptive:
-            arguments = {"eps": ADAM_EPS, "foreach": True, **arguments}
+            arguments = {"eps": ADAM_EPS, **arguments}
     if maker is torch.optim.LBFGS:
         raise ValueError("The optimizer LBFGS is not supported: it is handed one gradient a step.")
     named = {key: value for key, value in arguments.items() if key != "param_groups"}
     Recipe(maker, named).check_arguments("optimizer", maker)
+    fuses = maker in (torch.optim.Adam, torch.optim.AdamW) or (
+        maker is torch.optim.SGD and for_graphs and not arguments.get("dampening")
+    )
+    is_chosen = {"foreach", "fused", "differentiable"} & arguments.keys()
+    if fuses and not is_chosen and all(map(_suits_fusing, trained.parameters())):
+        arguments["fused"] = True
     own_lr = arguments.pop("lr", None)
     if lr is not None and own_lr is not None:
         raise ValueError("Set lr or optimizer__lr, not both.")
-    lr = lr or own_lr or _default_lr(maker, module)
+    lr = lr or own_lr or _default_lr(maker, trained[0])
     return {"optimizer": maker, "lr": lr, **{f"optimizer__{k}": v for k, v in arguments.items()}}
 
 
-def tuned_adam(module: SelfSizing, lr: float | None, batch_size: int, n_rows: int) -> Recipe:
-    """The default optimizer under "auto", for one of our modules that did not come trained."""
-    normalised, default = module._normalised_weights(), module._adam_lr
-    if normalised:  # such a network can take the longer steps that larger batches allow
-        default *= min(max(batch_size / replay.BATCH_SIZE, 1), 4)
-    steps = max(SHRINK_PASSES * n_rows / batch_size, SHRINK_STEPS)
-    decay = {"weight_decay": 1 / (default * steps), "decoupled_weight_decay": True}
-    head = {"lr": (lr or default) * module._head_lr_factor}
-    groups = [*((name, decay) for name in normalised), ("head.*", head)]
-    return Recipe(None, {"param_groups": groups} | ({} if lr else {"lr": default}))
+def _suits_fusing(parameter: nn.Parameter) -> bool:
+    is_dense = parameter.is_contiguous() or (
+        parameter.ndim == 4 and parameter.is_contiguous(memory_format=torch.channels_last)
+    )
+    return is_dense and parameter.is_floating_point()
 
 
 def _default_lr(optimizer: Any, module: nn.Module) -> float:
-    name = getattr(getattr(optimizer, "func", optimizer), "__name__", "")
-    if "SGD" in name:
+    """The module's own for SGD and for Adam's kin, whose steps are about ``lr`` long."""
+    kind, options = getattr(optimizer, "func", optimizer), inspect.signature(optimizer).parameters
+    is_a = partial(issubclass, kind if isinstance(kind, type) else object)
+    default = getattr(options.get("lr"), "default", None)
+    if is_a(torch.optim.RMSprop) or "betas" in options:
+        return hint(module, "_adam_lr")
+    if is_a((torch.optim.SGD, torch.optim.ASGD)) or "nesterov" in options:
         return hint(module, "_sgd_lr")
-    default = getattr(inspect.signature(optimizer).parameters.get("lr"), "default", None)
-    if isinstance(default, float) and "Adam" not in name and name != "RMSprop":
-        return default
-    return hint(module, "_adam_lr")
+    return default if isinstance(default, float) else hint(module, "_adam_lr")

@@ -1,4 +1,8 @@
-"""Dicts of arrays, such as a tokenizer's, as one string of bytes a row with no padding in it."""
+"""Dicts of arrays, such as a tokenizer's, as one string of bytes a row.
+
+A row's padding is kept in a note, which equality ignores. So the module gets the row as it was
+given, and a removal finds it under any padding.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cfsm_sklearn._rows.equality import split_note, with_note
 from cfsm_sklearn._typing import Array
+
+Columns = dict[str, Array]
 
 
 class Field(NamedTuple):
@@ -15,83 +22,150 @@ class Field(NamedTuple):
     dtype: str
     #: The shape of one row's value, or None for tokens, whose number varies.
     shape: tuple[int, ...] | None
+    #: What to pad with where no row shows it.
     pad: int = 0
+
+
+class Tokens(NamedTuple):
+    """One row's fields of varying length."""
+
+    #: Without the padding, one line a field.
+    values: Array
+    left: int
+    right: int
+    #: Each field's value in the padding, as a column.
+    fill: Array
+
+    @property
+    def width(self) -> int:
+        return self.left + self.values.shape[1] + self.right
 
 
 class Records(NamedTuple):
     fields: tuple[Field, ...]
-    pad_left: bool
-    #: Batches are padded to this at least, for a module that may count on the width it was given.
-    width: int
+    #: How a row with no note, as in format 1, is padded.
+    pad_left: bool = False
+    width: int = 1
+    #: Whether the module is known to ignore padding on the right, so that it can be cut or added.
+    ignores_padding: bool = False
 
     @classmethod
-    def of(cls, columns: dict[str, Array], keep_width: bool) -> Records:
-        tokens, fields = _tokens(columns), []
+    def of(cls, columns: Columns, pad_id: int | None) -> Records:
+        """``pad_id`` is that of a module that ignores padding, and otherwise None."""
+        tokens, fields = _tokens(columns, 0), []
         for name, values in sorted(columns.items()):
+            keep = values.dtype == bool or (values.dtype == np.uint8 and values.ndim > 2)
             dtype = "float64" if values.dtype.kind == "f" else "int64"
-            if tokens is not None and values.shape == tokens.shape and dtype == "int64":
-                padding = values[~tokens]
-                fields.append(Field(name, dtype, None, int(padding[0]) if len(padding) else 0))
-            else:
-                keep = values.dtype == bool or (values.dtype == np.uint8 and values.ndim > 2)
-                fields.append(Field(name, values.dtype.name if keep else dtype, values.shape[1:]))
-        if tokens is None:
-            return cls(tuple(fields), False, 1)
-        return cls(tuple(fields), not tokens[:, 0].all(), tokens.shape[1] if keep_width else 1)
+            varies = tokens is not None and values.shape == tokens.shape and dtype == "int64"
+            shape, pad = None if varies else values.shape[1:], (name == "input_ids" and pad_id) or 0
+            fields.append(Field(name, values.dtype.name if keep else dtype, shape, pad))
+        return cls(tuple(fields), ignores_padding=pad_id is not None)
 
-    def encode(self, columns: dict[str, Array]) -> Array:
+    def cast(self, columns: Columns) -> Columns:
+        """The same values in the first rows' types, for training and for prediction alike."""
         names = [field.name for field in self.fields]
         if sorted(columns) != names:
             raise ValueError(f"X has the keys {sorted(columns)}, but the rows held have {names}.")
-        tokens = _tokens(columns)
-        fixed: list[Array] = []
-        ragged: list[Array] = []
+        cast, width = {}, columns.get("attention_mask", columns.get("input_ids", np.empty(0))).shape
         for name, dtype, shape, _ in self.fields:
-            values = columns[name]
-            expected = tokens.shape[1:] if shape is None and tokens is not None else shape
-            if values.shape[1:] != expected or not np.can_cast(values.dtype, dtype):
+            values, expected = columns[name], (width[-1],) if shape is None else shape
+            with np.errstate(invalid="ignore"):
+                cast[name] = values.astype(dtype)
+            is_exact = np.can_cast(values.dtype, dtype) or (
+                (cast[name] == values).all() and (dtype, values.dtype.kind) != ("uint8", "f")
+            )
+            if values.shape[1:] != expected or not is_exact:
                 raise ValueError(
                     f"X[{name!r}] has rows of {values.dtype} and shape {values.shape[1:]}, where "
                     f"{dtype} and {expected} were expected."
                 )
-            values = values.astype(dtype)
-            # Adding 0.0 turns -0.0 into 0.0.
-            (ragged if shape is None else fixed).append(
-                values + 0.0 if dtype == "float64" else values
-            )
-        rows = np.empty(len(columns[names[0]]), object)
+        return cast
+
+    def encode(self, columns: Columns) -> Array:
+        """Of columns that have been cast."""
+        # Adding 0.0 turns -0.0 into 0.0.
+        fixed = [columns[field.name] for field in self.fields if field.shape is not None]
+        fixed = [values + 0.0 if values.dtype.kind == "f" else values for values in fixed]
+        rows = np.empty(len(columns[self.fields[0].name]), object)
+        rows[:] = [b"".join(values[row].tobytes() for values in fixed) for row in range(len(rows))]
+        if not (ragged := self._ragged):
+            return rows
+        tokens = _tokens(columns, next((f.pad for f in ragged if f.name == "input_ids"), 0))
+        assert tokens is not None
+        lines = np.stack([columns[field.name] for field in ragged], axis=1, dtype=np.int64)
         for row in range(len(rows)):
-            parts = [values[row] for values in fixed]
-            parts += [values[row, tokens[row]] for values in ragged if tokens is not None]
-            rows[row] = b"".join(part.tobytes() for part in parts)
+            values, left, right, fill = _stripped(lines[row], tokens[row])
+            note = np.array([left, right, *fill.ravel()], np.int64).tobytes()
+            rows[row] = with_note(rows[row] + values.tobytes(), note)
         return rows
 
-    def decode(self, rows: Array) -> dict[str, Array]:
-        """The dict again, padded to one length."""
-        columns, offset = {}, 0
+    def by_width(self, rows: Array) -> list[tuple[Array, Columns]]:
+        """For each width that these rows were given in, their places and their dict."""
+        fixed, tokens = self._read(rows)
+        if not tokens or self.ignores_padding:
+            tokens = [row._replace(right=0) for row in tokens]
+            return [(np.arange(len(rows)), fixed | self._padded(tokens, on_left=False))]
+        widths = np.array([row.width for row in tokens])
+        groups = []
+        for width in np.unique(widths):
+            places = np.flatnonzero(widths == width)
+            columns = {name: values[places] for name, values in fixed.items()}
+            groups.append((places, columns | self._padded([tokens[at] for at in places], False)))
+        return groups
+
+    def decode(self, rows: Array) -> Columns:
+        """One dict. Narrow rows are padded further, on the side where padding was given."""
+        fixed, tokens = self._read(rows)
+        on_left = not self.ignores_padding and any(row.left for row in tokens)
+        return fixed | self._padded(tokens, on_left)
+
+    @property
+    def _ragged(self) -> list[Field]:
+        return [field for field in self.fields if field.shape is None]
+
+    def _read(self, rows: Array) -> tuple[Columns, list[Tokens]]:
+        fixed, offset = {}, 0
         for name, dtype, shape, _ in self.fields:
             if shape is not None:
                 parts = [np.frombuffer(row, dtype, math.prod(shape), offset) for row in rows]
-                columns[name] = np.stack(parts).reshape(len(rows), *shape)
-                offset += parts[0].nbytes
-        ragged = [field for field in self.fields if field.shape is None]
-        if ragged:
-            parts = [np.frombuffer(row[offset:], np.int64).reshape(len(ragged), -1) for row in rows]
-            width = max(self.width, *(part.shape[1] for part in parts))
-            padded = np.empty((len(ragged), len(rows), width), np.int64)
-            padded[:] = np.array([field.pad for field in ragged])[:, None, None]
-            for row, part in enumerate(parts):
-                start = width - part.shape[1] if self.pad_left else 0
-                padded[:, row, start : start + part.shape[1]] = part
-            columns.update(zip((field.name for field in ragged), padded, strict=True))
-        return columns
+                fixed[name] = np.array(parts, dtype).reshape(len(rows), *shape)
+                offset += math.prod(shape) * np.dtype(dtype).itemsize
+        pads, tokens = [field.pad for field in self._ragged], []
+        for content, note in map(split_note, rows) if pads else ():
+            values = np.frombuffer(content[offset:], np.int64).reshape(len(pads), -1)
+            lack = max(self.width - values.shape[1], 0)
+            implied = [lack * self.pad_left, lack * (not self.pad_left), *pads]
+            left, right, *fill = np.frombuffer(note, np.int64).tolist() or implied
+            tokens.append(Tokens(values, left, right, np.array(fill)[:, None]))
+        return fixed, tokens
+
+    def _padded(self, tokens: list[Tokens], on_left: bool) -> Columns:
+        ragged, width = self._ragged, max([1, *(row.width for row in tokens)])
+        shown = (row.fill for row in tokens if row.left or row.right)
+        fill = next(shown, np.array([field.pad for field in ragged])[:, None])
+        padded = np.empty((len(ragged), len(tokens), width), np.int64)
+        for place, row in enumerate(tokens):
+            start = row.left + (width - row.width) * on_left
+            padded[:, place] = row.fill if row.left or row.right else fill
+            padded[:, place, start : start + row.values.shape[1]] = row.values
+        return {f.name: lines.astype(f.dtype) for f, lines in zip(ragged, padded, strict=True)}
 
 
-def _tokens(columns: dict[str, Array]) -> Array | None:
-    """Which places hold a token. Without a mask, trailing zeros are the padding."""
+def _stripped(lines: Array, is_token: Array) -> Tokens:
+    """Padding is what lies outside the tokens, if each field has one value all through it."""
+    places = np.flatnonzero(is_token)
+    start, stop = (places[0], places[-1] + 1) if len(places) else (0, 0)
+    padding = np.hstack([lines[:, :start], lines[:, stop:]])
+    if not padding.size or (padding != padding[:, :1]).any():
+        return Tokens(lines, 0, 0, np.zeros((len(lines), 1), np.int64))
+    return Tokens(lines[:, start:stop], start, lines.shape[1] - stop, padding[:, :1])
+
+
+def _tokens(columns: Columns, pad_id: int) -> Array | None:
+    """Which places hold a token. Without a mask, the padding is a trailing run of ``pad_id``."""
     mask, ids = columns.get("attention_mask"), columns.get("input_ids")
     if mask is not None and mask.ndim == 2 and mask.dtype.kind != "f":
         return mask != 0
     if mask is not None or ids is None or ids.ndim != 2:
         return None
-    return np.asarray(np.logical_or.accumulate(ids[:, ::-1] != 0, axis=1)[:, ::-1])
+    return np.asarray(np.logical_or.accumulate(ids[:, ::-1] != pad_id, axis=1)[:, ::-1])

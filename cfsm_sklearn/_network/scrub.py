@@ -1,103 +1,232 @@
-"""``forget="scrub"``: rewind the weights, climb the removed rows' loss, and repair the rest.
+"""``forget="scrub"``: move the weights back towards their start, and repair them on the kept rows.
 
-``docs/deletion.md`` gives the reasons for its choices.
+A deep scrub goes most of the way back, and so forgets every row removed so far. A quick one, for a
+small request, undoes what it can find of those rows. ``docs/deletion.md`` gives the reasons.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from functools import reduce
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from cfsm_sklearn._network.replay import BATCH_SIZE
+from cfsm_sklearn import _tensors
+from cfsm_sklearn._family import Family
+from cfsm_sklearn._network.losses import linked
+from cfsm_sklearn._network.net import evaluating
+from cfsm_sklearn._network.objective import NetworkObjective, split
+from cfsm_sklearn._network.replay import BATCH_SIZE, fit_epochs, shuffled
 from cfsm_sklearn._paper.schedules import step_sizes
-from cfsm_sklearn._paper.stage import Outcome, Stage
+from cfsm_sklearn._paper.stage import Stage
 from cfsm_sklearn._rows import Batch
-from cfsm_sklearn._typing import Array, Vector
+from cfsm_sklearn._typing import Array
 
-MIN_STEPS = 20
-#: The batches, and the rows in each, that say which weights the kept or the removed rows use.
-PROBES = (16, 8)
+#: A scrub is deep once this share of the rows has been removed since the last deep one.
+REFRESH_FRACTION = 0.02
+#: A deep scrub's work, as a share of retraining's, and the most that a weight keeps of its way.
+DEEP_WORK, DEEP_KEEP = 0.19, 0.3
+#: Its longest step under the default optimizer, over the usual one.
+DEEP_LR = 1.2
+#: The fewest steps of a deep scrub and of a quick one.
+MIN_DEEP_STEPS, MIN_QUICK_STEPS = 20, 4
+#: The most batches, and the rows in each, that say which weights the kept or the removed rows use.
+PROBES, PROBE_ROWS = 16, 8
 #: A weight keeps the kept rows' share in it, to this power, of its way from where it began.
 POWER = 3
-#: Rows of a class that has left cannot be climbed, so the rewind and the steps make up for it.
-DEPARTED = 2
-#: The share of the steps that climb, and the most that the climb weighs against the descent.
+#: The share of a quick scrub's steps that climb, and the most that the climb weighs.
 CLIMBING, MAX_ASCENT = 0.35, 0.5
-#: A scrub of this many steps would use the whole step size. A short one has no time to recover.
+#: A quick scrub of this many steps would use the whole step size. Fewer have no time to recover.
 LONG = 1200
-#: Without batch norm, a step changes far less. So steps are this much longer, up to a limit.
-UNNORMALISED, MAX_SCALE = 4, 1.5
-#: The shares of the steps over which the step size rises from 0, and falls back to it.
-WARM_UP, COOL_DOWN = 0.05, 0.2
-#: Rows that batch norm's statistics are counted afresh from.
-STATISTICS_ROWS = 512
-#: A row that is fitted is drawn about this often, as a share of one that is not.
-EASY = 0.1
+#: Without batch norm, a step changes far less. So a quick scrub's steps are this much longer.
+UNNORMALISED = 2
+#: The rows that running statistics are counted afresh from, after a deep scrub and a quick one.
+DEEP_STATISTICS, QUICK_STATISTICS, STATISTICS_BATCH = 512, 128, 128
 
 
-def scrub(objective: Any, w: Vector, state: object, stage: Stage) -> Outcome:
-    """Removing a tenth of the rows costs a tenth of retraining, and so on down to ``MIN_STEPS``."""
-    assert stage.change is not None
-    assert stage.change.removed is not None
-    settings, size, removed = stage.settings, objective.size, stage.change.removed
-    weight = float(objective.weights(removed).sum())
-    share = weight / (weight + objective.total_weight)
-    batch_size = settings.batch_size or BATCH_SIZE
-    can_climb = objective.can_climb(removed)
-    counted = removed._replace(weight=removed.weight * np.where(can_climb, 1, DEPARTED))
-    w, climbed = _rewound(objective, counted, stage.rng), removed.select(np.flatnonzero(can_climb))
-    n_climbed = max(batch_size // 4, 1) if climbed.size else 0
-    n_statistics = min(STATISTICS_ROWS, size) if objective.has_statistics else 0
-    work = share * size * (settings.max_epochs or objective.default_epochs)
-    work -= objective.n_evals + n_statistics
-    ascent = min(2 * math.sqrt(share), MAX_ASCENT) * (1 - share)
-    partners = _partners(objective, climbed, ascent, stage.rng)
-    n_extra = n_climbed * (1 if partners is None else 2)
-    count = max(int(work / (batch_size + CLIMBING * n_extra)), MIN_STEPS)
-    scale = min(math.sqrt(count / LONG), (1 + share) / 2)
-    scale = min(DEPARTED * scale, 1) if share and not climbed.size else scale
-    scale = scale if objective.has_statistics else min(UNNORMALISED * scale, MAX_SCALE)
-    ascent /= objective.weights(climbed).mean() * n_climbed if climbed.size else 1
-
-    lrs = step_sizes(settings, count, lambda: objective.default_lr(batch_size))
-    batches = _neediest(objective, min(batch_size, size), count, stage.rng)
-    for step, (lr, batch) in enumerate(zip(lrs, batches, strict=False)):
-        if objective.stopped:
-            break
-        if climbed.size and step < int(CLIMBING * count):
-            some = climbed.select(stage.rng.integers(climbed.size, size=n_climbed))
-            some = some._replace(weight=ascent * some.weight)
-            batch = batch.joined(some._replace(weight=-some.weight))
-            batch = batch if partners is None else batch.joined(partners(some))
-        gradient = objective.gradient(w, batch)
-        gradient += objective.penalty_gradient(w)
-        ramp = min((step + 1) / (WARM_UP * count), (count - step) / (COOL_DOWN * count), 1)
-        w = objective.step(w, gradient, lr * scale * ramp)
-    objective.recount_statistics(stage.rng.choice(size, n_statistics, replace=False))
-    return Outcome(w, None)
+def removed_share(objective: NetworkObjective, removed: Batch | None) -> float:
+    """By number or by weight, whichever is more."""
+    if removed is None:
+        return 0.0
+    weights = objective.weights(removed)
+    weight, count = float(weights.sum()), np.count_nonzero(weights)
+    return max(weight / (weight + objective.total_weight), count / (count + objective.size))
 
 
-def _rewound(objective: Any, removed: Batch, rng: np.random.Generator) -> Vector:
-    """Each weight goes back by about the removed rows' share in it: all the way, for a backdoor."""
-    rows = objective.rows
-    gone = objective.sensitivity(map(removed.select, rng.integers(removed.size, size=PROBES)))
-    held = objective.sensitivity(rows.take_each(rng.integers(rows.size, size=PROBES)))
+def is_due(share: float, refresh_fraction: float | None) -> bool:
+    return share >= (REFRESH_FRACTION if refresh_fraction is None else refresh_fraction)
+
+
+def ends_a_class(objective: NetworkObjective, removed: Batch | None) -> bool:
+    """Such rows have no output left to be wrong about, so a quick scrub cannot climb them."""
+    if removed is None or removed.y.ndim == 2:
+        return False
+    gone = objective.statistics.weighted_count[removed.y] == 0
+    return bool((gone & (objective.weights(removed) > 0)).any())
+
+
+def deep(
+    objective: NetworkObjective,
+    stage: Stage,
+    removed: Batch | None,
+    first: dict[str, Tensor],
+    is_tuned: bool,
+) -> None:
+    """``first`` is the state that retraining would start from. No step sees a removed row."""
+    size, batch_size = objective.size, stage.settings.batch_size or BATCH_SIZE
+    n_statistics = _statistics_rows(objective, DEEP_STATISTICS)
+    work = max(DEEP_WORK, removed_share(objective, removed)) * _retraining(objective, stage)
+    kept = None if removed is None else _kept_shares(objective, removed, work, stage.rng)
+    _rewind(objective, first, DEEP_KEEP if kept is None else kept.clamp(max=DEEP_KEEP))
+    for name, buffer in objective.net.module_.named_buffers():
+        if name in first:
+            buffer.copy_(first[name])
+    count = max(int((work - objective.n_evals - n_statistics) / batch_size), MIN_DEEP_STEPS)
+    lrs = _step_sizes(objective, stage, count, DEEP_LR if is_tuned else 1)
+    objective.descend(None, shuffled(size, batch_size, count, stage.rng), lrs)
+    _recount(objective, stage.rng.choice(size, n_statistics, replace=False))
+
+
+def quick(
+    objective: NetworkObjective,
+    stage: Stage,
+    removed: Batch,
+    first: dict[str, Tensor],
+    family: Family,
+) -> None:
+    """For about the removed rows' share of retraining's work."""
+    size, rng, share = objective.size, stage.rng, removed_share(objective, removed)
+    batch_size = min(stage.settings.batch_size or BATCH_SIZE, size)
+    n_statistics = _statistics_rows(objective, QUICK_STATISTICS)
+    work, climbed = share * _retraining(objective, stage), _weighing(objective, removed)
+    if climbed.size:
+        _rewind(objective, first, _kept_shares(objective, climbed, work, rng))
+    n_climbed = max(batch_size // 4, 1)
+    count = int((work - objective.n_evals - n_statistics) / (batch_size + CLIMBING * n_climbed))
+    count = max(count, MIN_QUICK_STEPS)
+    scale = min(math.sqrt(count / LONG) * (1 if n_statistics else UNNORMALISED), 1)
+    lrs = _step_sizes(objective, stage, count, scale)
+    n_climbing = math.ceil(CLIMBING * count) if climbed.size else 0
+    draws = list(shuffled(size, batch_size, count, rng))
+    if n_climbing:
+        ascent = min(2 * math.sqrt(share), MAX_ASCENT)
+        batches = _with_climbers(objective, draws[:n_climbing], climbed, n_climbed, ascent, rng)
+        _climb(objective, batches, lrs[:n_climbing], family)
+    objective.descend(None, draws[n_climbing:], lrs[n_climbing:])
+    _recount(objective, rng.choice(size, n_statistics, replace=False))
+
+
+def _retraining(objective: NetworkObjective, stage: Stage) -> int:
+    return objective.size * fit_epochs(objective, stage.settings)
+
+
+def _weighing(objective: NetworkObjective, rows: Batch) -> Batch:
+    return rows.select(np.flatnonzero(objective.weights(rows)))
+
+
+def _step_sizes(objective: NetworkObjective, stage: Stage, count: int, peak: float) -> list[float]:
+    """They rise over the first twentieth of the steps, and fall to 0 over the second half."""
+    settings = stage.settings
+    if not callable(settings.lr_schedule):
+        settings = settings._replace(lr_schedule="constant")
+    lrs, steps = step_sizes(settings, count, lambda: objective.default_lr(0)), np.arange(count)
+    ramp = np.minimum(np.minimum(20 * (steps + 1), 2 * (count - steps)) / count, 1)
+    return list((peak * ramp * lrs).tolist())
+
+
+def _kept_shares(
+    objective: NetworkObjective, removed: Batch, work: float, rng: np.random.Generator
+) -> Tensor:
+    """For each weight, about the kept rows' share in it: none, for a backdoor's."""
+    rows, count = objective.rows, min(max(int(work / (8 * PROBE_ROWS)), 2), PROBES)
+    draws = rng.integers(removed.size, size=(count, PROBE_ROWS))
+    gone = _sensitivity(objective, map(removed.select, draws))
+    held = _sensitivity(objective, rows.take_each(rng.integers(rows.size, size=draws.shape)))
     # A weight that no probed row uses, such as a rare word's, may still serve others.
-    held += gone / math.prod(PROBES)
-    return objective.rewind((held / (held + gone * (removed.size / rows.size))) ** POWER)
+    held += gone / draws.size
+    return ((held / (held + gone * (removed.size / rows.size))) ** POWER).nan_to_num(1)
+
+
+def _sensitivity(objective: NetworkObjective, batches: Iterable[Batch]) -> Tensor:
+    """For each weight, the rows' weighted sum of squared derivatives of the scores.
+
+    Each row's scores get random factors, so that on average the rows' cross terms cancel. The
+    factors come from the host, so that every device gets the same.
+    """
+    net, step = objective.net, objective.stepper
+    total = torch.zeros_like(objective.point(None))
+    # In evaluation mode, a normalisation lets no row depend on another.
+    with evaluating(objective.norms), _tensors.buffers_kept(net.module_):
+        for batch in batches:
+            x, _, weight = step.augmented(objective.inputs_of(batch))
+            scores = net.infer(x)
+            noise = objective.rng.standard_normal(tuple(scores.shape))
+            factors = _tensors.to_device(noise, net.device, step.precise) * weight.sqrt()[:, None]
+            if scores.requires_grad:
+                scores.backward(factors.to(scores.dtype))  # type: ignore[no-untyped-call]
+            total += objective.flat_gradient().square_()
+            objective.count(batch.size)
+    return total
+
+
+@torch.no_grad()
+def _rewind(objective: NetworkObjective, first: dict[str, Tensor], kept: Tensor | float) -> None:
+    """Move each weight back, until this share is left of its way from where it began."""
+    shares = objective.shaped(kept) if isinstance(kept, Tensor) else {}
+    for name, parameter in objective.net.learnable().items():
+        if name in first and parameter.requires_grad:
+            parameter.lerp_(first[name].to(parameter), 1 - shares.get(parameter, kept))
+
+
+def _with_climbers(
+    objective: NetworkObjective,
+    draws: list[Array],
+    climbed: Batch,
+    n_climbed: int,
+    ascent: float,
+    rng: np.random.Generator,
+) -> Iterator[Batch]:
+    """Kept rows whose weights sum to about 1, and removed ones whose sum is minus ``ascent``."""
+    partners = _partners(objective, climbed, ascent, rng)
+    ascent /= objective.weights(climbed).mean() * n_climbed
+    for batch in objective.rows.take_each(draws):
+        scale = objective.size / (batch.size * objective.total_weight)
+        some = climbed.select(rng.integers(climbed.size, size=n_climbed))
+        some = some._replace(weight=ascent * some.weight)
+        batch = batch._replace(weight=scale * batch.weight)
+        batch = batch.joined(some._replace(weight=-some.weight))
+        yield batch if partners is None else batch.joined(partners(some))
+
+
+def _climb(
+    objective: NetworkObjective, batches: Iterable[Batch], lrs: list[float], family: Family
+) -> None:
+    """A removed row is climbed only up to the loss of a model that knows nothing."""
+    step, mean = objective.stepper, np.zeros(1)
+    if objective.output_of is None:
+        mean = linked(objective.statistics.target_mean, family)
+    step.blank_scores = _tensors.to_device(mean, step.net.device, step.dtype)
+    run: list[Batch] = []
+    for done, batch in enumerate(batches, 1):
+        run.append(batch)
+        if len(run) == objective.steps_a_fetch(batch.size) or done == len(lrs):
+            joined = reduce(Batch.joined, run)
+            objective.take_steps(joined, objective.weights(joined), lrs[done - len(run) : done])
+            run = []
+    step.blank_scores = None
 
 
 def _partners(
-    objective: Any, climbed: Batch, ascent: float, rng: np.random.Generator
+    objective: NetworkObjective, climbed: Batch, ascent: float, rng: np.random.Generator
 ) -> Callable[[Batch], Batch] | None:
     """Where the climb outweighs a class's kept rows, it would take the whole class with it.
 
     So each climbed row is paired with a kept row of its class, weighted to cancel the excess.
     """
-    if climbed.y.ndim == 2 or not climbed.size:
+    if climbed.y.ndim == 2:
         return None
     held = objective.statistics.weight
     pushed = np.bincount(climbed.y, climbed.weight, len(held)) * ascent / climbed.weight.sum()
@@ -114,28 +243,26 @@ def _partners(
     return paired
 
 
-def _neediest(
-    objective: Any, batch_size: int, count: int, rng: np.random.Generator
-) -> Iterator[Batch]:
-    """Every row once, and then mostly those that need repair. A batch's weights sum to about 1."""
-    size = objective.size
-    need, ranks, chance = np.ones(size), rng.permutation(size), np.full(size, 1 / size)
-    while True:
-        ranks = ranks[: min(len(ranks) // batch_size, count) * batch_size]
-        draws = ranks.reshape(-1, batch_size)
-        count -= len(draws)
-        for some, batch in zip(draws, objective.rows.take_each(draws), strict=True):
-            # Undoing only part of the sampling's bias repairs the hard rows sooner.
-            factor = np.sqrt(size / chance[some]) / (batch_size * objective.total_weight)
-            yield batch._replace(weight=factor * batch.weight)
-        need[ranks] = objective.misfits(batch_size)
-        chance = (need + EASY) / (need + EASY).sum()
-        ranks = _spread(chance, max(size // 2, batch_size), rng)
+def _statistics_rows(objective: NetworkObjective, most: int) -> int:
+    return min(most, objective.size) if any(layer.training for layer in objective.norms) else 0
 
 
-def _spread(chance: Array, count: int, rng: np.random.Generator) -> Array:
-    """Systematic sampling: each row comes as nearly as it can ``count * chance`` times."""
-    order = rng.permutation(len(chance))
-    marks = (np.arange(count) + rng.random()) / count
-    places = np.searchsorted(np.cumsum(chance[order]), marks)
-    return rng.permutation(order[np.minimum(places, len(order) - 1)])
+@torch.no_grad()
+def _recount(objective: NetworkObjective, ranks: Array) -> None:
+    """Replace the normalisations' running statistics by those of these rows."""
+    # A layer that its module keeps in evaluation mode has never counted any row.
+    own = [(layer, layer.momentum) for layer in objective.norms if layer.training]
+    if not own:
+        return
+    net, counting = objective.net, {layer for layer, _ in own}
+    for layer in counting:
+        layer.reset_running_stats()
+    net.module_.eval()  # as in predictions, with no dropout
+    for number, batch in enumerate(objective.rows.take_each(split(ranks, STATISTICS_BATCH)), 1):
+        for layer in counting:
+            layer.training, layer.momentum = True, 1 / number
+        net.infer(objective.inputs_of(batch).x)
+    net.module_.train()
+    objective.count(len(ranks))
+    for layer, momentum in own:
+        layer.momentum = momentum

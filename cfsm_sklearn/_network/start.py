@@ -1,34 +1,36 @@
-"""A network before any training: its device, and its first weights."""
+"""A network before any training: its device, its first weights, and what its output stands for."""
 
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
 from cfsm_sklearn import _tensors
 from cfsm_sklearn._data.targets import Labels
 from cfsm_sklearn._feedback import warn
 from cfsm_sklearn._model import Problem
-from cfsm_sklearn._network import parts
-from cfsm_sklearn._network.net import Net, ending_of
-from cfsm_sklearn._network.parts import Recipe
+from cfsm_sklearn._network import parts, tuning
+from cfsm_sklearn._network.losses import linked
+from cfsm_sklearn._network.net import CRITERION, Net
+from cfsm_sklearn._network.state import AnyNetwork, Network
 from cfsm_sklearn._typing import Array, Table
 from cfsm_sklearn.modules import Linear
 from cfsm_sklearn.modules._base import SelfSizing
 
-if TYPE_CHECKING:
-    from cfsm_sklearn._network.model import NetworkModel
+_CPU = torch.device("cpu")
+#: The sizes of the noise, added to every weight, under which a probability must stay one.
+_SHAKES = (0.1, 1, 10)
 
 
 def device_of(estimator: Any) -> torch.device:
     device, continuing = estimator.device, estimator.__sklearn_is_fitted__()
     if continuing and str(device).startswith("cuda") and not torch.cuda.is_available():
-        message = f"device is {device!r}, but there is no CUDA here: using the CPU."
-        warn(message)
-        return torch.device("cpu")
+        warn(f"device is {device!r}, but there is no CUDA here: using the CPU.")
+        return _CPU
     return _tensors.resolve_device(device)
 
 
@@ -41,60 +43,163 @@ def first_rows(problem: Problem) -> tuple[Table, Array | None]:
 
 
 def started(
-    model: NetworkModel,
-    x: Table,
-    target_mean: Array | None,
-    criterion: Recipe,
-    seed: int,
-    device: torch.device,
-) -> NetworkModel:
+    model: AnyNetwork, x: Table, target_mean: Array | None, seed: int, device: torch.device
+) -> AnyNetwork:
     """With a new module, tried on ``x``. ``target_mean`` is None for a classifier."""
-    classify, cpu = target_mean is None, torch.device("cpu")
-    n_targets = 0 if target_mean is None else len(target_mean)
-    with _tensors.seeded(seed, cpu):
-        module = parts.make_module(model.recipe)
-        resizes = isinstance(module, SelfSizing) and module._blueprint is None
-        if isinstance(module, SelfSizing) and resizes:
-            module._start(_tensors.to_input(model.as_given(x), cpu, None), n_targets or 1)
-            if n_targets and not isinstance(module, Linear):
-                module.head.bias.data[:] = torch.from_numpy(target_mean)
-        if not parts.trainable(module):
+    classify = target_mean is None
+    with _tensors.seeded(seed, device):
+        module, criterion, resizes = _built(model, x, target_mean)
+        if not any(parameter.requires_grad for parameter in module.parameters()):
             raise ValueError("The module has no parameter to train.")
         _tensors.check_batch_independent(module)
+        loose = tuple(loose_tensors(module))
         net = parts.make_net(module.eval(), classify, device, criterion)
         net.records_ = model.layout and model.layout.records
-        output = _tried(net, net.to_input(x))
+        output = _tried(net, x)
+        _check_own_parameters(net, output)
+        if classify:
+            net.ending_ = _ending(net, x)
+        if not isinstance(module, SelfSizing):
+            found = tuning.of_users(module, lambda: net.output(net.to_input(x)))
+            model = replace(model, tuning=found)
     width = output.shape[1]
-    if not classify and width != n_targets:
-        raise ValueError(f"The module has {width} outputs, but y has {n_targets} targets a row.")
-    if classify:
-        net.ending_ = ending_of(output)
+    if target_mean is not None and width != len(target_mean):
+        raise ValueError(
+            f"The module has {width} outputs, but y has {len(target_mean)} targets a row."
+        )
     outputs = () if resizes or not classify else (None,) * max(width, 2)
-    return replace(model, net=net, seed=seed, resizes=resizes, outputs=outputs)
+    fixed: dict[str, Any] = {"resizes": resizes, "outputs": outputs, "loose_tensors": loose}
+    return replace(model, serving=net, seed=seed, n_averaged=0, spare=[], **fixed)
 
 
-def first_state(model: NetworkModel, problem: Problem) -> dict[str, torch.Tensor]:
-    """The state that retraining would start from, in the shapes that the module has now."""
-    now, cpu = model.net.module_.state_dict(), torch.device("cpu")
+def first_state(model: Network, now: Net, problem: Problem) -> dict[str, Tensor]:
+    """The parameters and buffers that retraining would start from, in the shapes of ``now``."""
+    x, target_mean = first_rows(problem)
     try:
-        fresh = started(model.restarted(), *first_rows(problem), model.criterion, model.seed, cpu)
+        with _tensors.seeded(model.seed, _CPU):
+            module, criterion, _ = _built(model, x, target_mean)
+            if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
+                net = parts.make_net(module.eval(), model.classifies, _CPU, criterion)
+                net.records_ = now.records_
+                net.output(net.to_input(x))
     except OSError as error:  # a saved text model works without its files, and so must a deletion
-        message = f"The first weights cannot be loaded, so this scrub forgets less: {error}"
-        warn(message)
+        warn(f"The first weights cannot be loaded, so this scrub forgets less: {error}")
         return {}
+    module.train(now.module_.training)
+    first, present = _tensors_of(module, criterion), _tensors_of(*now.modules())
     # A head that has changed its outputs since counts as having begun with zeros.
     return {
-        name: value if value.shape == now[name].shape else torch.zeros_like(now[name])
-        for name, value in fresh.net.module_.state_dict().items()
-        if isinstance(value, torch.Tensor)
+        name: first[name].detach() if first[name].shape == like.shape else torch.zeros_like(like)
+        for name, like in present.items()
+        if name in first
     }
 
 
-def _tried(net: Net, x: Any) -> torch.Tensor:
+def reset(net: Net, first: dict[str, Tensor]) -> None:
+    present = _tensors_of(*net.modules())
+    _tensors.assign([present[name] for name in first], list(first.values()))
+
+
+def loose_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """Those that ``state_dict`` leaves out: plain attributes, and buffers that don't persist."""
+    found: dict[str, Tensor] = {}
+    for path, layer in module.named_modules():
+        own = vars(layer) | {
+            name: layer._buffers[name] for name in layer._non_persistent_buffers_set
+        }
+        found |= {f"{path}.{k}": v for k, v in own.items() if isinstance(v, Tensor)}
+    return found
+
+
+def _tensors_of(module: nn.Module, criterion: nn.Module) -> dict[str, Tensor]:
+    named = (
+        module.named_parameters(),
+        module.named_buffers(),
+        criterion.named_parameters(CRITERION),
+    )
+    return {name: tensor for pairs in named for name, tensor in pairs}
+
+
+def _built(model: Network, x: Table, mean: Array | None) -> tuple[nn.Module, nn.Module, bool]:
+    """The module, its criterion, and whether the module was sized for these rows."""
+    module = parts.make_module(model.recipe)
+    resizes = isinstance(module, SelfSizing) and module._blueprint is None
+    if isinstance(module, SelfSizing) and resizes:
+        n_outputs = 1 if mean is None else len(mean)
+        module._start(_tensors.to_input(model.as_given(x), _CPU, None), n_outputs)
+        if mean is not None and not isinstance(module, Linear):
+            module.head.bias.data[:] = torch.from_numpy(linked(mean, model.family))
+    return module, parts.make_criterion(model.criterion, mean is None, model.family), resizes
+
+
+def _tried(net: Net, rows: Table) -> Tensor:
+    x = net.to_input(rows)
     try:
         return net.output(x)
     except RuntimeError as error:
-        if isinstance(x, torch.Tensor):
-            hint = "" if x.is_floating_point() else " Integers are passed on unchanged."
-            error.add_note(f"The module was given {x.dtype} of shape {tuple(x.shape)}.{hint}")
+        loose = loose_tensors(net.module_).items()
+        if strays := [k.lstrip(".") for k, v in loose if v.device.type != net.device.type]:
+            raise ValueError(
+                f"The module's tensor {strays[0]!r} is neither a parameter nor a buffer, so it "
+                f"was not moved to {net.device}. Use register_buffer for it, or set device='cpu'."
+            ) from error
+        if isinstance(x, Tensor):
+            hint = "For an embedding, pass only integers, or a dict of arrays."
+            hint = hint if x.is_floating_point() else "Integers stay integers."
+            error.add_note(f"The module was given {x.dtype} of shape {tuple(x.shape)}. {hint}")
         raise
+
+
+def _check_own_parameters(net: Net, output: Tensor) -> None:
+    """A copy of a module shares its functions, and so whatever they refer to."""
+    own, queue, seen = set(net.module_.parameters()), [output.grad_fn], set()
+    while queue:
+        if (node := queue.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        queue += [later for later, _ in node.next_functions]
+        leaf = getattr(node, "variable", None)
+        if isinstance(leaf, nn.Parameter) and leaf not in own:
+            raise ValueError(
+                "The module's output depends on a parameter that is not one of its own, which "
+                "would never be trained. Keep layers in attributes or an nn.ModuleList, and call "
+                "them from methods: a lambda goes on using the module that it was made in."
+            )
+
+
+@torch.no_grad()
+def _ending(net: Net, rows: Table) -> str:
+    """Whether a classifier's output is "logits", "softmax" or "sigmoid".
+
+    Probabilities stay between 0 and 1 whatever the weights are, and logits soon leave that range.
+    Log-probabilities serve as logits.
+    """
+
+    def output() -> Tensor:
+        values = net.output(net.to_input(rows))
+        return values[values.isfinite().all(dim=1)]
+
+    def is_bounded(values: Tensor) -> bool:
+        return bool(((values >= 0) & (values <= 1)).all())
+
+    module = net.module_
+    if isinstance(module, SelfSizing) and type(module).forward is SelfSizing.forward:
+        return "logits"
+    if not is_bounded((outputs := [output()])[0]):
+        return "logits"
+    weights = [p for p in module.parameters() if p.is_floating_point()]
+    own = [p.clone() for p in weights]
+    for shake in _SHAKES * 2:
+        noise = [shake * torch.randn(p.shape).to(p) for p in weights]
+        for sign in (1, -1):
+            _tensors.assign(weights, torch._foreach_add(own, noise, alpha=sign))
+            outputs.append(output())
+        if not is_bounded(torch.cat(outputs)):
+            break
+    _tensors.assign(weights, own)
+    values = torch.cat(outputs)
+    # A gate that opens in training, such as a warm-up, gives zeros whatever the weights are.
+    if not is_bounded(values) or not values.any():
+        return "logits"
+    sums_to_one = values.shape[1] > 1 and bool(((values.sum(dim=1) - 1).abs() < 0.02).all())
+    return "softmax" if sums_to_one else "sigmoid"

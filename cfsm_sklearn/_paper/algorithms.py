@@ -9,31 +9,19 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
+from cfsm_sklearn._paper.objective import Anchor as Anchor
 from cfsm_sklearn._paper.objective import Objective
 from cfsm_sklearn._paper.schedules import step_count, step_sizes
 from cfsm_sklearn._paper.stage import Outcome, Stage
-from cfsm_sklearn._rows import Batch, Change
+from cfsm_sklearn._rows import Change
 from cfsm_sklearn._typing import Array, Vector
 
 N_STEPS = 10
 BATCH_SIZE = 100
 REFRESH_FRACTION = 0.01
-
-
-class Anchor(NamedTuple):
-    #: The paper's ``x_prev``.
-    point: Vector
-    #: The gradient there of the sum over the rows held: the paper's estimator times ``sum(s)``.
-    gradient: Vector
-    class_weight: Array | None
-    #: Rows added or removed since it was set: the paper's ``i - prev``.
-    n_changed: int = 0
-    #: Whether a row that has since been removed could be worked out from it.
-    remembers_removed: bool = False
 
 
 def csvrg_pl(objective: Objective, w: Vector, anchor: Anchor | None, stage: Stage) -> Outcome:
@@ -59,29 +47,15 @@ def csvrg_pl(objective: Objective, w: Vector, anchor: Anchor | None, stage: Stag
 
 
 def _frequent_update(objective: Objective, w: Vector, anchor: Anchor, stage: Stage) -> Vector:
-    """Algorithm 2."""
-    for lr, batch in _draws(objective, stage):  # 4, 6
-        w = objective.step(w, corrected_gradient(objective, w, anchor, batch), lr)  # 5, 7
-    return w  # 9
-
-
-def corrected_gradient(objective: Objective, w: Vector, anchor: Anchor, batch: Batch) -> Vector:
-    """``grad f_u(w) - grad f_u(anchor) + grad g(anchor)``, averaged over ``batch``."""
-    # In place, since a network's vector can be hundreds of megabytes.
-    direction = objective.gradient_difference(w, anchor.point, batch)
-    direction *= objective.size / batch.size
-    direction += anchor.gradient
-    direction /= objective.total_weight
-    direction += objective.penalty_gradient(w)
-    return direction
+    """Algorithm 2. Its lines 5 and 7 are ``corrected_gradient`` and ``Objective.step``."""
+    return objective.descend(w, _draws(objective, stage), _stage_lrs(objective, stage), anchor)
 
 
 def sgd(objective: Objective, w: Vector, state: None, stage: Stage) -> Outcome:
     """Plain steps on rows drawn from all that are held."""
     if stage.change is None:
         return Outcome(train(objective, w, stage), None)
-    for lr, batch in _draws(objective, stage):
-        w = objective.step(w, batch_gradient(objective, w, batch), lr)
+    w = objective.descend(w, _draws(objective, stage), _stage_lrs(objective, stage))
     return Outcome(w, None)
 
 
@@ -96,10 +70,7 @@ def train(objective: Objective, w: Vector, stage: Stage) -> Vector:
     lrs = iter(step_sizes(settings, epochs * n_batches, lambda: objective.default_lr(batch_size)))
     for _ in objective.epochs(epochs):
         draws = np.array_split(stage.rng.permutation(size), n_batches)
-        for batch in objective.rows.take_each(draws):
-            if objective.stopped:
-                break
-            w = objective.step(w, batch_gradient(objective, w, batch), next(lrs))
+        w = objective.descend(w, draws, itertools.islice(lrs, n_batches))
     return w
 
 
@@ -109,13 +80,6 @@ def _descend(objective: Objective, w: Vector, stage: Stage) -> Vector:
     return w
 
 
-def batch_gradient(objective: Objective, w: Vector, batch: Batch) -> Vector:
-    direction = objective.gradient(w, batch)
-    direction *= objective.size / (batch.size * objective.total_weight)
-    direction += objective.penalty_gradient(w)
-    return direction
-
-
 def _stage_lrs(objective: Objective, stage: Stage) -> Iterator[float]:
     batch_size = stage.settings.batch_size or BATCH_SIZE
     count = step_count(stage, N_STEPS)
@@ -123,16 +87,15 @@ def _stage_lrs(objective: Objective, stage: Stage) -> Iterator[float]:
     return itertools.takewhile(lambda _: not objective.stopped, lrs)
 
 
-def _draws(objective: Objective, stage: Stage) -> Iterator[tuple[float, Batch]]:
-    """Each inner step's step size, and its rows, uniform and with replacement."""
+def _draws(objective: Objective, stage: Stage) -> Iterator[Array]:
+    """Each inner step's rows, uniform and with replacement."""
     batch_size = stage.settings.batch_size or BATCH_SIZE
     count = step_count(stage, N_STEPS)
-    draws = (stage.rng.integers(objective.size, size=batch_size) for _ in range(count))
-    return zip(_stage_lrs(objective, stage), objective.rows.take_each(draws), strict=False)
+    return (stage.rng.integers(objective.size, size=batch_size) for _ in range(count))
 
 
 def anchor_at(objective: Objective, w: Vector) -> Anchor:
-    return Anchor(w, objective.full_gradient(w), objective.class_weight)
+    return Anchor(objective.point(w), objective.full_gradient(w), objective.class_weight)
 
 
 def _follow(objective: Objective, anchor: Anchor, change: Change) -> Anchor:

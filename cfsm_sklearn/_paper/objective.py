@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -26,6 +25,18 @@ class Weighted(Protocol):
 def row_weights(batch: Weighted, class_weight: Array | None) -> Array:
     """Each row's ``s_i``."""
     return batch.weight if class_weight is None else batch.weight * class_weight[batch.y]
+
+
+class Anchor(NamedTuple):
+    #: The paper's ``x_prev``.
+    point: Vector
+    #: The gradient there of the sum over the rows held: the paper's estimator times ``sum(s)``.
+    gradient: Vector
+    class_weight: Array | None
+    #: Rows added or removed since it was set: the paper's ``i - prev``.
+    n_changed: int = 0
+    #: Whether a row that has since been removed could be worked out from it.
+    remembers_removed: bool = False
 
 
 class Objective(ABC):
@@ -88,9 +99,22 @@ class Objective(ABC):
         """Loop over this to mark where each of ``fit``'s passes begins and ends."""
         return itertools.repeat(None, count)
 
-    def statistics_within(self, n_steps: int) -> AbstractContextManager[None]:
-        """Inside this, a model's running statistics look back over no more than ``n_steps``."""
-        return nullcontext()
+    def point(self, w: Vector) -> Vector:
+        """``w`` as a vector that later steps leave as it is."""
+        return w
+
+    def descend(
+        self, w: Vector, draws: Iterable[Array], lrs: Iterable[float], anchor: Anchor | None = None
+    ) -> Vector:
+        """One step on each of ``draws``, which are ranks. With an anchor, they are corrected."""
+        for lr, batch in zip(lrs, self.rows.take_each(draws), strict=False):
+            if self.stopped:
+                break
+            if anchor is None:
+                w = self.step(w, batch_gradient(self, w, batch), lr)
+            else:
+                w = self.step(w, corrected_gradient(self, w, anchor, batch), lr)
+        return w
 
     def gradient_difference(self, w: Vector, anchor: Vector, batch: Batch) -> Vector:
         return self.gradient(w, batch) - self.gradient(anchor, batch)
@@ -116,3 +140,20 @@ class Objective(ABC):
 
     @abstractmethod
     def norm(self, vector: Vector) -> float: ...
+
+
+def batch_gradient(objective: Objective, w: Vector, batch: Batch) -> Vector:
+    direction = objective.gradient(w, batch)
+    direction *= objective.size / (batch.size * objective.total_weight)
+    direction += objective.penalty_gradient(w)
+    return direction
+
+
+def corrected_gradient(objective: Objective, w: Vector, anchor: Anchor, batch: Batch) -> Vector:
+    """``grad f_u(w) - grad f_u(anchor) + grad g(anchor)``, averaged over ``batch``."""
+    direction = objective.gradient_difference(w, anchor.point, batch)
+    direction *= objective.size / batch.size
+    direction += anchor.gradient
+    direction /= objective.total_weight
+    direction += objective.penalty_gradient(w)
+    return direction

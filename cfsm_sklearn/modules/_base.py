@@ -56,6 +56,10 @@ class SelfSizing(nn.Module):
         """The names of the weights whose scale a normalisation undoes."""
         return []
 
+    def _restarting_weights(self) -> list[str]:
+        """The names of the weights that a stream should pull back towards their random start."""
+        return []
+
     def _mix_outputs(self, mixing: Tensor) -> None:
         """Replace the outputs by ``mixing`` times them. A line of zeros adds a new output."""
         for name, old in list(self.head.named_parameters()):

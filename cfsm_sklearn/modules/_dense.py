@@ -82,5 +82,8 @@ class MLP(SelfSizing):
             width = size
         return width
 
+    def _restarting_weights(self) -> list[str]:
+        return [name for name, _ in self.body.named_parameters("body")]
+
     def _features(self, x: Tensor) -> Tensor:
         return self.body(self._floats(x).reshape(len(x), -1))

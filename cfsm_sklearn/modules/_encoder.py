@@ -76,7 +76,7 @@ class FrozenEncoder(TransformerMixin, BaseEstimator):
         network, rows = self._network(), _tensors.as_rows(X)
         device, dtype = _tensors.resolve_device(self.device), _tensors.float_dtype(network)
         parts = []
-        with torch.no_grad():
+        with torch.no_grad(), _tensors.full_precision(device):
             for chunk in _tensors.chunks(rows, self.batch_size):
                 x = _tensors.to_input(chunk, device, dtype)
                 if isinstance(network, BertClassifier) and not isinstance(self.model, nn.Module):
@@ -107,7 +107,11 @@ class FrozenEncoder(TransformerMixin, BaseEstimator):
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**super().__getstate__(), "_loaded": None}
-        return {**state, "model": _tensors.on_cpu(self.model)}
+        return {**state, "model": _tensors.picklable(self.model)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _tensors.reparametrize(state["model"])
+        super().__setstate__(state)
 
     def _network(self) -> nn.Module:
         key, loaded = (self.model, self.max_length, self.device), getattr(self, "_loaded", None)

@@ -68,10 +68,12 @@ class BertClassifier(SelfSizing):
             "dtype": "float32",
         }
 
+    def _pad_id(self) -> int:
+        return int((self._blueprint or self._describe(None))["pad"])
+
     def _start(self, x: Any, n_outputs: int) -> None:
-        self.encoder = require("transformers").AutoModel.from_pretrained(
-            self.name, dtype=torch.float32
-        )
+        config = require("transformers").AutoConfig.from_pretrained(self.name)
+        self.encoder = _loader(config).from_pretrained(self.name, dtype=torch.float32)
         super()._start(x, n_outputs)
 
     def _make_body(self, blueprint: dict[str, Any]) -> int:
@@ -80,9 +82,11 @@ class BertClassifier(SelfSizing):
 
         if not hasattr(self, "encoder"):  # a saved model, whose weights come next
             config = transformers.AutoConfig.for_model(**json.loads(blueprint["config"]))
-            self.encoder = transformers.AutoModel.from_config(config, dtype=torch.float32)
-        if getattr(self.encoder, "pooler", None) is not None:
-            self.encoder.pooler = None
+            self.encoder = _loader(config).from_config(config, dtype=torch.float32)
+        if hasattr(self.encoder, "decoder"):
+            self.encoder = self.encoder.get_encoder()
+        if getattr(self.encoder, "pooler", None) is not None:  # unused, but some call it regardless
+            self.encoder.pooler = torch.nn.Identity()
         self.encoder.train(self.training)
         self.tokenizer = Tokenizer.from_str(blueprint["tokenizer"])
         self.tokenizer.enable_truncation(blueprint["max_length"])
@@ -118,3 +122,10 @@ class BertClassifier(SelfSizing):
             tokens["attention_mask"] = mask[:, None, None, :] != 0
         states = self.encoder(**tokens).last_hidden_state
         return (states * mask[..., None]).sum(dim=1) / mask.sum(dim=1, keepdim=True).clamp(min=1)
+
+
+def _loader(config: Any) -> Any:
+    """For T5 and its kin, the class that has only the encoder."""
+    transformers = require("transformers")
+    is_known = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
+    return transformers.AutoModelForTextEncoding if is_known else transformers.AutoModel

@@ -30,14 +30,18 @@ def memorised():
     return model, noisy, y
 
 
-def test_scrub_comes_much_nearer_to_retraining_than_doing_nothing_for_a_tenth_of_its_work(
+def test_scrub_comes_much_nearer_to_retraining_than_doing_nothing_for_a_fifth_of_its_work(
     memorised,
 ):
     before, X, y = memorised
     model = copy.deepcopy(before).partial_unfit(X[:80], y[:80])
     audit = audit_removal(model, X[:80], y[:80], X[800:], y[800:], before=before)
     assert audit.mean_gap <= audit.to_frame().mean_gap["before"] / 2
-    assert model.history_[-1]["n_grad_evals"] <= 0.1 * 30 * 720
+    assert model.history_[-1]["n_grad_evals"] <= 0.2 * 30 * 720
+    frame = audit.to_frame()
+    assert (
+        frame.removed["before"] - 10 > frame.removed["retrained"] > frame.removed["estimator"] - 4
+    )
 
 
 def test_a_hundred_small_requests_neither_wreck_the_model_nor_cost_much(memorised):
@@ -48,7 +52,7 @@ def test_a_hundred_small_requests_neither_wreck_the_model_nor_cost_much(memorise
     retrained = clone(model).fit(X[100:800], y[100:800])
     assert model.score(X[800:], y[800:]) > retrained.score(X[800:], y[800:]) - 0.05
     assert model.score(X[:100], y[:100]) < before.score(X[:100], y[:100]) - 0.03
-    assert model.n_grad_evals_ - before.n_grad_evals_ < 5 * before.n_grad_evals_
+    assert model.n_grad_evals_ - before.n_grad_evals_ < 2.5 * before.n_grad_evals_
 
 
 def test_scrub_removes_a_backdoor():
@@ -74,9 +78,11 @@ def test_removing_most_of_a_class_costs_the_class_no_more_than_retraining_does(s
 def test_scrub_undoes_wrong_targets_in_a_regressor():
     X, y = make_data("regression", 400)
     X[:40] += 4
-    model = CSVRGRegressor(MLP, random_state=0).fit(X, np.where(np.arange(400) < 40, -15, y))
-    assert model.predict(X[:40]).mean() < -10
-    assert model.partial_unfit(X[:40], np.full(40, -15.0)).predict(X[:40]).mean() > -7
+    model = CSVRGRegressor(MLP, random_state=0).fit(X, np.where(np.arange(400) < 40, 15, y))
+    assert model.predict(X[:40]).mean() > 10
+    model.partial_unfit(X[:40], np.full(40, 15.0))
+    retrained = clone(model).fit(X[40:], y[40:])
+    assert model.predict(X[:40]).mean() == pytest.approx(retrained.predict(X[:40]).mean(), abs=2)
 
 
 @pytest.mark.parametrize("solver", ["auto", "csvrg-pl", "sgd"])
@@ -94,7 +100,8 @@ def test_statistics_optimizer_state_and_anchor_forget(solver):
     assert model.module_[0].momentum == 0.01
     state = model._state.model
     assert state.anchor is None
-    assert not state.moments
+    assert not state.momentum.state
+    assert not state.offsets
     assert not model.net_.optimizer_.state
     assert model.partial_fit(X[1:5], y[1:5]).n_samples_ == 104
 
@@ -164,3 +171,75 @@ def test_a_batch_norm_layer_that_its_module_keeps_frozen_is_not_counted_again():
 def test_the_linear_model_refuses_scrub():
     with pytest.raises(ValueError, match="for networks"):
         CSVRGClassifier(forget="scrub").fit(X, Y)
+
+
+def deep_calls(model):
+    return [line["call"] for line in model.history_[1:] if line["anchor_moved"]]
+
+
+def test_small_requests_add_up_to_a_deep_scrub_also_across_pickles():
+    model = make_model("multiclass", module=MLP, max_epochs=2).fit(
+        X[:500], Y[:500], sample_ids=range(500)
+    )
+    for start in range(0, 24, 3):  # each is 0.6% of the rows
+        model = reloaded(model.partial_unfit(sample_ids=range(start, start + 3)))
+    assert deep_calls(model) == [5, 9]
+
+
+def test_a_deep_scrub_can_be_forced_without_removing_more(memorised):
+    before, X, y = memorised
+    model = copy.deepcopy(before).set_params(refresh_fraction=1).partial_unfit(sample_ids=range(80))
+    quick = model.score(X[:80], y[:80])
+    for _ in range(2):  # the second time, nothing is owed
+        model.set_params(refresh_fraction=0).partial_unfit(sample_ids=[0], missing="ignore")
+    assert deep_calls(model) == [3]
+    assert model.history_[-1]["n_grad_evals"] == 0
+    assert model.score(X[:80], y[:80]) < quick
+
+
+def test_a_replaced_row_is_scrubbed_and_its_successor_learnt():
+    wrong = np.where(np.arange(300) < 30, (Y[:300] + 1) % 10, Y[:300])
+    model = make_model("multiclass", module=MLP, max_epochs=100).fit(
+        X[:300], wrong, sample_ids=range(300)
+    )
+    assert model.score(X[:30], Y[:30]) < 0.5
+    model.partial_fit(X[:30], Y[:30], sample_ids=range(30), if_held="replace")
+    assert deep_calls(model) == [2]
+    assert model.score(X[:30], Y[:30]) > 0.9
+
+
+class Centring(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("largest", torch.zeros(()))
+
+    def forward(self, x):
+        if self.training:
+            self.largest = self.largest.maximum(x.max())
+        return x
+
+
+@pytest.mark.parametrize(
+    "layer", [nn.InstanceNorm1d(1, track_running_stats=True), nn.BatchNorm1d(1), Centring()]
+)
+def test_no_buffer_keeps_the_removed_rows(layer):
+    rows = X[:200, None] + 1000 * (np.arange(200) < 20)[:, None, None]
+    module = nn.Sequential(layer, nn.Flatten(), nn.Linear(64, 10))
+    model = make_model("multiclass", module=module, max_epochs=2).fit(rows, Y[:200])
+
+    def largest():
+        return max(b.max() for b in model.module_.buffers() if b.is_floating_point())
+
+    assert largest() > 10
+    model.partial_unfit(rows[:20], Y[:20])
+    assert largest() <= 1
+
+
+@pytest.mark.parametrize("forget", ["scrub", "descend"])
+def test_the_average_from_before_a_removal_is_gone(forget):
+    model = make_model("multiclass", module=MLP, forget=forget).partial_fit(X[:200], Y[:200])
+    assert model.__getstate__()["_state"]["model"]["offsets"]
+    model.set_params(n_steps=5).partial_unfit(X[:1], Y[:1])
+    assert not model.__getstate__()["_state"]["model"]["offsets"]
+    state = model._state.model
+    assert not state.offsets if forget == "scrub" else state.n_averaged == 5

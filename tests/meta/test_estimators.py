@@ -246,3 +246,42 @@ def test_layers_with_fused_kernels_give_second_derivatives(layer):
     meta = OnlineMetaClassifier(Wrapped).partial_fit(X.reshape(60, 4, 5), Y[:60])
     assert meta.local_regret_ > 0
     assert meta.predict(X.reshape(60, 4, 5)).shape == (60,)
+
+
+@pytest.mark.parametrize("kind", [OnlineMetaClassifier, OnlineMetaRegressor])
+def test_without_data_adapts_the_same_and_holds_no_row(kind):
+    X = np.random.default_rng(0).normal(size=(40, 3))
+    y = (X[:, 0] > 0) * 1
+    learner = kind(window=2, random_state=0).fit(X, y, tasks=np.arange(40) // 20)
+    shipped = pickle.dumps(learner.without_data())
+    assert X[-1].tobytes() in pickle.dumps(learner)
+    assert not any(row.tobytes() in shipped for row in X)
+    shipped = pickle.loads(shipped)
+    scores = "predict_proba" if kind is OnlineMetaClassifier else "predict"
+    np.testing.assert_equal(*(getattr(one.adapt(X, y), scores)(X) for one in (learner, shipped)))
+    with pytest.raises(ValueError, match="without_data"):
+        shipped.predict(X)
+    assert len(shipped.partial_fit(X, y).predict(X)) == 40
+
+
+def test_a_subclass_of_batch_norm_keeps_what_its_forward_adds():
+    class WithActivation(nn.BatchNorm1d):
+        def forward(self, x):
+            return super().forward(x).relu()
+
+    class ByHand(nn.BatchNorm1d):
+        def forward(self, x):
+            return x - self.running_mean
+
+    def regret(*middle):
+        X = np.random.default_rng(0).normal(size=(60, 4)).astype("f4")
+        learner = OnlineMetaClassifier(
+            lambda: nn.Sequential(nn.Linear(4, 8), *middle, nn.Linear(8, 2)),
+            n_tasks=3,
+            random_state=0,
+        )
+        return learner.fit(X, X[:, 0] > 0).local_regret_
+
+    assert regret(WithActivation(8)) == pytest.approx(regret(nn.BatchNorm1d(8), nn.ReLU()))
+    with pytest.raises(ValueError, match="ByHand"):
+        regret(ByHand(8))

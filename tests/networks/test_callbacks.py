@@ -70,7 +70,7 @@ def test_clipping_acts_on_the_solvers_gradient():
 def test_ctrl_c_inside_a_callback_undoes_the_call():
     spy = callbacks.Callback()
     model = model_with(spy).partial_fit(X, Y)
-    spy.on_epoch_end = lambda *_, **__: signal.default_int_handler(signal.SIGINT, None)
+    spy.on_epoch_end = lambda *_, **__: signal.raise_signal(signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
         model.partial_fit(X, Y)
     assert (model.n_samples_, len(model.net_.history)) == (64, 1)
@@ -94,3 +94,46 @@ def test_a_callback_appended_mid_stream_takes_effect():
     model = model_with(callbacks.EpochTimer()).partial_fit(X, Y)
     model.callbacks.append(callbacks.EpochScoring("accuracy", on_train=True))
     assert "accuracy" in model.partial_fit(X, Y).net_.history[-1]
+
+
+def test_a_callback_that_stops_training_from_compiled_code_commits_the_call():
+    spy, handler = callbacks.Callback(), signal.getsignal(signal.SIGINT)
+    spy.on_epoch_end = lambda *_, **__: (_ for _ in ()).throw(KeyboardInterrupt)
+    assert len(model_with(spy).fit(X, Y).net_.history) == 1
+    assert signal.getsignal(signal.SIGINT) is handler
+
+
+@pytest.mark.parametrize(("solver", "batch_size"), [("auto", 32), ("sgd", 100)])
+def test_a_callback_reads_the_settings_of_the_run(solver, batch_size):
+    seen, spy = [], callbacks.Callback()
+    spy.on_train_begin = lambda net, **_: seen.append((net.max_epochs, net.batch_size, net.lr))
+    model_with(spy, solver=solver, max_epochs=3, lr=0.02).fit(X, Y).partial_fit(X, Y)
+    assert seen == [(3, batch_size, 0.02), (1, batch_size, 0.02)]
+
+
+@pytest.mark.parametrize("hook", ["train_begin", "batch_begin", "grad_computed", "epoch_end"])
+@pytest.mark.parametrize(
+    ("change", "advice"),
+    [
+        (lambda net: net.optimizer_.param_groups[-1].update(lr=1e-9), "lr_schedule"),
+        (lambda net: net.set_params(lr=1e-9), "lr_schedule"),
+        (lambda net: net.set_params(batch_size=3), "batch_size"),
+    ],
+)
+def test_a_setting_that_a_callback_cannot_change_is_refused(hook, change, advice):
+    spy = callbacks.Callback()
+    setattr(spy, f"on_{hook}", lambda net, **_: change(net))
+    with pytest.raises(ValueError, match=advice):
+        model_with(spy, max_epochs=1).fit(X, Y)
+
+
+def test_an_optimizers_option_that_a_callback_sets_lasts_as_in_skorch():
+    def change(net, **_):
+        if len(net.history) == 1:
+            net.set_params(optimizer__momentum=0.7)
+
+    spy = callbacks.Callback()
+    spy.on_epoch_begin = change
+    model = model_with(spy, solver="sgd", optimizer__momentum=0.1).partial_fit(X, Y)
+    for _ in range(2):  # reading net_ makes the next call start from it
+        assert model.partial_fit(X, Y).net_.optimizer_.param_groups[0]["momentum"] == 0.7

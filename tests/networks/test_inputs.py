@@ -102,11 +102,9 @@ def test_dicts_may_change_their_padding_from_call_to_call(left):
     model = reloaded(model.partial_fit(padded([[4, 5, 6], [7]], 8), [0, 1]))
     model.partial_unfit(padded([[2, 3], [7]], 5), [1, 1]).predict(padded([[1], [4, 5, 6]], 6))
     assert Recorder.seen["input_ids"].shape == (2, 6)
-    model.set_params(solver="csvrg-pl").gradient_norm()
-    Recorder.seen = {k: v[Recorder.seen["size"].argsort()] for k, v in Recorder.seen.items()}
     assert model.n_samples_ == 2
-    for name, values in padded([[1], [4, 5, 6]], 3).items():
-        assert torch.equal(Recorder.seen[name], torch.as_tensor(values))
+    for name, values in padded([[1], [4, 5, 6]], 8).items():
+        assert model.held_rows().X[name].tolist() == np.asarray(values).tolist()
     with pytest.raises(ValueError, match="keys"):
         model.partial_fit({"input_ids": [[1]]}, [0])
 
@@ -203,3 +201,117 @@ def test_unusual_modules_train_predict_one_row_and_reload(name):
     expected = model.predict_proba(rows)[:1]
     model = reloaded(model)
     assert_allclose(model.predict_proba(rows[:1]), expected, atol=1e-6, strict=True)
+
+
+def rows_seen(model, *calls):
+    """Each distinct row that the module is given while these calls train it, and then predict."""
+    seen = {True: set(), False: set()}
+
+    def note(module, _, columns):
+        lines = zip(*(values.tolist() for _, values in sorted(columns.items())), strict=True)
+        kinds = [values.dtype for _, values in sorted(columns.items())]
+        seen[module.training] |= {repr((line, kinds)) for line in lines}
+
+    model.module.register_forward_pre_hook(note, with_kwargs=True)
+    for columns in calls:
+        model.partial_fit(columns, np.arange(len(next(iter(columns.values())))) % 2)
+    seen[False].clear()
+    for columns in calls:
+        model.predict(columns)
+    return seen[True], seen[False]
+
+
+DICTS = {
+    "left padding after none": [
+        {"input_ids": [[1, 2, 3], [4, 5, 6]], "attention_mask": [[1, 1, 1]] * 2},
+        {"input_ids": [[7, 7, 1], [7, 2, 3]], "attention_mask": [[0, 0, 1], [0, 1, 1]]},
+    ],
+    "widths and sides that vary": [
+        {"input_ids": [[1, 9], [4, 5]], "attention_mask": [[1, 0], [1, 1]]},
+        {"input_ids": [[8, 8, 1, 8], [2, 3, 9, 9]], "attention_mask": [[0, 0, 1, 0], [1, 1, 0, 0]]},
+    ],
+    "gaps in a mask of booleans, beside floats": [
+        {"x": [[0.5, -9, 2], [-9, 1, -9]], "attention_mask": np.array([[1, 0, 1], [0, 1, 0]], bool)}
+    ],
+    "values under the padding": [
+        {"positions": [[0, 1, 2], [0, 1, 2]], "attention_mask": [[1, 0, 0], [0, 0, 0]]}
+    ],
+    "no mask, and a pad that is not 0": [
+        {"input_ids": [[0, 4, 2, 1], [0, 5, 2, 0]]},
+        {"input_ids": [[0, 4, 4, 4, 4, 2], [0, 2, 1, 1, 1, 1]]},
+    ],
+    "small integers, and whole floats": [
+        {"code": np.int8([3, 4]), "size": [0.5, 1.5]},
+        {"code": [5.0, 6.0], "size": np.uint8([1, 2])},
+    ],
+}
+
+
+@pytest.mark.parametrize("name", DICTS)
+def test_a_module_gets_a_dicts_rows_as_given_in_training_and_prediction(name):
+    trained, predicted = rows_seen(CSVRGClassifier(Recorder()), *DICTS[name])
+    assert trained == predicted
+    assert len(trained) == 2 * len(DICTS[name])
+
+
+def test_padding_does_not_count_in_a_removal(storage):
+    left, right = (
+        {"input_ids": [ids], "attention_mask": [[int(i != 9) for i in ids]]}
+        for ids in ([9, 9, 4, 5], [4, 5, 9])
+    )
+    model = make_model("binary", module=Recorder).partial_fit(
+        DICTS["widths and sides that vary"][1], [0, 1]
+    )
+    assert reloaded(model.partial_fit(left, [1])).partial_unfit(right, [1]).n_samples_ == 2
+
+
+@pytest.mark.parametrize("dtype", ["category", "Int64", "Int8", "int8", "uint16"])
+def test_a_frame_of_ids_reaches_an_embedding(dtype):
+    ids = np.random.default_rng(0).integers(3, 9, size=(60, 2))
+    frame, y = pd.DataFrame(ids).astype(dtype), ids[:, 0] % 2
+    models = [
+        make_model("binary", module=lambda: nn.EmbeddingBag(9, 2), max_epochs=2) for _ in "ab"
+    ]
+    expected = models[0].fit(ids, y).predict_proba(ids)
+    for rows in (frame, ids.astype(float)):
+        assert_allclose(models[1].fit(frame, y).predict_proba(rows), expected)
+
+
+def test_whole_numbers_reach_a_module_that_was_trained_on_floats_as_floats():
+    model = CSVRGClassifier(nn.Linear(5, 2), max_epochs=1).fit(X, Y)
+    assert_allclose(
+        model.predict_proba([[1, 2, 3, 4, 5]]), model.predict_proba([np.arange(1.0, 6)])
+    )
+
+
+def test_multi_label_targets_point_to_the_wrapper():
+    with pytest.raises(ValueError, match="MultiOutputClassifier"):
+        CSVRGClassifier(MLP).fit(X, np.column_stack([Y, 1 - Y]))
+
+
+class Ending(nn.Linear):
+    def __init__(self, ending, n_outputs):
+        super().__init__(5, n_outputs)
+        self.ending = ending
+        self.weight.data.zero_(), self.bias.data.fill_(0.5)
+
+    def forward(self, x):
+        return self.ending(super().forward(x))
+
+
+@pytest.mark.parametrize(
+    ("ending", "n_outputs", "meaning"),
+    [
+        (lambda z: z, 1, "logits"),
+        (lambda z: z, 2, "logits"),  # it starts at (0.5, 0.5)
+        (lambda z: z.relu(), 2, "logits"),
+        (lambda z: z.sigmoid().clamp(1e-6, 1 - 1e-6).double(), 1, "sigmoid"),
+        (lambda z: 1 / (1 + (-z).exp()), 1, "sigmoid"),
+        (lambda z: (z - 0.5).sigmoid(), 2, "sigmoid"),
+        (lambda z: z.softmax(1).clamp(min=1e-4), 3, "softmax"),
+    ],
+)
+def test_an_ending_is_known_by_what_it_gives(ending, n_outputs, meaning):
+    model = make_model("binary", module=Ending(ending, n_outputs), lr=1e-9, max_epochs=1).fit(X, Y)
+    assert model.net_.ending_ == meaning
+    assert model.module_.weight.abs().max() < 1e-6

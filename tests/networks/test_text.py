@@ -10,6 +10,7 @@ import torch
 import transformers
 from numpy.testing import assert_allclose
 from sklearn.pipeline import make_pipeline
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from cfsm_sklearn import CSVRGClassifier
 from cfsm_sklearn.modules import BertClassifier, FrozenEncoder
@@ -120,3 +121,45 @@ def test_the_frozen_text_example_runs(folder, monkeypatch):
     model = runpy.run_path(str(example))["model"]
     assert (model.n_samples_, model.classes_.tolist()) == (6, ["billing", "bug", "delivery"])
     assert model[-1].optimality_gap() <= 1e-4
+
+
+def saved_encoder(folder, kind, words, pad, **sizes):
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, words[-1]))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token=pad).save_pretrained(
+        folder
+    )
+    config = transformers.AutoConfig.for_model(kind, vocab_size=len(words), **sizes)
+    transformers.AutoModel.from_config(config).save_pretrained(folder)
+
+
+SIZES = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+ENCODERS = {
+    "t5": {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2},
+    "bart": {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "pad_token_id": 0},
+    "layoutlm": SIZES,
+    "albert": SIZES,
+}
+
+
+@pytest.mark.parametrize("kind", ENCODERS)
+def test_other_encoders_train_and_reload(kind, tmp_path):
+    saved_encoder(tmp_path, kind, WORDS, "[PAD]", **ENCODERS[kind])
+    model = CSVRGClassifier(BertClassifier, module__name=tmp_path, lr=0.01, n_steps=30)
+    model.set_params(random_state=0).partial_fit(TEXTS, LABELS)
+    assert reloaded(model).predict(TEXTS).tolist() == LABELS
+    assert not any("decoder" in name for name in model.module_.state_dict())
+
+
+def test_token_ids_are_padded_with_the_models_own_pad(tmp_path):
+    saved_encoder(tmp_path, "roberta", ["<s>", "<pad>", "</s>", "good", "bad"], "<pad>", **SIZES)
+    seen = set()
+
+    def note(x):
+        seen.update(map(tuple, x["input_ids"].tolist()))
+        return x
+
+    model = CSVRGClassifier(BertClassifier, module__name=tmp_path, augment=note, n_steps=1)
+    model.partial_fit([[0, 3, 2, 1, 1, 1]], [1]).partial_fit([[0, 4, 4, 2]], [0])
+    assert seen == {(0, 3, 2, 1), (0, 4, 4, 2)}
+    assert model.partial_unfit([[0, 3, 2]], [1]).n_samples_ == 1

@@ -11,7 +11,6 @@ from torch import nn
 from torchvision.transforms import v2
 
 from cfsm_sklearn import CSVRGClassifier, CSVRGRegressor
-from cfsm_sklearn._network.objective import NetworkObjective
 from cfsm_sklearn.modules import MLP, Conv4, PreActResNet18
 from tests.helpers import make_data, make_model, reloaded
 
@@ -105,18 +104,13 @@ def test_only_steps_move_batch_norms_statistics():
     assert model.module_[2].num_batches_tracked == 3 + 4
 
 
-def test_both_gradients_of_a_step_share_dropout_and_augmentation(monkeypatch):
-    differences, original = [], NetworkObjective.gradient_difference
-
-    def spy(self, w, anchor, batch):
-        differences.append(original(self, w, anchor, batch))
-        return differences[-1].clone()  # the solver changes it in place
-
-    monkeypatch.setattr(NetworkObjective, "gradient_difference", spy)
-    model = CSVRGClassifier(noisy_net, solver="csvrg-pl", augment=v2.GaussianNoise(), n_steps=2)
-    model.partial_fit(IMAGES[:50], LABELS[:50]).partial_fit(IMAGES[50:99], LABELS[50:99])
-    assert not differences[0].any()  # the first step is taken at the anchor
-    assert differences[1].any()
+def test_both_gradients_of_a_step_share_dropout_and_augmentation():
+    # The first step is taken at the anchor, so the two cancel and the anchor's gradient is left.
+    model = CSVRGClassifier(noisy_net, solver="csvrg-pl", augment=v2.GaussianNoise(), n_steps=1)
+    model.set_params(alpha=0, lr=0.1, refresh_fraction=0.9).partial_fit(IMAGES[:50], LABELS[:50])
+    anchor = model.partial_fit(IMAGES[50:60], LABELS[50:60])._state.model.anchor
+    weights = nn.utils.parameters_to_vector(model.module_.parameters())
+    torch.testing.assert_close(weights, anchor.point - 0.1 * anchor.gradient / 60)
 
 
 def test_under_batch_norm_the_anchor_gradient_of_sorted_rows_is_that_of_mixed_batches():

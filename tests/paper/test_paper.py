@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.special import expit
 
-from cfsm_sklearn._paper.algorithms import corrected_gradient
+from cfsm_sklearn._paper.objective import corrected_gradient
 from cfsm_sklearn._rows import MemoryRows
 from tests.helpers import flat_weights, make_data, make_model
 

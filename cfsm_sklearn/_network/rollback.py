@@ -1,0 +1,89 @@
+"""``forget="rollback"``: go back to before the removed rows came, and train forward without them.
+
+The result is a function of a checkpoint that never saw them, the rows now held, the seed and the
+calls' numbers. Nothing else may reach it: not even a running total that they were subtracted from.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+
+from cfsm_sklearn._model import Problem, Report
+from cfsm_sklearn._network import start, training
+from cfsm_sklearn._network.plain import learnt_by, restored
+from cfsm_sklearn._network.state import AnyNetwork, Checkpoint
+from cfsm_sklearn._network.training import Call
+from cfsm_sklearn._paper import algorithms as paper
+from cfsm_sklearn._paper.schedules import step_count
+from cfsm_sklearn._paper.stage import Stage
+from cfsm_sklearn._rows import Batch, Change
+from cfsm_sklearn._rows.statistics import TargetStatistics
+from cfsm_sklearn._typing import Array
+
+#: Going back passes over at most this many times the rows that came after the removed one.
+SPACING = 1.75
+
+
+def advance(model: AnyNetwork, call: Call) -> tuple[AnyNetwork, Report]:
+    withdrawn, serial = (
+        call.stage.change and call.stage.change.withdrawn,
+        call.problem.rows.next_serial,
+    )
+    if not withdrawn:
+        model, report = training.advance(model, call)
+        return _with_checkpoint(model, serial, call.stage.number), report
+
+    clean = tuple(one for one in model.checkpoints if one.serial <= withdrawn.serial.min())
+    # Each checkpoint that has seen a removed row is made again, so that later removals are cheap.
+    marks = [one[:2] for one in model.checkpoints[len(clean) :] if one.serial < serial]
+    done, number = clean[-1][:2] if clean else (0, 0)
+    old, model = model, replace(model.restarted(), criterion=model.criterion)
+    if clean:
+        model = restored(model, clean[-1].learnt, old.classifies, start.device_of(call.estimator))
+        model.serving.callbacks, model.serving.callbacks_ = None, []
+    model = replace(model, checkpoints=clean, has_warned_of_scale=old.has_warned_of_scale)
+    serials, n_evals = call.problem.rows.values("serial"), 0
+    for stop, last in [*marks, (serial, call.stage.number)]:
+        first_rank, n_rows = np.searchsorted(serials, [done, stop]).tolist()
+        if first_rank < n_rows or stop == serial:
+            part = _call_on(call, serials, first_rank, n_rows, last - number, last)
+            if model.serving is None:
+                part = part._replace(stage=replace(call.stage, number=1, change=None))
+            model, report = training.advance(model, part, trains=first_rank < n_rows)
+            model, n_evals = _with_checkpoint(model, stop, last), n_evals + report.n_evals
+        done, number = stop, last
+    return model, Report(n_evals)
+
+
+def _call_on(
+    call: Call, serials: Array, first_rank: int, n_rows: int, n_calls: int, number: int
+) -> Call:
+    """One stage for ``n_calls``, on the first ``n_rows``, which are new from ``first_rank``."""
+    estimator, (rows, _, targets, _, scale), stage, _ = call
+    if n_rows < rows.size:
+        rows = rows.without(rows.slots_of(serials[n_rows:]))
+    statistics = TargetStatistics.of(rows, targets.n_codes)
+    targets = targets.pruned(statistics)
+    class_weight = targets.class_weights(getattr(estimator, "class_weight", None), statistics)
+    added = reduce(Batch.joined, rows.since(serials[first_rank])) if first_rank < n_rows else None
+    stage = Stage(number, Change(added), stage.seed, stage.settings)
+    if stage.settings.n_steps is not None or estimator.solver != "auto":
+        n_steps = n_calls * step_count(stage, paper.N_STEPS)
+        stage = replace(stage, settings=stage.settings._replace(n_steps=n_steps))
+    return call._replace(
+        problem=Problem(rows, statistics, targets, class_weight, scale), stage=stage
+    )
+
+
+def _with_checkpoint(model: AnyNetwork, serial: int, stage: int) -> AnyNetwork:
+    """And without those that the spacing can spare, so that their number grows as a logarithm."""
+    kept = [Checkpoint(serial, stage, learnt_by(model))]
+    older = [one for one in model.checkpoints if one.serial < serial]
+    for place in reversed(range(len(older))):
+        before = older[place - 1].serial if place else 0
+        if serial - before > SPACING * (serial - kept[-1].serial):
+            kept.append(older[place])
+    return replace(model, checkpoints=tuple(reversed(kept)))

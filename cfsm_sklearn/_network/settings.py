@@ -1,0 +1,151 @@
+"""What the estimator's parameters mean for one call on a network, and which of them it refuses."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from cfsm_sklearn._data.targets import Labels
+from cfsm_sklearn._family import Family
+from cfsm_sklearn._feedback import warn
+from cfsm_sklearn._model import Problem
+from cfsm_sklearn._network import parts, replay
+from cfsm_sklearn._network.hooks import check_callbacks
+from cfsm_sklearn._network.parts import Recipe
+from cfsm_sklearn._network.state import AnyNetwork, Network
+from cfsm_sklearn._network.trainer import Setup
+from cfsm_sklearn._paper import algorithms as paper
+from cfsm_sklearn._paper.objective import row_weights
+from cfsm_sklearn._paper.schedules import safe_lr
+from cfsm_sklearn._paper.stage import Stage
+from cfsm_sklearn._rows import Batch
+
+#: A regressor's targets are far from scaled beyond this factor either way.
+FAR_FROM_SCALED = 50
+
+
+def family_of(estimator: Any) -> Family:
+    if not hasattr(estimator, "loss"):
+        return Family()
+    return Family.of(estimator.loss, estimator.power, estimator.huber_delta)
+
+
+def check(model: Network, estimator: Any, problem: Problem, stage: Stage) -> None:
+    model.recipe.check_unchanged(parts.module_recipe(estimator))
+    check_callbacks(estimator.callbacks or [])
+    for name, is_set in (
+        ("l1_ratio", estimator.l1_ratio),
+        ("bounds", estimator.bounds is not None),
+    ):
+        if is_set:
+            raise ValueError(
+                f"{name} applies only to the linear model. Leave it unset, or leave module and "
+                "criterion at None."
+            )
+    family, is_new = family_of(estimator), model.serving is None
+    if estimator.criterion is not None and family != Family():
+        raise ValueError(f"Set loss={family.name!r} or criterion, not both.")
+    if not is_new and (family.power is None) != (model.family.power is None):
+        raise ValueError(
+            f"loss={family.name!r} and loss={model.family.name!r} read the module's output on "
+            "different scales, so the weights cannot carry over. Set it back, or call fit."
+        )
+    added = stage.change and stage.change.added
+    if family.power is not None and (is_new or family != model.family):
+        family.check_targets(problem.rows.values("y"))
+    elif added:
+        family.check_targets(added.y)
+    if added and model.layout and model.layout.pixels == "bytes" and added.x.dtype != np.uint8:
+        raise ValueError(f"The images held are uint8, and these are {added.x.dtype}.")
+
+
+def warn_of_criterion(criterion: nn.Module) -> None:
+    if isinstance(criterion, nn.PoissonNLLLoss) and criterion.log_input:
+        warn(
+            "Under criterion=PoissonNLLLoss, predict gives the module's output, which is the log "
+            'of the mean. For predictions in the units of y, set loss="poisson" instead.'
+        )
+
+
+def warned_of_scale(model: AnyNetwork, problem: Problem) -> AnyNetwork:
+    """A step moves a weight by about ``lr``, whatever the scale of the targets."""
+    statistics = problem.statistics
+    is_exempt = model.classifies or model.is_linear or model.family.power is not None
+    if is_exempt or model.has_warned_of_scale or statistics.weighted_count[0] < 10:
+        return model
+    mean = float(np.abs(statistics.target_mean).max())
+    spread = (statistics.target_variance / len(statistics.shift)) ** 0.5
+    # The head of one of our modules starts at the mean.
+    is_large = max(spread, 0 if model.resizes else mean) > FAR_FROM_SCALED
+    if not is_large and not 1e-9 * (1 + mean) < spread < 1 / FAR_FROM_SCALED:
+        return model
+    warn(
+        f"y has a mean of size {mean:.3g} and a standard deviation of {spread:.3g}. A network "
+        "learns such targets slowly or not at all: scale them to values near 1."
+    )
+    return replace(model, has_warned_of_scale=True)
+
+
+def alpha_of(estimator: Any, problem: Problem) -> float:
+    if estimator.C is None:
+        return float(estimator.alpha)
+    total = _total_weight(problem) * problem.weight_scale
+    return 1 / (float(estimator.C) * total) if total else 0.0
+
+
+def setup_of(model: Network, estimator: Any, problem: Problem, device: torch.device) -> Setup:
+    """The solver "convex" is what "auto" means for the linear module with nothing else set."""
+    criterion, optimizer = Recipe.of(estimator, "criterion"), Recipe.of(estimator, "optimizer")
+    solver, lr, family = estimator.solver, estimator.lr, family_of(estimator)
+    is_plain = model.is_linear and optimizer.maker is None and "lr" not in optimizer.arguments
+    has_extras = estimator.callbacks or estimator.augment or optimizer.arguments
+    if is_plain and solver == "auto" and not has_extras:
+        solver = "convex"
+    size = estimator.batch_size or (replay.BATCH_SIZE if solver == "auto" else paper.BATCH_SIZE)
+    if is_plain and solver != "auto" and lr is None and model.active:
+        smoothness = 2 if criterion.maker else _smoothness(problem, family, len(model.active))
+        lr = _linear_lr(
+            model.serving.module_, problem, smoothness, size, alpha_of(estimator, problem)
+        )
+    callbacks, graphs = tuple(estimator.callbacks or ()), estimator.cuda_graphs
+    return Setup(device, criterion, family, optimizer, solver, lr, size, callbacks, graphs)
+
+
+def _total_weight(problem: Problem) -> float:
+    weight, class_weight = problem.statistics.weight, problem.class_weight
+    return float(weight.sum() if class_weight is None else weight @ class_weight)
+
+
+def _smoothness(problem: Problem, family: Family, n_classes: int) -> float:
+    """A bound on the loss's second derivative. The log link has none, so it gets a high value."""
+    if isinstance(problem.targets, Labels):
+        return 0.25 if n_classes == 2 else 0.5
+    if family.power is None:
+        return 1
+    statistics = problem.statistics
+    high = float(statistics.target_mean.max()) + 3 * statistics.target_variance**0.5
+    return float(4 * max(high, 1) ** (2 - family.power))
+
+
+def _linear_lr(
+    module: Any, problem: Problem, smoothness: float, batch_size: int, alpha: float
+) -> float:
+    """The step size that the tuned linear path would choose."""
+    width, bias, class_weight = module.head.in_features, module.bias, problem.class_weight
+
+    def block(rows: Batch) -> tuple[float, float, float]:
+        scale = 255**2 if rows.x.dtype == np.uint8 and rows.x.ndim > 2 else 1
+        x = rows.x.reshape(rows.size, width).astype(np.float64)
+        weight = row_weights(rows, class_weight)
+        norms = ((x * x).sum(axis=1) / scale + bias) * weight
+        return norms.sum(), norms.max(), weight.sum()
+
+    def merge(a: Any, b: Any) -> tuple[float, float, float]:
+        return a[0] + b[0], max(a[1], b[1]), a[2] + b[2]
+
+    total, peak, weight = problem.rows.reduce(lambda part: part.sweep(block, merge), merge)
+    return safe_lr(total, peak, smoothness / weight, problem.rows.size / batch_size, alpha)

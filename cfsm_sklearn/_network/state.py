@@ -1,0 +1,116 @@
+"""All that a network has learnt, as one record that is replaced whole and never changed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self, TypeVar
+
+import numpy as np
+from torch import Tensor, nn
+
+from cfsm_sklearn._data.targets import Labels, Targets
+from cfsm_sklearn._family import Family
+from cfsm_sklearn._network import parts
+from cfsm_sklearn._network.averaging import SETTLED
+from cfsm_sklearn._network.layout import Layout
+from cfsm_sklearn._network.net import ClassifierNet
+from cfsm_sklearn._network.outputs import Outputs, output_of
+from cfsm_sklearn._network.parts import Recipe, Tuning
+from cfsm_sklearn._network.trainer import Momentum, Trainer
+from cfsm_sklearn._paper.objective import Anchor
+from cfsm_sklearn._typing import Array, Plain, Table
+from cfsm_sklearn.modules import Linear
+
+
+class Checkpoint(NamedTuple):
+    """For ``forget="rollback"``: the network as one call left it."""
+
+    #: It has seen no row of this serial number or a later one.
+    serial: int
+    stage: int
+    #: In the stored form.
+    learnt: Plain
+
+
+@dataclass(frozen=True)
+class Network:
+    recipe: Recipe
+    layout: Layout | None = None
+    #: The ``Net`` that predicts, in evaluation mode. None until the first call.
+    serving: Any = None
+    #: What the module was first built under, so that it can be built again the same.
+    seed: int = 0
+    #: Whether the module's outputs follow the classes, rather than each label keeping its own.
+    resizes: bool = False
+    tuning: Tuning = field(default_factory=Tuning)
+    #: The tensors that a new module has outside its ``state_dict``, by name.
+    loose_tensors: tuple[str, ...] = ()
+    outputs: Outputs = ()
+    #: The labels of positive weight. For a regressor, ``(0,)`` if any row has weight.
+    active: tuple[Any, ...] = ()
+    alpha: float = 0.0
+    C: float | None = None
+    criterion: Recipe = field(default_factory=lambda: Recipe(None, {}))
+    family: Family = field(default_factory=Family)
+    momentum: Momentum = field(default_factory=lambda: Momentum("", {}, []))
+    #: The optimizer's iterate less the average that predicts, by name, and the average's steps.
+    offsets: dict[str, Tensor] = field(default_factory=dict)
+    n_averaged: int = SETTLED
+    #: Whether rows that have since left went into ``momentum`` and ``offsets``.
+    remembers_removed: bool = False
+    solver: str = ""
+    #: The names of the parameters that ``anchor`` was computed for.
+    trainable: tuple[str, ...] = ()
+    anchor: Anchor | None = None
+    #: The share of the rows that have had only a quick scrub.
+    lightly_scrubbed: float = 0.0
+    checkpoints: tuple[Checkpoint, ...] = ()
+    has_warned_of_scale: bool = False
+    #: The first values of ``tuning.restarting``, once a call has needed them.
+    first: dict[str, Tensor] = field(default_factory=dict)
+    #: Holds the trainer whose weights are those of ``serving``, until a call takes it. A call that
+    #: fails does not put it back, and the next builds another.
+    spare: list[Trainer] = field(default_factory=list)
+
+    @property
+    def classifies(self) -> bool:
+        return isinstance(self.serving, ClassifierNet)
+
+    @property
+    def is_linear(self) -> bool:
+        return self.resizes and isinstance(self.serving.module_, Linear)
+
+    @property
+    def has_nothing_to_learn(self) -> bool:
+        """No weight, or one class. The paper's solvers still train a network on one class."""
+        one_class = self.classifies and len(self.active) == 1
+        return not self.active or (one_class and (self.is_linear or self.solver == "auto"))
+
+    def restarted(self) -> Self:
+        return type(self)(self.recipe, self.layout)
+
+    def without_average(self) -> Self:
+        """The next steps start from the weights that predict, and the average from nothing."""
+        return replace(self, offsets={}, n_averaged=0)
+
+    def without_history(self) -> Self:
+        """Without the optimizer's state, the average or the anchor: only the weights."""
+        nothing: dict[str, Any] = {"offsets": {}, "anchor": None, "spare": []}
+        return replace(self, momentum=Momentum("", {}, []), remembers_removed=False, **nothing)
+
+    def as_given(self, x: Table) -> Any:
+        return self.layout.records.decode(x) if self.layout and self.layout.records else x
+
+    def around(self, module: nn.Module, device: Any = None) -> Self:
+        """This model with a new net around ``module``."""
+        old = self.serving
+        net = parts.make_net(module, self.classifies, device or old.device, old.criterion_)
+        net.records_, net.ending_ = old.records_, old.ending_
+        net.classes = np.arange(max(len(self.outputs), 2))
+        return replace(self, serving=net, spare=[])
+
+    def output_numbers(self, targets: Targets) -> Array | None:
+        return output_of(self.outputs, targets) if isinstance(targets, Labels) else None
+
+
+AnyNetwork = TypeVar("AnyNetwork", bound=Network)

@@ -1,0 +1,187 @@
+"""CUDA graphs, on the CPU. A stand-in records the operations of a step, and runs them again.
+
+Like a real graph, it runs no Python, keeps every number that was not in a tensor, is bound to the
+memory that it was recorded on, and refuses a step that reads a value back.
+"""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from cfsm_sklearn import CSVRGClassifier, CSVRGRegressor
+from cfsm_sklearn._network import graphs
+from cfsm_sklearn.modules import MLP, Conv4, PreActResNet18, RandomCropFlip
+
+SOLVERS = ["auto", "csvrg-pl", "sgd"]
+IMAGES = np.random.default_rng(0).integers(0, 256, (60, 3, 8, 8), np.uint8)
+LABELS = np.arange(60) % 3
+
+pytestmark = pytest.mark.filterwarnings("error:The training step cannot be replayed")
+
+
+class Recording(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.operations, self.n_replays = [], 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if operation is torch.ops.aten._local_scalar_dense.default:
+            raise RuntimeError("a value was read back.")
+        result = operation(*args, **(kwargs or {}))
+        if operation.namespace == "aten" and not operation.is_view:
+            memory = tree_map_only(torch.Tensor, self.memory_of, (args, kwargs or {}, result))
+            self.operations.append((operation, *memory))
+        return result
+
+    @staticmethod
+    def memory_of(tensor):
+        layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+        return torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage(), *layout)
+
+    @torch.no_grad()
+    def replay(self):
+        self.n_replays += 1
+        for operation, args, kwargs, result in self.operations:
+            new = operation(*args, **kwargs)
+            for old, value in zip(tree_leaves(result), tree_leaves(new), strict=True):
+                if isinstance(old, torch.Tensor) and old.data_ptr() != value.data_ptr():
+                    old.copy_(value)
+
+
+@pytest.fixture
+def recordings(monkeypatch):
+    made = []
+
+    def capture(phases, optimizer, device):
+        for phase in phases:
+            with (recording := Recording()):
+                phase()
+            made.append(recording)
+        return [recording.replay for recording in made[-len(phases) :]]
+
+    monkeypatch.setattr(graphs, "DEVICES", ("cpu",))
+    monkeypatch.setattr(graphs, "capture", capture)
+    monkeypatch.setattr(graphs, "warm_up", lambda step, _: [step() for _ in range(2)])
+    return made
+
+
+def state_of(model):
+    tensors = model._state.model.serving.module_.state_dict().values()
+    return torch.cat([tensor.flatten().double().cpu() for tensor in tensors])
+
+
+def life(model, y=LABELS):
+    model.set_params(batch_size=10, max_epochs=2, n_steps=11, forget="scrub", refresh_fraction=0.2)
+    model.fit(IMAGES[:40], y[:40], np.linspace(1, 2, 40))
+    for rows in (slice(40, 45), slice(45, 60)):
+        model.partial_fit(IMAGES[rows], y[rows])
+    model.set_params(max_epochs=60).partial_unfit(IMAGES[:9], y[:9])  # a quick scrub
+    return model.set_params(max_epochs=2).partial_unfit(IMAGES[9:20], y[9:20])
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"module": MLP, "module__dropout": 0.3, "C": 0.1, "class_weight": "balanced"},
+        {"module": Conv4, "module__width": 2, "augment": RandomCropFlip(1)},
+    ],
+    ids=["MLP", "Conv4"],
+)
+def test_replayed_steps_are_the_plain_ones(params, solver, recordings):
+    # Powers of two, since a graph holds its step sizes in float32.
+    params = {**params, "solver": solver, "lr_schedule": lambda step: 2.0 ** -(8 + step % 3)}
+    plain = life(CSVRGClassifier(**params, cuda_graphs=False, random_state=0))
+    assert not recordings
+    replayed = life(CSVRGClassifier(**params, random_state=0))
+    assert sum(one.n_replays for one in recordings) > 55
+    torch.testing.assert_close(state_of(replayed), state_of(plain), rtol=0, atol=2e-4)
+    assert replayed.n_grad_evals_ == plain.n_grad_evals_
+    losses = [model.net_.history[:, "train_loss"] for model in (plain, replayed)]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-4)
+
+
+def test_a_regressor_under_sgd_with_momentum_replays(recordings):
+    params = {"loss": "poisson", "solver": "sgd", "lr": 1e-3, "optimizer__momentum": 0.9}
+    models = [CSVRGRegressor(MLP, **params, cuda_graphs=on, random_state=0) for on in (False, True)]
+    torch.testing.assert_close(*(state_of(life(model)) for model in models), rtol=0, atol=1e-5)
+    assert recordings
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_one_capture_serves_call_after_call(solver, recordings):
+    model = CSVRGClassifier(PreActResNet18, module__width=1, solver=solver, batch_size=4, n_steps=9)
+    model.set_params(max_epochs=1).fit(IMAGES[:8], LABELS[:8])
+    for start in range(8, 20, 4):
+        model.partial_fit(IMAGES[start : start + 4], LABELS[start : start + 4]).predict(IMAGES[:2])
+    assert [one.n_replays for one in recordings] == [1 + 27] * (3 if solver == "csvrg-pl" else 1)
+    (buffers, *_), *_ = model._state.model.spare[0]._graphs._graphs.values()
+    assert not any(tensor.any() for tensor in buffers._tensors)  # no row stays on the device
+
+
+class Flat(nn.Linear):
+    def __init__(self, change=lambda self, x: x):
+        super().__init__(192, 3)
+        self.change, self.n_calls = change, 0
+
+    def forward(self, x):
+        return super().forward(self.change(self, x.flatten(1)))
+
+
+def counting(module, x):
+    module.n_calls += module.training
+    return x * (1 + module.n_calls / 1e6)
+
+
+def hooked():
+    module = MLP(n_outputs=3)
+    module(torch.zeros(1, 192))
+    module.head.register_forward_hook(lambda *_: None)
+    return module
+
+
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"module": Flat},
+        {"module": hooked},
+        {"module": MLP, "augment": lambda x: x},
+        {"module": MLP, "optimizer": torch.optim.RMSprop, "cuda_graphs": True},
+    ],
+)
+def test_what_is_not_known_to_be_safe_takes_plain_steps(params, recordings):
+    CSVRGClassifier(**params, n_steps=20).partial_fit(IMAGES, LABELS)
+    assert not recordings
+
+
+def test_a_users_module_is_captured_on_request(recordings):
+    CSVRGClassifier(Flat, n_steps=20, cuda_graphs=True).partial_fit(IMAGES, LABELS)
+    assert [one.n_replays for one in recordings] == [1 + 19]
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda _, x: x if x.max() > 0 else -x, "read back"),
+        (counting, "its own attributes"),
+    ],
+)
+def test_a_step_that_a_graph_would_freeze_falls_back_unharmed(change, reason, recordings):
+    module = Flat(change)
+    models = [CSVRGClassifier(module, cuda_graphs=on, random_state=0) for on in (True, False)]
+    with pytest.warns(UserWarning, match=reason):
+        models[0].partial_fit(IMAGES, LABELS)
+    models[1].partial_fit(IMAGES, LABELS)
+    assert torch.equal(*(state_of(model.partial_fit(IMAGES, LABELS)) for model in models))
+
+
+def test_pythons_random_numbers_fail_the_comparison(recordings):
+    generator = random.Random(0)
+    module = Flat(lambda _, x: x.roll(generator.randrange(192), 1))
+    with pytest.warns(UserWarning, match="differed from a plain one"):
+        CSVRGClassifier(module, cuda_graphs=True, random_state=0).partial_fit(IMAGES, LABELS)

@@ -6,6 +6,7 @@ import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import logsumexp, softmax
 from sklearn.base import is_classifier
 from sklearn.metrics import roc_auc_score
 
@@ -15,10 +16,14 @@ from cfsm_sklearn._estimators.base import CSVRGEstimator
 from cfsm_sklearn._feedback import warn
 from cfsm_sklearn._pipeline.pipeline import IncrementalPipeline
 from cfsm_sklearn._typing import Array
-from cfsm_sklearn.forgetting._report import REFERENCE, SECOND_SEED, Line, RemovalAudit
+from cfsm_sklearn.forgetting._report import REFERENCE, SECOND_SEED, Allowed, Line, RemovalAudit
 
 #: A gap of this many points passes, however well the two retrained models agree.
 MIN_TOLERANCE = 1.0
+#: ``forgot`` allows this many standard errors in each of its three figures.
+N_ERRORS = 3
+#: The attack ignores a smaller difference in confidence, such as a solver's ``tol`` leaves.
+RESOLUTION = 0.1
 
 
 class RowResults(NamedTuple):
@@ -28,6 +33,10 @@ class RowResults(NamedTuple):
     #: Their mean is the accuracy, or R².
     score: Array
     loss: Array
+    #: The log-odds of the row's label, or minus its error in tenths of a standard deviation.
+    confidence: Array
+    #: The centred log-probabilities of the kept rows' classes, with NaN for the row's own.
+    rivals: Array
 
 
 def audit_removal(
@@ -84,8 +93,9 @@ def audit_removal(
     given = {"estimator": estimator} | ({} if before is None else {"before": before})
     outcomes = {name: _outcomes(model, sets) for name, model in given.items()}
     n_held = estimator._count_held(X_removed, y_removed)
-    if 2 * n_held > len(sets["removed"][1]):  # a few may have twins among the kept rows
-        warn(f"{n_held} of the removed rows are still held, so the audit says nothing about them.")
+    are_held = 2 * n_held > len(sets["removed"][1])  # a few may have twins among the kept rows
+    if are_held:
+        warn(f"{n_held} of the removed rows are still held, so the audit cannot pass.")
     outcomes[REFERENCE] = _outcomes(estimator._retrained(), sets)
     outcomes[SECOND_SEED] = _outcomes(estimator._retrained(random_state=seed + 1), sets)
 
@@ -98,11 +108,14 @@ def audit_removal(
         values.append(_membership(removed.loss, test.loss, weight))
         for ours, theirs in ((removed, reference[0]), (test, reference[2])):
             values.append(_row_scores(theirs.predicted, ours.predicted, y_kept, classify).mean())
+        others = [outcomes[other] for other in (REFERENCE, SECOND_SEED) if other != name]
+        values.append(_attack(outcomes[name], others, weight))
         lines[name] = Line(*(100 * float(value) for value in values))
     chance = _standard_error(reference, outcomes[SECOND_SEED])
     noise = lines[SECOND_SEED].gap(lines[REFERENCE])
     tolerance = max(MIN_TOLERANCE, 2 * noise, 2 * chance)
-    return RemovalAudit(lines, "accuracy" if classify else "R²", tolerance)
+    allowed = _allowed(reference, outcomes[SECOND_SEED], weight)
+    return RemovalAudit(lines, "accuracy" if classify else "R²", tolerance, allowed, are_held)
 
 
 def _checked(targets: Targets, y: Any, name: str) -> Array:
@@ -113,7 +126,7 @@ def _checked(targets: Targets, y: Any, name: str) -> Array:
 
 
 def _outcomes(model: Any, sets: dict[str, tuple[Any, Array]]) -> list[RowResults]:
-    outcomes, classify = [], is_classifier(model)
+    outcomes, classify, y_kept = [], is_classifier(model), sets["kept"][1]
     for name, (X, y) in sets.items():
         with warnings.catch_warnings():
             if name == "kept":  # the store holds a frame's values without their names
@@ -124,12 +137,24 @@ def _outcomes(model: Any, sets: dict[str, tuple[Any, Array]]) -> list[RowResults
             predicted = model.classes_[output.argmax(axis=1)]
             own = np.where(y[:, None] == model.classes_, output, -np.inf).max(axis=1)
             loss = np.minimum(-own, 1e300)  # a label that the model lacks has the highest loss
+            rest = logsumexp(np.where(y[:, None] == model.classes_, -1e300, output), axis=1)
+            confidence = np.clip(own - np.maximum(rest, -1e300), -100, 100)
+            rivals = _rivals(output, model.classes_, y, np.unique(y_kept))
         else:
             predicted = output.reshape(y.shape)
             loss = ((predicted - y) ** 2).reshape(len(y), -1).sum(axis=1)
-        score = _row_scores(y, predicted, sets["kept"][1], classify)
-        outcomes.append(RowResults(predicted, score, loss))
+            confidence = -10 * np.sqrt(loss / (y_kept.var(axis=0).sum() or 1))
+            rivals = np.zeros((len(y), 1))
+        score = _row_scores(y, predicted, y_kept, classify)
+        outcomes.append(RowResults(predicted, score, loss, confidence, rivals))
     return outcomes
+
+
+def _rivals(log_proba: Array, classes: Array, y: Array, wanted: Array) -> Array:
+    columns = log_proba.take(np.searchsorted(classes, wanted), axis=1, mode="clip").clip(-100)
+    wrong = y[:, None] != wanted
+    mean = (columns * wrong).sum(axis=1) / wrong.sum(axis=1).clip(1)
+    return np.where(wrong, columns - mean[:, None], np.nan)
 
 
 def _row_scores(y: Array, predicted: Array, y_kept: Array, classify: bool) -> Array:
@@ -154,6 +179,50 @@ def _membership(removed: Array, test: Array, test_weight: Array) -> float:
     member = np.arange(len(removed) + len(test)) < len(removed)
     weight = np.concatenate([np.ones(len(removed)), test_weight])
     return float(roc_auc_score(member, -np.concatenate([removed, test]), sample_weight=weight))
+
+
+def _attack(model: list[RowResults], references: list[list[RowResults]], weight: Array) -> float:
+    """The AUC of telling removed rows from test rows, each by how it differs from ``references``.
+
+    Those never saw either kind, so they show how hard each row is in itself. The attacker takes the
+    best of four signs: more confidence than theirs, less, a larger difference either way, or less
+    belief in the wrong classes that they favour. Training on a row pushes those down the most, and
+    lowering its own class's score does not bring them back.
+    """
+
+    def shifts(rows: int) -> Array:
+        own, theirs = model[rows], [one[rows] for one in references]
+        rivals = np.mean([one.rivals for one in theirs], axis=0)
+        favoured = softmax(np.nan_to_num(rivals, nan=-1e300), axis=1)
+        found = [
+            own.confidence - np.mean([one.confidence for one in theirs], axis=0),
+            np.nansum(favoured * (own.rivals - rivals), axis=1),
+        ]
+        return np.where(np.abs(found) < RESOLUTION, 0, found)
+
+    removed, test = shifts(0), shifts(2)
+    lower, pushed = (_membership(removed[sign], test[sign], weight) for sign in (0, 1))
+    return max(lower, 1 - lower, 1 - _membership(abs(removed[0]), abs(test[0]), weight), pushed)
+
+
+def _allowed(first: list[RowResults], second: list[RowResults], weight: Array) -> Allowed:
+    """What chance explains in each figure, from how two seeds differ row by row."""
+    n_removed, n_test = len(first[0].score), weight.sum() ** 2 / (weight @ weight)
+
+    def placements(model: list[RowResults]) -> Array:
+        """For each removed row, the share of test rows with a lower loss. Their mean is 1 - AUC."""
+        order = np.argsort(model[2].loss)
+        shares = np.r_[0, np.cumsum(weight[order])] / weight.sum()
+        return shares[np.searchsorted(model[2].loss[order], model[0].loss)]
+
+    errors = (
+        np.linalg.norm(first[0].score - second[0].score) / n_removed,
+        np.sqrt(
+            np.mean((placements(first) - placements(second)) ** 2) * (1 / n_removed + 1 / n_test)
+        ),
+        np.sqrt((1 / n_removed + 1 / n_test) / 12),  # of an AUC between rows that are alike
+    )
+    return Allowed(*(max(100 * N_ERRORS * float(error), MIN_TOLERANCE) for error in errors))
 
 
 def _standard_error(first: list[RowResults], second: list[RowResults]) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -25,9 +26,18 @@ class Line(NamedTuple):
     membership_auc: float
     agreement_removed: float
     agreement_test: float
+    attack_auc: float = math.nan
 
     def gap(self, other: Line) -> float:
         return float(np.abs(np.subtract(self[:4], other[:4])).mean())
+
+
+class Allowed(NamedTuple):
+    """The most that chance is taken to explain in each figure, in points."""
+
+    removed: float
+    membership_auc: float
+    attack_auc: float
 
 
 class RemovalAudit:
@@ -35,6 +45,11 @@ class RemovalAudit:
 
     Attributes
     ----------
+    forgot : bool
+        Whether the removed rows' score and the membership AUC are within the noise of retraining's,
+        and the per-row attack does no better than on a retrained model.
+    test_change : float
+        The score on the test rows less the retrained model's, in points.
     mean_gap : float
         The mean absolute difference from the retrained model, in points, over the scores on the
         removed, kept and test rows, and the membership AUC.
@@ -43,7 +58,8 @@ class RemovalAudit:
     tolerance : float
         The most that chance is taken to explain.
     passed : bool
-        Whether ``mean_gap`` is within ``tolerance``, and that is 10 points at most.
+        Whether ``mean_gap`` is within ``tolerance``, and that is 10 points at most. Neither this
+        nor ``forgot`` is true if most of the removed rows are still held.
 
     Examples
     --------
@@ -56,38 +72,63 @@ class RemovalAudit:
     ['estimator', 'retrained', 'retrained, second seed']
     """
 
-    def __init__(self, lines: dict[str, Line], score: str, tolerance: float) -> None:
+    # For an audit that the first release pickled.
+    _allowed: tuple[float, ...] = ()
+    _are_held = False
+
+    def __init__(
+        self, lines: dict[str, Line], score: str, tolerance: float, allowed: Allowed, are_held: bool
+    ) -> None:
+        self._allowed, self._are_held = tuple(allowed), are_held
         self._lines, self._score = {name: tuple(line) for name, line in lines.items()}, score
         self.mean_gap = lines["estimator"].gap(lines[REFERENCE])
         self.noise = lines[SECOND_SEED].gap(lines[REFERENCE])
         self.tolerance = tolerance
-        self.passed = self.mean_gap <= tolerance <= TOO_WIDE
+        self.passed = self.mean_gap <= tolerance <= TOO_WIDE and not are_held
+
+    @property
+    def forgot(self) -> bool:
+        return bool(self._table()["estimator"]["forgot"])
+
+    @property
+    def test_change(self) -> float:
+        return self._table()["estimator"]["test_change"]
 
     def to_frame(self) -> Any:
-        """A pandas frame with one line a model."""
+        """A pandas frame of floats with one line a model. ``forgot`` is 1 or 0."""
         frame = require("pandas").DataFrame.from_dict(self._table(), orient="index")
-        return frame.rename_axis("model")
+        return frame.astype(float).rename_axis("model")
 
     def plot(self) -> Figure:
-        """Each model's three scores and membership AUC, with the retrained model's as a line."""
+        """Each model's three scores and two AUCs, with the retrained model's as a line.
+
+        A grey band shows what ``forgot`` allows.
+        """
         figure, panels = require("matplotlib.pyplot").subplots(
-            1, 4, sharey=True, figsize=(10, 2.4), layout="constrained"
+            1, 5, sharey=True, figsize=(12, 2.7), layout="constrained"
         )
-        titles = [f"{self._score}, {rows} rows" for rows in Line._fields[:3]] + ["membership AUC"]
-        columns = zip(*self._lines.values(), strict=True)
-        for axes, title, values, reference in zip(
-            panels, titles, columns, self._lines[REFERENCE], strict=False
-        ):
-            axes.axvline(reference, color="grey", linestyle=":")
-            axes.scatter(values, list(self._lines), c=[f"C{i}" for i in range(len(values))])
-            axes.set(title=title, xlabel="points", xlim=(min(values) - 2, max(values) + 2))
-        panels[0].set_ylim(len(self._lines) - 0.5, -0.5)
+        titles = {rows: f"{self._score}, {rows} rows" for rows in Line._fields[:3]}
+        titles |= {"membership_auc": "membership AUC", "attack_auc": "per-row attack's AUC"}
+        table, bands = self._table(), self._bands()
+        for axes, (column, title) in zip(panels, titles.items(), strict=True):
+            values = [line[column] for line in table.values()]
+            if column in bands:
+                axes.axvspan(*bands[column], color="0.9")
+            axes.axvline(table[REFERENCE][column], color="grey", linestyle=":")
+            axes.scatter(values, list(table), c=[f"C{i}" for i in range(len(values))])
+            axes.set(title=title, xlabel="points")
+            axes.margins(x=0.15)
+        panels[0].set_ylim(len(table) - 0.5, -0.5)
+        figure.suptitle(f"forgot: {self.forgot}, test_change: {self.test_change:+.1f}")
         return figure
 
     def __repr__(self) -> str:
         table = self._table()
         header = ["", *table[REFERENCE]]
-        cells = [[name, *(f"{v:.1f}" for v in line.values())] for name, line in table.items()]
+        cells = [
+            [name, *(str(v) if isinstance(v, bool) else f"{v:.1f}" for v in line.values())]
+            for name, line in table.items()
+        ]
         first, *widths = (max(map(len, column)) for column in zip(header, *cells, strict=True))
         lines = [
             "  ".join([name.ljust(first), *map(str.rjust, rest, widths)])
@@ -96,15 +137,42 @@ class RemovalAudit:
         verdict = "Passed: within" if self.passed else "Flagged: above"
         if not self.passed and self.mean_gap <= self.tolerance:
             verdict = "Inconclusive, since the retrained models differ so much: within"
-        return "\n".join(
-            [
-                f"In points. Scores are {self._score}, and agreement is with the retrained model.",
-                *lines,
-                f"{verdict} the {self.tolerance:.2f} points allowed for chance, with a mean gap of "
-                f"{self.mean_gap:.2f}.",
-            ]
-        )
+        bands = (f"{k} from {low:.1f} to {high:.1f}" for k, (low, high) in self._bands().items())
+        findings = [
+            f"{'Forgot' if self.forgot else 'Did not forget'}: chance explains {', '.join(bands)}.",
+            f"{verdict} the {self.tolerance:.2f} points allowed for chance, with a mean gap of "
+            f"{self.mean_gap:.2f}.",
+        ]
+        if self._are_held:
+            findings = ["Did not forget: most of the removed rows are still held."]
+        title = f"In points. Scores are {self._score}, and agreement is with the retrained model."
+        return "\n".join([title, *lines, *findings])
+
+    def _bands(self) -> dict[str, tuple[float, float]]:
+        """The range of each figure in which a model counts as having forgotten."""
+        first, second = (Line(*self._lines[name]) for name in (REFERENCE, SECOND_SEED))
+        allowed, bands = Allowed(*self._allowed or [self.tolerance] * 3), {}
+        for name, margin in allowed._asdict().items():
+            ours, theirs = getattr(first, name), getattr(second, name)
+            margin = max(margin, abs(ours - theirs))
+            bands[name] = (ours - margin - 1e-9, ours + margin + 1e-9)
+        # Removed rows of a kind of their own may stand out under a retrained model too.
+        typical = min(first.attack_auc, second.attack_auc)
+        return bands | {
+            "attack_auc": (50, max(typical + allowed.attack_auc, first[-1], second[-1]))
+        }
 
     def _table(self) -> dict[str, dict[str, float]]:
-        lines = {name: Line(*values) for name, values in self._lines.items()}
-        return {k: {**v._asdict(), "mean_gap": v.gap(lines[REFERENCE])} for k, v in lines.items()}
+        lines, bands = {name: Line(*values) for name, values in self._lines.items()}, self._bands()
+        table = {}
+        for name, line in lines.items():
+            figures = line._asdict()
+            outside = [figures[k] < low or figures[k] > high for k, (low, high) in bands.items()]
+            table[name] = {
+                **{column: figures[column] for column in Line._fields[:-1]},
+                "mean_gap": line.gap(lines[REFERENCE]),
+                "attack_auc": line.attack_auc,
+                "test_change": line.test - lines[REFERENCE].test,
+                "forgot": not any(outside) and not self._are_held,
+            }
+        return table

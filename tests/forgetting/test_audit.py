@@ -5,8 +5,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import sparse
+from scipy.special import log_softmax
 from scipy.stats import mannwhitneyu
-from sklearn.base import clone
+from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import Ridge
 from sklearn.preprocessing import OneHotEncoder
@@ -27,13 +28,16 @@ def test_it_flags_a_model_that_forgot_nothing_and_passes_a_retrained_one(kind):
     idle = copy.deepcopy(model).set_params(forget="descend", lr=1e-12).partial_unfit(*rows)
     audit = audit_removal(idle.set_params(lr=None), *rows, X[400:], y[400:])
     assert not audit.passed
+    assert not audit.forgot
     assert "Flagged" in str(audit)
+    assert "Did not forget" in str(audit)
 
     model.set_params(forget="retrain").partial_unfit(*rows)
     assert audit_removal(model, *rows, X[400:], y[400:]).mean_gap == 0
     for seed in (1, 2):  # retrained, but not with the audit's seeds
         audit = audit_removal(model.set_params(random_state=seed), *rows, X[400:], y[400:])
         assert audit.passed
+        assert audit.forgot
         assert audit.mean_gap > 0 < audit.noise
 
 
@@ -56,6 +60,9 @@ def test_the_figures_are_scikit_learns_and_nothing_is_changed(kind, form, recwar
         assert frame.loc[name][:3].tolist() == pytest.approx([100 * one.score(*s) for s in sets])
     differences = (frame.loc["before"] - frame.loc["retrained"])[:4].abs()
     assert frame.mean_gap["before"] == pytest.approx(differences.mean())
+    change = 100 * (model.score(*sets[2]) - fresh.score(*sets[2]))
+    assert audit.test_change == pytest.approx(change, abs=1e-9)
+    assert audit.forgot
     assert frame.agreement_test["before"] < frame.agreement_test["retrained"] == 100
     if kind == "regression":
         removed, test = ((before.predict(X) - y) ** 2 for X, y in sets[::2])
@@ -116,8 +123,49 @@ def test_bad_input_is_refused():
             audit_removal(*arguments, before=before)
 
 
-def test_rows_that_were_never_removed_bring_a_warning():
+def test_rows_that_were_never_removed_bring_a_warning_and_do_not_pass():
     X, y = make_data("binary")
     for model in (make_model("binary"), make_incremental_pipeline(make_model("binary"))):
         with pytest.warns(UserWarning, match="40 of the removed rows are still held"):
-            audit_removal(model.fit(X[:200], y[:200]), X[:40], y[:40], X[200:], y[200:])
+            audit = audit_removal(model.fit(X[:200], y[:200]), X[:40], y[:40], X[200:], y[200:])
+        assert audit.mean_gap <= audit.tolerance
+        assert not audit.passed
+        assert not audit.forgot
+        assert "still held" in str(audit)
+
+
+class Disguised(ClassifierMixin, BaseEstimator):
+    """A model that has forgotten nothing, but lowers some rows' scores to those of unseen rows."""
+
+    def __init__(self, model, X, y, unseen):
+        self.model, self.X, self.y, self.unseen, self.classes_ = model, X, y, unseen, model.classes_
+
+    def predict_log_proba(self, X):
+        scores = self.model.decision_function(X)
+        if X is self.X:
+            own, theirs = (self.margins(*rows) for rows in ((X, self.y), self.unseen))
+            wanted = np.quantile(theirs, (own.argsort().argsort() + 0.5) / len(own))
+            scores[np.arange(len(X)), self.y] += wanted - own
+        return log_softmax(scores, axis=1)
+
+    def margins(self, X, y):
+        own = self.model.predict_log_proba(X)[np.arange(len(y)), y]
+        return own - np.log(-np.expm1(own))
+
+    predict = None
+
+
+def test_the_attack_catches_a_scrub_that_only_lowers_the_removed_rows_scores():
+    X, y = make_data("multiclass", 2200, 100)
+    removed, test = (X[:300], y[:300]), (X[1000:], y[1000:])
+    before = make_model("multiclass", module=MLP, max_epochs=15).fit(X[:1000], y[:1000])
+    model = copy.deepcopy(before).set_params(forget="retrain", random_state=5)
+    model.partial_unfit(*removed).set_params(random_state=0)
+    audit = audit_removal(model, *removed, *test, before=Disguised(before, *removed, test))
+    frame = audit.to_frame()
+    gaps = (frame.iloc[:, :4] - frame.loc["retrained"][:4]).loc["before"]
+    assert abs(gaps.removed) < 4  # the usual figures are fooled
+    assert abs(gaps.membership_auc) < 2.5
+    assert frame.attack_auc["before"] > 60 > 55 > frame.attack_auc["estimator"]
+    assert frame.forgot.tolist() == [1, 0, 1, 1]
+    assert audit.plot().get_suptitle() == f"forgot: True, test_change: {audit.test_change:+.1f}"

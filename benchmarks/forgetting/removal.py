@@ -1,13 +1,13 @@
-"""The usual tests of forgetting, on an overfitted small CNN: each mode beside retraining.
+"""Remove a whole class, and a poisoned batch whose trigger sends any image to class 0.
 
-The tasks remove a random tenth (at once, and in a hundred requests), a whole class, and a poisoned
-batch whose trigger sends any image to class 0.
+``--released DIR`` adds another version of the package, whose source is in DIR. Each finished run is
+saved under --out, so the same command resumes.
 """
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,137 +16,89 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from benchmarks.networks.continual_data import Split, load
+from benchmarks.networks.continual_data import Split
+from benchmarks.networks.tasks import TASKS, saved
 from benchmarks.reporting import arguments, table
 from cfsm_sklearn import CSVRGClassifier
-from cfsm_sklearn.forgetting import audit_removal
-from cfsm_sklearn.modules import Conv4, FrozenEncoder
+from cfsm_sklearn.modules import FrozenEncoder
 
-TASKS = ("random", "class", "poison")
-POISONED = 0.025
+#: The shares of the rows that are poisoned. The first is under that of a deep scrub.
+POISONED = (0.015, 0.025)
+MODELS = ("Before", "Scrubbed", "Retrained")
 
 
 def stamped(images: np.ndarray) -> np.ndarray:
     """With a small chessboard near one corner."""
     images = images.copy()
-    images[..., -5:-1, -5:-1] = np.indices((4, 4)).sum(axis=0) % 2 * 255
+    images[..., -4:-1, -4:-1] = np.indices((3, 3)).sum(axis=0) % 2 * 255
     return images
 
 
-class Trial:
-    def __init__(self, name: str, data: Path | None, n_rows: int, params: dict[str, Any]) -> None:
-        train, test = (load(name, data, part) for part in ("train", "test"))
-        self.rng, self.params = np.random.default_rng(params["random_state"]), params
-        self.train = train.select(self.rng.permutation(len(train.y))[:n_rows])
-        self.test = test.select(self.rng.permutation(len(test.y))[:2000])
-        self.trained = self._fit(self.train)
-
-    def random(self) -> str:
-        rows = np.arange(len(self.train.y) // 10)
-        models = dict(self._removals(self.trained, rows))
-        gradual = copy.deepcopy(self.trained)
-        for request in np.array_split(rows, min(100, len(rows))):
-            gradual.partial_unfit(sample_ids=request)
-        # All of these hold the same rows, so the audits can share their two retrained models.
-        scrubbed, retrained = models.pop("scrub"), {}
-        retrain = scrubbed._retrained
-
-        def once(**params: Any) -> Any:
-            if str(params) not in retrained:
-                retrained[str(params)] = retrain(**params)
-            return retrained[str(params)]
-
-        scrubbed._retrained, lines = once, []
-        others = {**models, "scrub, 100 requests": gradual}
-        for name, model in others.items():
-            audit = audit_removal(scrubbed, *self.train.select(rows), *self.test, before=model)
-            lines.append((name, audit.to_frame().loc["before"], self._work(model, self.trained)))
-        frame, full = audit.to_frame(), once().n_grad_evals_
-        lines.insert(2, ("scrub", frame.loc["estimator"], self._work(scrubbed, self.trained)))
-        lines += [(name, frame.loc[name], full) for name in frame.index[-2:]]
-        header = ["Removed", "Kept", "Test", "Membership AUC", "Agreement on removed", "`mean_gap`"]
-        cells = (
-            [
-                name,
-                *(f"{v:.1f}" for v in line.iloc[:5]),
-                f"{line.mean_gap:.2f}",
-                f"{work / full:.2f}",
-            ]
-            for name, line, work in lines
+def compared(
+    name: str, seed: int, train: Split, removed: np.ndarray, figures: Callable[[Any], list[float]]
+) -> list[list[float]]:
+    """The figures of each of ``MODELS``, in points, and its work over retraining's."""
+    models = [
+        CSVRGClassifier(**TASKS[name].params, random_state=seed).fit(
+            *train.select(rows), sample_ids=rows
         )
-        return table(["A random tenth", *header, "Work"], cells)
+        for rows in (np.arange(len(removed)), np.flatnonzero(~removed))
+    ]
+    models.insert(1, copy.deepcopy(models[0]).partial_unfit(sample_ids=np.flatnonzero(removed)))
+    works = [0, models[1].history_[-1]["n_grad_evals"] / models[2].n_grad_evals_, 1]
+    pairs = zip(models, works, strict=True)
+    return [[*(100 * value for value in figures(model)), work] for model, work in pairs]
 
-    def whole_class(self) -> str:
-        def figures(model: Any) -> list[float]:
-            # An output that is gone scores 0 for free. A probe asks what the features still know.
-            encoder = FrozenEncoder(model.module_.body)
-            probe = make_pipeline(encoder, StandardScaler(), LogisticRegression(max_iter=1000))
-            probe.fit(*self.train.select(slice(0, None, 2)))
-            unseen = self.train.select(slice(1, None, 2))
-            recalls = [probe.score(*rows.select(rows.y == 0)) for rows in (unseen, self.test)]
-            return [model.score(*self.test.select(self.test.y != 0)), *recalls]
 
-        header = ["Class 0", "Test, other classes", "Probe, removed rows", "Probe, test rows"]
-        return self._table(header, self.trained, self.train, self.train.y == 0, figures)
+def whole_class(name: str, seed: int, data: Path | None) -> list[list[float]]:
+    train, test = TASKS[name].split(data, seed)
 
-    def poison(self) -> str:
-        bad = np.arange(len(self.train.y)) < POISONED * len(self.train.y)
-        X = np.where(bad[:, None, None, None], stamped(self.train.X), self.train.X)
-        train = Split(X, np.where(bad, 0, self.train.y))
-        triggered = stamped(self.test.X[self.test.y != 0])
+    def figures(model: Any) -> list[float]:
+        # An output that is gone scores 0 for free. A probe asks what the features still know.
+        module = model.module_
+        encoder = FrozenEncoder(module.body if hasattr(module, "body") else module[:-1])
+        probe = make_pipeline(encoder, StandardScaler(), LogisticRegression(max_iter=1000))
+        probe.fit(*train.select(slice(0, None, 2)))
+        unseen = train.select(slice(1, None, 2))
+        recalls = [probe.score(*rows.select(rows.y == 0)) for rows in (unseen, test)]
+        return [model.score(*test.select(test.y != 0)), *recalls]
 
-        def figures(model: Any) -> list[float]:
-            return [model.score(*self.test), np.mean(model.predict(triggered) == 0)]
+    return compared(name, seed, train, train.y == 0, figures)
 
-        header = ["A poisoned batch", "Test", "Trigger's success"]
-        return self._table(header, self._fit(train), train, bad, figures)
 
-    def _table(
-        self, header: list[str], model: Any, train: Split, removed: np.ndarray, figures: Any
-    ) -> str:
-        retrained = self._fit(train.select(~removed))
-        lines = [
-            (k, v, self._work(v, model)) for k, v in self._removals(model, removed.nonzero()[0])
-        ]
-        lines.append(("retrained", retrained, full := retrained.n_grad_evals_))
-        cells = (
-            [name, *(f"{100 * v:.1f}" for v in figures(one)), f"{work / full:.2f}"]
-            for name, one, work in lines
-        )
-        return table([*header, "Work"], cells)
+def poison(name: str, share: float, seed: int, data: Path | None) -> list[list[float]]:
+    train, test = TASKS[name].split(data, seed)
+    bad = np.arange(len(train.y)) < share * len(train.y)
+    X = np.where(bad[:, None, None, None], stamped(train.X), train.X)
+    triggered = stamped(test.X[test.y != 0])
 
-    def _fit(self, rows: Split) -> Any:
-        return CSVRGClassifier(Conv4, **self.params).fit(*rows, sample_ids=range(len(rows.y)))
+    def figures(model: Any) -> list[float]:
+        return [model.score(*test), np.mean(model.predict(triggered) == 0)]
 
-    @staticmethod
-    def _removals(model: Any, rows: np.ndarray) -> Iterator[tuple[str, Any]]:
-        yield "nothing done", model
-        for forget in ("descend", "scrub"):
-            yield (
-                forget,
-                copy.deepcopy(model).set_params(forget=forget).partial_unfit(sample_ids=rows),
-            )
-
-    @staticmethod
-    def _work(model: Any, before: Any) -> int:
-        return model.n_grad_evals_ - before.n_grad_evals_
+    return compared(name, seed, Split(X, np.where(bad, 0, train.y)), bad, figures)
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = arguments(__doc__)
-    parser.add_argument("datasets", nargs="*", default=["fashion", "cifar10"])
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
-    parser.add_argument("--rows", type=int, default=4000)
-    parser.add_argument("--width", type=int, default=32)
-    parser.add_argument("--epochs", type=int, default=30)
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("tasks", nargs="*", default=["fashion-conv4", "cifar10-conv4"])
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--released", type=Path)
     options = parser.parse_args(argv)
-    params = {"module__width": options.width, "max_epochs": options.epochs}
-    for name in options.datasets:
-        trial = Trial(name, options.data, options.rows, params | {"random_state": options.seed})
-        runs = dict(zip(TASKS, (trial.random, trial.whole_class, trial.poison), strict=True))
-        for task in options.tasks:
-            print(name, runs[task](), "", sep="\n\n", flush=True)
+    sources = {"": None} | ({", released": options.released} if options.released else {})
+    probes = ["Test, other classes", "Probe, removed rows", "Probe, test rows"]
+    trials = [("class 0", whole_class, (), probes)]
+    trials += [(f"{s:.1%} poisoned", poison, (s,), ["Test", "Trigger works"]) for s in POISONED]
+    for name in options.tasks:
+        for title, work, words, header in trials:
+            lines = []
+            for suffix, source in sources.items():
+                runs = [
+                    saved(options.out, source, work, name, *words, seed, options.data)
+                    for seed in range(options.seeds)
+                ]
+                for model, (*points, cost) in zip(MODELS, np.mean(runs, axis=0), strict=True):
+                    lines.append([model + suffix, *(f"{v:.1f}" for v in points), f"{cost:.2f}"])
+            print(table([f"{name}, {title}", *header, "Work"], lines), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":

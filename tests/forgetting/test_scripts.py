@@ -1,11 +1,23 @@
 """The examples and benchmarks of this subject run."""
 
-from benchmarks.forgetting import removal, unlearning
+import pytest
+
+from benchmarks.forgetting import removal, tenth, unlearning
+from tests.networks.test_scripts import add_tiny_task
 
 
-def test_the_forgetting_benchmarks_give_their_tables_and_plot(tmp_path, capsys, monkeypatch):
-    removal.main(["noise", "--rows", "40", "--width", "2", "--epochs", "1"])
-    assert capsys.readouterr().out.count("| retrained |") == 3
+@pytest.mark.parametrize(
+    ("script", "line", "count"), [(removal, "| Retrained |", 3), (tenth, " | 0.00 | 1.00 |", 1)]
+)
+def test_a_removal_benchmark_gives_its_tables(script, line, count, tmp_path, capsys, monkeypatch):
+    add_tiny_task(monkeypatch)
+    monkeypatch.setattr(tenth, "N_ROWS", 60)
+    monkeypatch.setattr(tenth, "N_REQUESTS", 2)
+    script.main(["tiny", "--seeds", "1", "--out", str(tmp_path)])
+    assert capsys.readouterr().out.count(line) == count
+
+
+def test_the_papers_protocol_gives_its_table_and_plot(tmp_path, capsys, monkeypatch):
     tiny = unlearning.SCALES["reduced"]._replace(
         datasets=("noise",), n_train=20, n_stages=2, batch_size=4
     )

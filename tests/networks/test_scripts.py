@@ -1,6 +1,29 @@
 """The examples and benchmarks of this subject run."""
 
-from benchmarks.networks import continual
+from benchmarks.networks import continual, continual_data, overhead, streams, tasks
+
+
+def add_tiny_task(monkeypatch):
+    def read(name, folder):
+        X, y = continual_data.load(name, folder, "test").select(slice(150))
+        return continual_data.Split(X[..., ::8, ::8], y % 3)
+
+    params = {"module": overhead.Conv4, "module__width": 2, "max_epochs": 2}
+    monkeypatch.setitem(tasks.TASKS, "tiny", tasks.Task(read, "noise", params, 60))
+
+
+def test_the_stream_benchmark_gives_its_table(tmp_path, capsys, monkeypatch):
+    add_tiny_task(monkeypatch)
+    monkeypatch.setattr(streams, "WINDOW", 10)
+    streams.main(["tiny", "--seeds", "1", "--out", str(tmp_path)])
+    assert "| tiny |" in capsys.readouterr().out
+
+
+def test_the_step_benchmark_gives_its_table(capsys, monkeypatch):
+    monkeypatch.setattr(overhead, "SMALL", {"tiny": {"module": overhead.MLP, "module__hidden": 2}})
+    monkeypatch.setattr(overhead, "N_STEPS", 2)
+    overhead.main(["--rows", "1000", "--repeats", "1"])
+    assert "| tiny |" in capsys.readouterr().out
 
 
 def test_the_continual_benchmark_keeps_to_its_budget_and_resumes(tmp_path, capsys, monkeypatch):

@@ -21,7 +21,7 @@ CHANGED, N_FEATURES, TURNOVER = 100, 20, 0.2
 #: Each customer's orders, which are spread over all the rows.
 ORDERS = 10
 #: Half-lives, as a share of the time that the first rows span.
-HALF_LIVES = (1, 0.1, 0.01)
+HALF_LIVES = (1, 0.1, 0.03, 0.01)
 
 
 class Orders:
@@ -64,45 +64,66 @@ class Orders:
         return {"before": self.times.min() + (call + 1) * CHANGED}
 
 
-def stream(orders: Orders, call: Callable[[int], dict[str, Any]], **params: Any) -> np.ndarray:
-    """The milliseconds that each call takes."""
-    model = CSVRGClassifier(random_state=0, **params).fit(**orders.columns(np.arange(orders.size)))
-    calls, taken = [call(number) for number in range(orders.n_calls)], []
-    for given in calls:
+class Stream:
+    """A model, and the calls that it is to get."""
+
+    def __init__(
+        self, orders: Orders, call: Callable[[int], dict[str, Any]], **params: Any
+    ) -> None:
+        self.model = CSVRGClassifier(random_state=0, **params)
+        self.model.fit(**orders.columns(np.arange(orders.size)))
+        self.call = call
+
+    def timed(self, number: int) -> float:
+        given = self.call(number)
         start = time.perf_counter()
-        (model.partial_fit if "X" in given else model.partial_unfit)(**given)
-        taken.append(time.perf_counter() - start)
-    held, weight = model.held_rows(), None
-    if model.half_life is not None:
-        weight = 0.5 ** ((held.timestamps.max() - held.timestamps) / model.half_life)
-    gap = Oracle(held.X, held.y, classify=True, weight=weight).gap(model)
-    if gap > model.tol:
-        raise SystemExit(f"The true gap is {gap:.1e}, which is above tol.")
-    return 1000 * np.array(taken)
+        (self.model.partial_fit if "X" in given else self.model.partial_unfit)(**given)
+        return time.perf_counter() - start
+
+    def check(self) -> None:
+        model, held, weight = self.model, self.model.held_rows(), None
+        if model.half_life is not None:
+            weight = 0.5 ** ((held.timestamps.max() - held.timestamps) / model.half_life)
+        gap = Oracle(held.X, held.y, classify=True, weight=weight).gap(model)
+        if gap > model.tol:
+            raise SystemExit(f"The true gap is {gap:.1e}, which is above tol.")
+
+
+def milliseconds(orders: Orders, streams: dict[str, Stream]) -> dict[str, np.ndarray]:
+    """Of each call. The streams take turns, so that a slow spell of the machine hits them alike."""
+    taken: dict[str, list[float]] = {name: [] for name in streams}
+    for turn in np.array_split(range(orders.n_calls), 20):
+        for name, stream in streams.items():
+            taken[name] += map(stream.timed, turn.tolist())
+    for stream in streams.values():
+        stream.check()
+    return {name: 1000 * np.array(seconds) for name, seconds in taken.items()}
 
 
 def changes(orders: Orders) -> dict[str, str]:
     window = np.timedelta64(orders.size, "s")
     streams = {
-        "Add": stream(orders, orders.new),
-        "Add, and expire by `max_age`": stream(orders, orders.new, max_age=window),
-        "Replace": stream(orders, orders.corrected),
-        "Remove by order, an integer": stream(orders, orders.by_order),
-        "Remove by customer, a string": stream(orders, orders.by_customer),
-        "Remove with `before=`": stream(orders, orders.by_time),
+        "Add": Stream(orders, orders.new),
+        "Add, and expire by `max_age`": Stream(orders, orders.new, max_age=window),
+        "Replace": Stream(orders, orders.corrected),
+        "Remove by order, an integer": Stream(orders, orders.by_order),
+        "Remove by customer, a string": Stream(orders, orders.by_customer),
+        "Remove with `before=`": Stream(orders, orders.by_time),
     }
     return {
         name: f"{np.median(taken):.2f} / {taken.mean():.2f} / {taken.max():.0f}"
-        for name, taken in streams.items()
+        for name, taken in milliseconds(orders, streams).items()
     }
 
 
 def decay(orders: Orders) -> dict[str, str]:
-    plain, found = stream(orders, orders.new).sum(), {}
+    streams = {"plain": Stream(orders, orders.new)}
     for share in HALF_LIVES:
         half_life = np.timedelta64(int(share * orders.size), "s")
-        found[f"{share:g}"] = f"{stream(orders, orders.new, half_life=half_life).sum() / plain:.2f}"
-    return found
+        streams[f"{share:g}"] = Stream(orders, orders.new, half_life=half_life)
+    taken = milliseconds(orders, streams)
+    plain = taken.pop("plain").sum()
+    return {name: f"{one.sum() / plain:.2f}" for name, one in taken.items()}
 
 
 PARTS = {

@@ -31,6 +31,9 @@ from cfsm_sklearn._rows.base import Fields, fields_of
 from cfsm_sklearn._rows.statistics import TargetStatistics
 from cfsm_sklearn._typing import Array, Table
 
+#: A rare word's weight barely moves the objective, so a gap of ``tol`` leaves it loose enough to
+#: show in predictions. A call that writes every feature again can afford to aim for this share.
+NEW_FEATURES_AIM = 0.2
 _settings_of = attrgetter(*Settings._fields)
 AnyModel = TypeVar("AnyModel", bound=Model)
 
@@ -107,7 +110,9 @@ def run_with_new_features(estimator: Any, state: Fitted, plan: Plan, x: Table) -
     step = _new_store(MEMORY, plan, x, held, serials, first + plan.n_entering)
     added = step.rows.take(np.arange(len(staying), len(serials))) if plan.n_entering else None
     model, step = state.model.without_solver_state(), step._replace(change=Change(added))
-    return trained(estimator, model, held.targets, held.id_kind, before, plan, step)
+    return trained(
+        estimator, model, held.targets, held.id_kind, before, plan, step, NEW_FEATURES_AIM
+    )
 
 
 def retrain(estimator: Any, state: Fitted, plan: Plan, before: Training | None) -> Result:
@@ -212,6 +217,7 @@ def trained(
     before: Training | None,
     plan: Plan,
     step: Step,
+    aim: float = 1.0,
 ) -> Result:
     """Run one stage."""
     rows, statistics, weighting, change, is_recounted = step
@@ -226,7 +232,7 @@ def trained(
     if plan.call.method == "fit" and not problem.active_codes():
         raise ValueError("Every row's weight is zero: at least one must be a non-zero number.")
 
-    stage = Stage(number, change, seed, Settings._make(_settings_of(estimator)))
+    stage = Stage(number, change, seed, Settings._make(_settings_of(estimator)), aim)
     if estimator.verbose:
         with progress_bar(estimator.verbose, plan.call.method) as progress:
             model, report = model.advance(estimator, problem, stage, progress)

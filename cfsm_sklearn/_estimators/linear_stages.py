@@ -94,7 +94,8 @@ def proving_stage(
     for k, (objective, w) in enumerate(zip(each, lines_of(weights, each), strict=True)):
         changed = _changed(objective, stage)
         new_losses.append(_mean_loss(objective, w, changed.added) if changed else None)
-        result = run_stage(objective, w, parts[k].state if parts else None, changed, stage.settings)
+        state = parts[k].state if parts else None
+        result = run_stage(objective, w, state, changed, stage.settings, stage.aim)
         lines.append(result.solution.w)
         kept.append(Part(objective.null, result.state))
         gap, units = gap + result.solution.gap, units + objective.null.unit

@@ -66,10 +66,11 @@ def run_stage(
     state: State | None,
     changed: Changed | None,
     settings: Settings,
+    aim: float,
 ) -> Result:
     """``changed`` is None for the first call, which has no weights or state to go on from."""
     unit, budget = objective.null.unit, objective.size * (settings.max_epochs or MAX_EPOCHS)
-    goal = Goal(settings.tol * unit, budget)
+    goal = Goal(aim * settings.tol * unit, budget)
     if not objective.null.is_attained and objective.intercept:
         w = objective.baseline()
         return Result(Solution(w, objective.value(w), Stop.NO_MINIMUM), None, True)

@@ -35,6 +35,8 @@ class Stage:
     change: Change | None
     seed: int
     settings: Settings
+    #: The share of ``tol`` that the proving solver aims for. It warns only if it misses ``tol``.
+    aim: float = 1.0
 
     @cached_property
     def rng(self) -> np.random.Generator:

@@ -8,6 +8,7 @@ there. Predictions depend on neither.
 from __future__ import annotations
 
 import copy
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from sklearn import linear_model
 from sklearn.base import BaseEstimator, clone, is_classifier
 from sklearn.multioutput import MultiOutputRegressor
 from sklearn.pipeline import Pipeline
+from sklearn.utils import get_tags
 
 from cfsm_sklearn._estimators.calls import problem_of
 from cfsm_sklearn._estimators.linear import LinearModel
@@ -30,12 +32,17 @@ def to_sklearn(estimator: Any, state: Fitted) -> BaseEstimator:
         )
     model, total = state.model, _total_weight(state)
     coef, intercept = np.array(estimator.coef_), np.array(estimator.intercept_)
-    if is_classifier(estimator):
-        plain = _with_weights(_classifier(estimator, model, total), coef, intercept)
-    elif model.family.power is None:
-        plain = _with_weights(_with_identity_link(model, total), coef, intercept)
+    blank = (
+        _classifier(estimator, model, total)
+        if is_classifier(estimator)
+        else _regressor(model, total)
+    )
+    if is_classifier(blank) or coef.ndim == 1 or get_tags(blank).target_tags.multi_output:
+        plain = _with_weights(blank, coef, intercept)
     else:
-        plain = _with_log_link(model, coef, intercept)
+        plain = MultiOutputRegressor(clone(blank))
+        plain.estimators_ = list(map(partial(_with_weights, blank), coef, intercept))
+        plain.n_features_in_ = coef.shape[1]
     if hasattr(estimator, "feature_names_in_"):
         for one in (plain, *getattr(plain, "estimators_", ())):
             one.feature_names_in_ = estimator.feature_names_in_
@@ -82,35 +89,25 @@ def _classifier(estimator: Any, model: LinearModel, total: float) -> Any:
     return plain
 
 
-def _with_identity_link(model: LinearModel, total: float) -> Any:
-    alpha, l1_ratio, _ = model.regularisation
+def _regressor(model: LinearModel, total: float) -> Any:
+    (alpha, l1_ratio, _), family = model.regularisation, model.family
     shared = {"fit_intercept": model.has_intercept}
-    if model.family.delta is not None:
+    if family.power is not None:
+        blank = {
+            "poisson": linear_model.PoissonRegressor(),
+            "gamma": linear_model.GammaRegressor(),
+            "tweedie": linear_model.TweedieRegressor(power=family.power, link="log"),
+        }[family.name]
+        # These keep their link in a private attribute, which only fit should set.
+        return blank.set_params(alpha=alpha, **shared).fit([[0.0]], [1.0])
+    if family.delta is not None:
         return linear_model.HuberRegressor(alpha=alpha * total, **shared)
     if l1_ratio:
         return linear_model.ElasticNet(alpha=alpha, l1_ratio=l1_ratio, **shared)
     return linear_model.Ridge(alpha=alpha * total, **shared)
 
 
-def _with_log_link(model: LinearModel, coef: Array, intercept: Array) -> Any:
-    blank = {
-        "poisson": linear_model.PoissonRegressor(),
-        "gamma": linear_model.GammaRegressor(),
-        "tweedie": linear_model.TweedieRegressor(power=model.family.power, link="log"),
-    }[model.family.name].set_params(alpha=model.alpha, fit_intercept=model.has_intercept)
-
-    def for_one_target(coef: Array, intercept: Array) -> Any:
-        # These keep their link in a private attribute, which only fit should set.
-        return _with_weights(clone(blank).fit([[0.0]], [1.0]), coef, intercept)
-
-    if coef.ndim == 1:
-        return for_one_target(coef, intercept)
-    plain = MultiOutputRegressor(blank)
-    plain.estimators_ = list(map(for_one_target, coef, intercept))
-    plain.n_features_in_ = coef.shape[1]
-    return plain
-
-
-def _with_weights(plain: Any, coef: Array, intercept: Array) -> Any:
+def _with_weights(blank: Any, coef: Array, intercept: Array) -> Any:
+    plain = copy.copy(blank)
     plain.coef_, plain.intercept_, plain.n_features_in_ = coef, intercept[()], coef.shape[-1]
     return plain

@@ -35,6 +35,30 @@ CASES = {
     "no penalty": ("binary", {"alpha": 0, "fit_intercept": False}, "LogisticRegression", True),
     "ridge": ("regression", {"alpha": 0.3}, "Ridge", True),
     "ridge of three": ("multioutput", {"alpha": 0.3, "fit_intercept": False}, "Ridge", True),
+    "C": ("multiclass", {"C": 0.03}, "LogisticRegression", True),
+    "sparse logistic": ("binary", {"alpha": 0.05, "l1_ratio": 0.6}, "LogisticRegression", True),
+    "bounded logistic": ("binary", {"bounds": (0, 0.5)}, "LogisticRegression", False),
+    "ridge by C": ("regression", {"C": 0.01}, "Ridge", True),
+    "bounded ridge": ("regression", {"bounds": (0, None)}, "Ridge", False),
+    "lasso": ("regression", {"alpha": 0.5, "l1_ratio": 1.0}, "ElasticNet", True),
+    "elastic net of three": ("multioutput", {"C": 0.005, "l1_ratio": 0.3}, "ElasticNet", True),
+    "poisson": ("regression", {"loss": "poisson", "alpha": 0.2}, "PoissonRegressor", True),
+    "gamma": ("regression", {"loss": "gamma", "C": 0.01}, "GammaRegressor", True),
+    "tweedie": (
+        "regression",
+        {"loss": "tweedie", "power": 1.2, "alpha": 0.1, "fit_intercept": False},
+        "TweedieRegressor",
+        True,
+    ),
+    "sparse poisson": (
+        "regression",
+        {"loss": "poisson", "alpha": 0.2, "l1_ratio": 0.5},
+        "PoissonRegressor",
+        False,
+    ),
+    "three gammas": ("multioutput", {"loss": "gamma", "alpha": 0.1}, "MultiOutputRegressor", True),
+    "huber": ("regression", {"loss": "huber", "huber_delta": 0.2}, "HuberRegressor", False),
+    "three hubers": ("multioutput", {"loss": "huber"}, "MultiOutputRegressor", False),
 }
 
 
@@ -77,7 +101,8 @@ def test_it_predicts_the_same_and_so_does_its_onnx(name):
     for rows in (X, sparse.csr_array(X)):
         assert outputs(plain, rows).shape == expected.shape
         assert_allclose(outputs(plain, rows), expected, rtol=1e-10, atol=1e-12)
-    assert plain.score(X, y) == pytest.approx(model.score(X, y))
+    if name != "three gammas":  # MultiOutputRegressor scores by R², whatever its parts do
+        assert plain.score(X, y) == pytest.approx(model.score(X, y))
     assert_allclose(outputs(model.without_data().to_sklearn(), X), expected, atol=1e-10)
 
     options = {"zipmap": False} if is_classifier(model) else None
@@ -93,8 +118,15 @@ def test_it_predicts_the_same_and_so_does_its_onnx(name):
 def test_its_parameters_give_the_same_model_in_scikit_learn(name):
     model, X, y, weight = trained(name)
     fresh = clone(model.to_sklearn())
-    fresh.set_params(tol=1e-9, max_iter=5000).fit(X, y, sample_weight=weight)
+    getattr(fresh, "estimator", fresh).set_params(tol=1e-9, max_iter=5000)
+    fresh.fit(X, y, sample_weight=weight)
     assert_allclose(outputs(fresh, X), outputs(model, X), atol=1e-3)
+
+
+def test_it_exports_the_loss_that_was_fitted_and_not_one_set_since():
+    model, X, _, _ = trained("poisson")
+    expected = model.predict(X)
+    assert_allclose(model.set_params(loss="huber").to_sklearn().predict(X), expected)
 
 
 def test_under_a_half_life_its_penalty_suits_the_decayed_weights():

@@ -68,12 +68,15 @@ class Folder:
         except FileNotFoundError:
             raise self.missing(name) from None
 
+    def prepare(self, content: bytes, scratch: str) -> None:
+        """The part of ``publish`` that needs room on the disk, and that no reader can see."""
+        self._put(scratch, content)
+
     def publish(self, name: str, content: bytes, scratch: str) -> None:
-        """Make a file appear whole, or raise ``FileExistsError`` if the name is taken.
+        """Make a prepared file appear whole, or raise ``FileExistsError`` if the name is taken.
 
         Here the look and the move are two steps. The subclasses make them one.
         """
-        self._put(scratch, content)
         self._move(scratch, name)
 
     def remove(self, names: Iterable[str]) -> None:
@@ -107,6 +110,9 @@ class Folder:
 class ObjectFolder(Folder):
     def create(self) -> None:
         """A prefix needs no making, and s3fs would make a bucket whose name was mistyped."""
+
+    def prepare(self, content: bytes, scratch: str) -> None:
+        """One request does it all."""
 
     def publish(self, name: str, content: bytes, scratch: str) -> None:
         self.fs.pipe_file(self.path(name), content, mode="create")

@@ -116,7 +116,8 @@ def _load_format_1(folder: Folder, sizes: dict[str, int], client: Any) -> Any:
                 "first save to this folder did not finish."
             )
         raise FileNotFoundError(
-            f"{folder} has no saved model: no manifest, and no {format1.MODEL}."
+            f"{folder} has no saved model. load() opens a folder that save() has written, and a "
+            "single file is for pickle, joblib or skops to open."
         )
     name, places = format1.name_of_save(folder, sizes), _Places(folder, client)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from sklearn.base import BaseEstimator
 from xxhash import xxh3_128_hexdigest
 
 from cfsm_sklearn._saving.folder import Folder
@@ -18,13 +19,29 @@ MAX_FOLDERS = 100
 
 
 def of(estimator: Any, folder: Folder) -> list[str | None] | None:
-    return vars(estimator).get(ATTRIBUTE, {}).get(_key(folder))
+    key = _key(folder)
+    return [name for known in records(estimator) for name in known.get(key, ())] or None
 
 
 def record(estimator: Any, folder: Folder, *saves: str | None) -> None:
-    key, known = _key(folder), vars(estimator).get(ATTRIBUTE, {})
-    others = [pair for pair in known.items() if pair[0] != key][1 - MAX_FOLDERS :]
-    vars(estimator)[ATTRIBUTE] = dict([*others, (key, list(saves))])
+    key = _key(folder)
+    for part in _parts(estimator):
+        others = [pair for pair in vars(part).get(ATTRIBUTE, {}).items() if pair[0] != key]
+        vars(part)[ATTRIBUTE] = dict([*others[1 - MAX_FOLDERS :], (key, list(saves))])
+
+
+def records(estimator: Any) -> list[dict[str, list[str | None]]]:
+    return [vars(part)[ATTRIBUTE] for part in _parts(estimator) if ATTRIBUTE in vars(part)]
+
+
+def _parts(estimator: Any) -> list[Any]:
+    """It and the estimators that it has fitted. A search's best one is often saved in its place."""
+    parts = [estimator]
+    for part in parts:
+        for name, value in vars(part).items():
+            if name.endswith("_") and isinstance(value, BaseEstimator) and value not in parts:
+                parts.append(value)
+    return parts
 
 
 def _key(folder: Folder) -> str:

@@ -78,7 +78,7 @@ class _Pickler(pickle.Pickler):
 
     def __init__(self, estimator: Any, transaction: Transaction, locks: ExitStack) -> None:
         self._estimator, self._transaction, self._locks = estimator, transaction, locks
-        self._origins = vars(estimator).get(origins.ATTRIBUTE, self)
+        self._origins = {id(known) for known in origins.records(estimator)}
         self._content = io.BytesIO()
         self._arrays: list[pickle.PickleBuffer] = []
         self._tables: list[pa.Table | pa.RecordBatch] = []
@@ -101,7 +101,7 @@ class _Pickler(pickle.Pickler):
     def persistent_id(self, value: Any) -> Any:
         if type(value) in _BUILT_IN:
             return None
-        if value is self._origins:
+        if id(value) in self._origins:
             return ("origins",)
         if isinstance(value, Rows):
             self._rows.append(value)

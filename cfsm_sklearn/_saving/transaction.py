@@ -77,11 +77,12 @@ class Transaction:
             if sizes.get(file.name) != file.size:
                 raise folder.missing(file.name)
         superseded = {*filter(is_ours, sizes), *format1.files_among(folder, sizes), scratch}
+        folder.prepare(content := manifest.to_bytes(), scratch)
 
         # After an error the manifest may be there all the same, or even still be on its way.
         written, self._written = self._written, []
         try:
-            folder.publish(name, manifest.to_bytes(), scratch)
+            folder.publish(name, content, scratch)
         except (FileExistsError, FileNotFoundError):
             # Another writer took the name, and perhaps erased the scratch file. Or a request
             # was repeated, and the name was taken by this very save. The folder will tell.

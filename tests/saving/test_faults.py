@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 from sklearn.base import clone
+from sklearn.model_selection import GridSearchCV
 
 from cfsm_sklearn import load, save
 from cfsm_sklearn._saving import folder as folders
@@ -119,7 +120,7 @@ def test_a_fault_at_any_step_leaves_the_old_model_or_the_new(fault, first, folde
         assert found in (old, contents(model))
         outcomes.append(found != old)
         if fault != "kill" and found == old and struck[0] == "write" and not first:
-            assert len(set(sizes(path)) - listed(path)) in (0, 4)  # 4 if it was the manifest's
+            assert set(sizes(path)) == listed(path)  # so that the disk does not stay full
 
         save(model, path)
         assert contents(load(path)) == contents(model)
@@ -284,6 +285,19 @@ def test_a_stale_model_is_refused_under_any_name_of_the_folder(become, folder, m
             save(stale, path)
     assert sizes(folder) == before
     assert contents(load(folder)) == contents(winner)
+
+
+def test_the_best_estimator_of_a_search_is_as_stale_as_the_search(tmp_path):
+    search = GridSearchCV(make_model("regression"), {"alpha": [0.1]}, cv=2)
+    save(search.fit(X[:250], Y[:250], sample_ids=np.arange(250)), tmp_path)
+    first, second = load(tmp_path), load(tmp_path)
+    first.best_estimator_.partial_unfit(sample_ids=[0])
+    for own in (first, first.best_estimator_, first):
+        save(own, tmp_path)
+    for stale in (second.best_estimator_, second):
+        with pytest.raises(RuntimeError, match="Another writer"):
+            save(stale, tmp_path)
+    assert load(tmp_path).best_estimator_.n_samples_ == 249
 
 
 def test_a_new_model_replaces_the_one_there_and_a_copied_folder_goes_its_own_way(folder):

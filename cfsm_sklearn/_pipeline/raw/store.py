@@ -19,6 +19,7 @@ from cfsm_sklearn._typing import Array
 CHUNK_ROWS = 8192
 CHUNK_BYTES = 4 << 20
 SERIAL = "serial"
+_SAMPLE = 1024
 
 
 class Chunk:
@@ -34,7 +35,7 @@ class Chunk:
         arrays, fields = [], [*form.types, SERIAL]
         for field in fields:
             array = pa.concat_arrays((values := table.column(field)).chunks)
-            if field != SERIAL and form.types[field].container == "category":
+            if field != SERIAL and (form.types[field].container == "category" or _repeats(array)):
                 array = array.dictionary_encode()
                 index = pa.int8() if len(array.dictionary) < 128 else pa.int16()
                 array = array.cast(pa.dictionary(index, values.type))
@@ -166,6 +167,13 @@ class RawRows:
             for number, chunk in enumerate(self.chunks)
             if cuts[number] < cuts[number + 1]
         ]
+
+
+def _repeats(values: pa.Array) -> bool:
+    """Whether this is text with few distinct values, which takes far less room as codes."""
+    if len(values) < _SAMPLE or not columns.is_text(values.type):
+        return False
+    return len(pc.unique(values[:_SAMPLE])) <= _SAMPLE // 4
 
 
 def _layout(form: Form) -> Sequence[object]:

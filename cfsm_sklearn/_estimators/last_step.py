@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -33,6 +33,7 @@ from cfsm_sklearn._estimators.turns import lock_of
 from cfsm_sklearn._model import Model
 from cfsm_sklearn._rows import MemoryRows
 from cfsm_sklearn._rows.base import NO_SLOTS
+from cfsm_sklearn._rows.segments import Segments
 from cfsm_sklearn._typing import Array, Table
 
 
@@ -353,15 +354,17 @@ class LastStep:
             twin._state = _with_rows(state, rows)
             return twin
 
-    def restore_features(self, X: Any) -> None:
-        """For one that was saved ``without_features``."""
+    def restore_features(self, blocks: Iterable[Any]) -> None:
+        """For one that was saved ``without_features``. The blocks cover the rows, in order."""
         state, rows = self.holder._fitted(), self._rows
-        x = calls.checked(self.holder, state.model, X)[1]
-        _check_count(x, rows.size)
-        fields = rows.select(None, [name for name in rows.columns if name not in ("x", "held")])
-        self.holder._state = _with_rows(
-            state, MemoryRows.copying([{**fields, "x": x}], rows.next_serial)
-        )
+        column, size = None, 0
+        for X in blocks:
+            x = calls.checked(self.holder, state.model, X)[1]
+            column = (column or Segments.like(x)).extended(size, x)
+            size += x.shape[0]
+        assert column is not None
+        assert size == rows.size == rows.n_slots
+        self.holder._state = _with_rows(state, replace(rows, columns={**rows.columns, "x": column}))
 
     @property
     def _rows(self) -> MemoryRows:

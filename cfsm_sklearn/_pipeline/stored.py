@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from sklearn import config_context, get_config
 
 from cfsm_sklearn._estimators.last_step import LastStep
 from cfsm_sklearn._estimators.stored import is_for_a_folder
 from cfsm_sklearn._feedback import warn
 from cfsm_sklearn._pipeline.following.flow import Call, Flow, Lazy, native
-from cfsm_sklearn._pipeline.following.tree import is_quick
+from cfsm_sklearn._pipeline.following.tree import Chain, is_quick, leaves
+from cfsm_sklearn._pipeline.following.vocabulary import Vocabulary
 from cfsm_sklearn._pipeline.held import Followers, Held, Steps
 from cfsm_sklearn._pipeline.raw import stored as raw
+from cfsm_sklearn._pipeline.raw.store import RawRows
+from cfsm_sklearn._rows.threads import ahead
 from cfsm_sklearn._typing import Plain
 
 _COUNTS = ("n_fitted", "n_added", "n_removed", "why")
+#: A load transforms this many chunks at once, which stay in the cache, on this many threads.
+_CHUNKS, _THREADS = 2, 2
 
 
 def to_plain(steps: Steps, held: Held) -> Plain:
@@ -77,11 +84,26 @@ def from_plain(steps: Steps, plain: Plain) -> Plain:
 
 def _with_features(steps: Steps, held: Held, last: LastStep) -> tuple[Steps, Held]:
     assert held.followers is not None
-    rows = held.raw_rows()
-    call = Call(rows.size, 0, Lazy(lambda: np.ones(rows.size, bool)), Lazy(lambda: np.empty(0)))
+    rows, config = held.raw_rows(), get_config()
+
+    def followed(part: RawRows) -> tuple[Chain, Flow]:
+        call = Call(part.size, 0, Lazy(lambda: np.ones(part.size, bool)), Lazy(lambda: np.empty(0)))
+        return chain.follow(Flow(None, None, Lazy(part.all)), call, None)
+
+    def features(part: RawRows) -> Any:
+        with config_context(**config):  # each thread has its own
+            return native(followed(part)[1].held())
+
     try:
-        chain, flow = held.followers.chain().follow(Flow(None, None, Lazy(rows.all)), call, None)
-        last.restore_features(native(flow.held()))
+        chain = held.followers.chain()
+        if any(isinstance(leaf, Vocabulary) for leaf in leaves(chain)):
+            chain, flow = followed(rows)  # it keeps the counts of them all, for the next call
+            last.restore_features([native(flow.held())])
+        else:
+            starts = range(0, len(rows.chunks), _CHUNKS)
+            parts = (replace(rows, chunks=rows.chunks[at : at + _CHUNKS]) for at in starts)
+            with closing(ahead(features, parts, _THREADS, _THREADS)) as blocks:
+                last.restore_features(blocks)
     except (ValueError, TypeError, AttributeError) as error:
         # As when another version of scikit-learn cannot run them. The rows must not be lost.
         warn(f"The saved transformers do not work here, and refit() will replace them: {error!r}")

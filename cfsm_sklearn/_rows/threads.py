@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextvars
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from functools import cache
 from typing import Any, TypeVar
 
@@ -35,12 +36,21 @@ def in_order(
         for job in jobs:
             keep(work(job))
         return
+    with _LOWERED, _blas().limit(limits=1), closing(ahead(work, jobs, count, 2 * count)) as results:
+        for result in results:
+            keep(result)
+
+
+def ahead(
+    work: Callable[[Job], Result], jobs: Iterable[Job], n_threads: int, lead: int
+) -> Generator[Result, None, None]:
+    """``map``, on threads that stay up to ``lead`` jobs ahead of the reader."""
     waiting: deque[Future[Result]] = deque()
-    with _LOWERED, _blas().limit(limits=1), ThreadPoolExecutor(count) as pool:
+    with ThreadPoolExecutor(n_threads) as pool:
         for job in jobs:
             # The context carries NumPy's error settings.
             waiting.append(pool.submit(contextvars.copy_context().run, work, job))
-            if len(waiting) > 2 * count:
-                keep(waiting.popleft().result())
+            if len(waiting) > lead:
+                yield waiting.popleft().result()
         while waiting:
-            keep(waiting.popleft().result())
+            yield waiting.popleft().result()

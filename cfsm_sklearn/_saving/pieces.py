@@ -7,16 +7,14 @@ the same, and is kept. That is told from the contents, so no change to a row can
 from __future__ import annotations
 
 import itertools
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
 
-from cfsm_sklearn._rows import MemoryRows
+from cfsm_sklearn._rows import MemoryRows, threads
 from cfsm_sklearn._rows.base import Fields
 from cfsm_sklearn._rows.memory import rows_within
 from cfsm_sklearn._rows.sharded.shard import n_bytes
@@ -58,15 +56,7 @@ def read_piece(folder: Folder, file: File) -> Fields:
 
 
 def ahead(work: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[Result]:
-    """``map``, on threads that stay a few jobs ahead of the reader."""
-    waiting: deque[Future[Result]] = deque()
-    with ThreadPoolExecutor(N_THREADS) as pool:
-        for job in jobs:
-            waiting.append(pool.submit(work, job))
-            if len(waiting) > N_THREADS:
-                yield waiting.popleft().result()
-        while waiting:
-            yield waiting.popleft().result()
+    return threads.ahead(work, jobs, N_THREADS, N_THREADS)
 
 
 def _full_length(rows: MemoryRows, serials: Array) -> int:

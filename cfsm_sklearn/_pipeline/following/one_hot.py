@@ -114,6 +114,8 @@ class OneHot:
     def follow(self, flow: Flow, call: Call, previous: Lazy[Table] | None) -> tuple[OneHot, Flow]:
         layout, remap = self.layout, None
         coded = flow.through(lambda data: (data, self.layout.coded(columns_of(data))))
+        if flow.is_still:
+            return self, coded.through(lambda pair: layout.encoded(*pair))
         counts = None if flow.remap else self._counts(coded)
         if counts is None or not self._is_current(counts):
             layout = Layout(self._learnt(flow.held()))

@@ -104,7 +104,7 @@ class Vocabulary:
         old = self.step
         if self.counts is None or self.is_kept is None or flow.remap:
             counts = Counts.of(old, flow.held())
-            is_kept = self._kept(counts.matrix)
+            is_kept = self._saved(counts) if flow.is_still else self._kept(counts.matrix)
             remap = by_name(sorted(old.vocabulary_), counts.terms[is_kept])
         else:
             added = Counts.of(old, flow.added()) if flow.added else None
@@ -135,6 +135,14 @@ class Vocabulary:
                 is_costly=False,
             )
         return Vocabulary(step, counts, is_kept), output
+
+    def _saved(self, counts: Counts) -> Array:
+        """The terms that the weights are for. Another processor might settle ties otherwise."""
+        vocabulary = self.step.vocabulary_
+        is_kept = np.fromiter(map(vocabulary.__contains__, counts.terms), bool, len(counts.terms))
+        if is_kept.sum() != len(vocabulary):
+            raise ValueError("The rows held no longer give all the terms of the vocabulary.")
+        return is_kept
 
     def _kept(self, matrix: Any) -> Array:
         """The terms that ``min_df``, ``max_df`` and ``max_features`` allow."""

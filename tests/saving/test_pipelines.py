@@ -1,0 +1,80 @@
+"""A folder has no features for a pipeline whose transformers are followed: a load makes them."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn import config_context
+from sklearn.compose import make_column_transformer
+from sklearn.feature_extraction.text import CountVectorizer, TfidfVectorizer
+from sklearn.impute import SimpleImputer
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+
+from cfsm_sklearn import CSVRGRegressor, load, make_incremental_pipeline, save
+from cfsm_sklearn._pipeline.following.vocabulary import Vocabulary
+from tests.saving.helpers import contents, every_byte
+
+
+def customers(count):
+    """Row 7 alone has the secrets, and the last town comes only in the last rows."""
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"town": rng.choice(["Ely", "Rye", None], count)})
+    table["age"] = np.where(rng.random(count) < 0.1, np.nan, rng.normal(40, 9, count))
+    table["note"] = rng.choice(["very slow", "quick enough", "slow but sure"], count)
+    table.loc[count - 9 :, "town"] = "Wem"
+    table.loc[7] = "secrettown", 41.2345678912345, "secretword"
+    return table, table["age"].fillna(40) + (table["town"] == "Wem") + rng.normal(size=count)
+
+
+def features(text):
+    return make_column_transformer(
+        (OneHotEncoder(sparse_output=text), ["town"]),
+        (make_pipeline(SimpleImputer(strategy="median"), StandardScaler()), ["age"]),
+        (TfidfVectorizer() if text else "drop", "note"),
+    )
+
+
+@pytest.mark.parametrize("way", ["table", "text", "frames"])
+def test_a_pipeline_gets_its_features_back_and_leaves_no_byte_of_a_removed_row(
+    way, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("cfsm_sklearn._pipeline.raw.store.CHUNK_ROWS", 1024)
+    (table, y), ids = customers(5000), [f"secretid{i}" if i == 7 else str(i) for i in range(5000)]
+    steps = [features(way == "text")]
+    if way == "frames":  # only a frame has columns by name
+        steps.append(make_column_transformer(("drop", ["pipeline__age"]), remainder="passthrough"))
+    traces = [b"secrettown", b"secretword", b"secretid", table["age"][7].tobytes()]
+    with config_context(transform_output="pandas" if way == "frames" else "default"):
+        model = make_incremental_pipeline(*steps, CSVRGRegressor()).fit(table, y, sample_ids=ids)
+        for is_held in (True, False):
+            save(model, tmp_path)
+            assert [trace in every_byte(tmp_path) for trace in traces] == [is_held] * 4
+            loaded = load(tmp_path)
+            assert contents(loaded[-1]) == contents(model[-1])
+            assert loaded.held_rows().X.equals(model.held_rows().X)
+            model = loaded.partial_unfit(sample_ids=[ids[7]], missing="ignore")
+
+
+def words(text):
+    return text.split()
+
+
+def test_a_load_keeps_the_terms_that_the_weights_are_for(tmp_path, monkeypatch):
+    """NumPy's sort settles a tie for the last of max_features by what the processor can do."""
+    texts, y = ["aa bb", "cc dd"] * 10, [0.0, 1.0] * 10
+    model = make_incremental_pipeline(CountVectorizer(max_features=1), CSVRGRegressor())
+    (term,) = model.fit(texts, y)[0].vocabulary_
+    save(model, tmp_path)
+    other = np.array([term in ("cc", "dd"), False, term in ("aa", "bb"), False])
+    monkeypatch.setattr(Vocabulary, "_kept", lambda *_: other)
+    assert load(tmp_path).predict(texts).tolist() == model.predict(texts).tolist()
+
+
+def test_a_tokeniser_that_has_changed_since_the_save_is_noticed(tmp_path, monkeypatch):
+    texts, y = ["a B", "a c"] * 10, [0.0, 1.0] * 10
+    model = make_incremental_pipeline(CountVectorizer(analyzer=words), CSVRGRegressor())
+    save(model.fit(texts, y), tmp_path)
+    monkeypatch.setitem(globals(), "words", lambda text: text.lower().split())
+    with pytest.warns(UserWarning, match="no longer give all the terms"):
+        model = load(tmp_path)
+    assert model.refit().predict(texts) == pytest.approx(y, abs=0.01)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -17,6 +18,7 @@ from cfsm_sklearn._pipeline.raw.store import RawRows
 from cfsm_sklearn._typing import Plain
 
 Steps: TypeAlias = list[tuple[str, Any]]
+_NESTED = ("steps", "transformers", "transformers_", "transformer_list")
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,10 @@ class Followers:
     _saved: list[Plain | None] | None = None
     #: The largest share by which a scaler's variance is off.
     lag: float = 0.0
+    _attributes: list[Any] = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_attributes", list(_attributes_of(self.steps)))
 
     @classmethod
     def of(cls, chain: Chain, lag: float) -> Followers:
@@ -40,8 +46,20 @@ class Followers:
         return self._chain.summaries() if self._chain else self._saved
 
     def follow(self, steps: Steps) -> bool:
-        """Whether these are the very transformers."""
-        return [id(step) for _, step in steps] == [id(step) for _, step in self.steps]
+        """Whether these are the very transformers, and nobody has set or fitted one since."""
+        return list(map(id, _attributes_of(steps))) == list(map(id, self._attributes))
+
+
+def _attributes_of(steps: Iterable[tuple[Any, ...]]) -> Iterator[Any]:
+    """The steps, and what scikit-learn's own hold. Others may change theirs in ``transform``."""
+    for _, step, *_ in steps:
+        yield step
+        if type(step).__module__.startswith("sklearn."):
+            for name, value in vars(step).items():
+                if name in _NESTED:
+                    yield from _attributes_of(value)
+                elif name[0] != "_":
+                    yield value
 
 
 @dataclass(frozen=True)

@@ -76,10 +76,8 @@ class Update:
         followers, rows = held.followers, self._rows
         if followers is None or not followers.follow(self._front) or self._metadata:
             return self._refitted()
-        if (
-            rows.form.dtypes != held.raw_rows().form.dtypes
-        ):  # a step may treat the new ones otherwise
-            return self._refitted()
+        if rows.form.dtypes != held.raw_rows().form.dtypes:
+            return self._refitted()  # a step may treat the new ones otherwise
         slack = last.penalty_slack() if rows.size > EXACT_ROWS else 0.0
         while True:
             stays = Lazy(lambda: self._before.others_than(edit.removed))

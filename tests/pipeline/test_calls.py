@@ -180,12 +180,15 @@ def test_a_save_writes_only_the_rows_that_changed_though_every_feature_has(front
     assert load(tmp_path)[-1].optimality_gap() <= 1e-4
 
 
-def test_a_folder_whose_transformers_no_longer_run_keeps_its_rows(tmp_path):
-    model = add(pipeline(), range(60))
-    del model[0].named_transformers_["n"][1].mean_
-    save(model, tmp_path)
-    with pytest.warns(UserWarning, match=r"refit\(\) will replace"):
-        model = load(tmp_path)
+def test_a_folder_whose_transformers_no_longer_run_keeps_its_rows(tmp_path, monkeypatch):
+    def as_another_version(scaler, state):
+        vars(scaler).update({name: value for name, value in state.items() if name != "mean_"})
+
+    save(add(pipeline(), range(60)), tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(StandardScaler, "__setstate__", as_another_version)
+        with pytest.warns(UserWarning, match=r"refit\(\) will replace"):
+            model = load(tmp_path)
     assert_holds(reloaded(model).refit(), range(60))
 
 

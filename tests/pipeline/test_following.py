@@ -369,6 +369,25 @@ def test_a_removal_is_never_refused_for_what_it_leaves():
         assert len(model.partial_unfit(X[:4], X[:4, 0]).predict(X)) == 6
 
 
+@pytest.mark.parametrize("trip", [same, reloaded])
+@pytest.mark.parametrize(
+    "meddle",
+    [
+        lambda model, table: model[0].set_params(tfidfvectorizer__ngram_range=(1, 2)),
+        lambda model, table: model[0].named_transformers_["pipeline"][1].fit(table[["size"]]),
+        lambda model, table: model[:-1].fit_transform(table[:9]),
+    ],
+)
+def test_a_step_that_is_set_or_fitted_directly_is_fitted_again(meddle, trip):
+    table, y = drifting(100)
+    last = CSVRGRegressor(alpha=ALPHA, tol=1e-12)
+    model = make_incremental_pipeline(*FOLLOWED["everything"][1], last)
+    meddle(model.fit(table[:50], y[:50]).partial_fit(table[50:99], y[50:99]), table)
+    model = trip(model).partial_fit(table[99:], y[99:])
+    assert model.history_[-1]["method"] == "partial_fit and refit"
+    assert_allclose(model.predict(table), fresh([model[0]], table, y).predict(table), atol=1e-3)
+
+
 def test_going_back_to_auto_catches_up_with_the_rows():
     table, y = drifting(100)
     model = make_incremental_pipeline(columns(), CSVRGRegressor(), refit_fraction=None)

@@ -296,10 +296,11 @@ def _reordered(
     names: tuple[Any, ...], held: tuple[Any, ...], named: dict[str, Column]
 ) -> dict[str, Column]:
     if not len(set(held)) == len(held) == len(names) or set(names) != set(held):
+        lacks, extra = [n for n in held if n not in names], [n for n in names if n not in held]
         raise ValueError(
-            f"X must have the columns of the rows held. It lacks "
-            f"{[name for name in held if name not in names]}, and has "
-            f"{[name for name in names if name not in held]} besides."
+            "X must have the columns of the rows held."
+            + (f" It lacks {lacks}." if lacks else "")
+            + (f" It has {extra} besides." if extra else "")
         )
     place = {name: str(position) for position, name in enumerate(names)}
     return {str(position): named[place[name]] for position, name in enumerate(held)}

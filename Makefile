@@ -53,6 +53,7 @@ gaps: .venv/installed
 	.venv/bin/python -m benchmarks.linear.gaps $(BENCH)
 
 continual: .venv/installed
+	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.networks.streams $(BENCH)
 	.venv/bin/python -m benchmarks.networks.continual $(BENCH)
 
 pipelines: .venv/installed
@@ -66,6 +67,7 @@ routine: .venv/installed
 	.venv/bin/python -m benchmarks.routine.rows
 
 forgetting: .venv/installed
+	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.forgetting.tenth $(BENCH)
 	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.forgetting.removal $(BENCH)
 	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.forgetting.unlearning $(BENCH)
 	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.forgetting.release $(BENCH)
@@ -79,10 +81,7 @@ cluster: .venv/installed
 	.venv/bin/python -m benchmarks.routine.cluster
 
 gpu-check: .venv/installed
-	.venv/bin/python -c "import torch; assert torch.cuda.is_available(), 'gpu-check needs CUDA'"
-	.venv/bin/python -m pytest -q tests/networks/test_devices.py
-	rm -rf results/continual-gpu-check
-	.venv/bin/python -m benchmarks.networks.continual --scale gpu-check
+	.venv/bin/python -m benchmarks.networks.gpu_check
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -17,7 +17,7 @@ import numpy as np
 from benchmarks.networks.continual_data import load
 from benchmarks.reporting import arguments, remembered, table
 from cfsm_sklearn import CSVRGClassifier
-from cfsm_sklearn.modules import Conv4, PreActResNet18
+from cfsm_sklearn.modules import Conv4, PreActResNet18, RandomCropFlip
 
 STEPS = (10, 50, 100, 200)
 #: The paper's choice for its image experiments.
@@ -33,6 +33,7 @@ class Protocol(NamedTuple):
     #: Rows removed a stage, and rows a step.
     batch_size: int
     seeds: int
+    augment: bool = False
 
 
 SETS = ("mnist", "fashion", "cifar10", "cifar100")
@@ -45,6 +46,7 @@ SCALES = {
 class Runner:
     def __init__(self, name: str, protocol: Protocol, data: Path | None, seed: int) -> None:
         self.protocol, self.seed = protocol, seed
+        self.augment = RandomCropFlip(flip=name != "mnist") if protocol.augment else None
         self.train = load(name, data, "train").select(slice(protocol.n_train))
         self.test = load(name, data, "test").select(slice(protocol.n_train))
         self.order, self.classes = np.argsort(self.train.y, kind="stable"), np.unique(self.train.y)
@@ -69,7 +71,9 @@ class Runner:
 
     def _fit(self, rows: np.ndarray) -> Any:
         params = {**self.protocol.model, **PAPER, "batch_size": self.protocol.batch_size}
-        model = CSVRGClassifier(**params, solver="sgd", random_state=self.seed)
+        model = CSVRGClassifier(
+            **params, solver="sgd", augment=self.augment, random_state=self.seed
+        )
         # Declared classes keep their outputs, as in the paper.
         return model.fit(*self.train.select(rows), classes=self.classes, sample_ids=rows)
 
@@ -113,8 +117,10 @@ def main(argv: list[str] | None = None) -> None:
     parser = arguments(__doc__)
     parser.add_argument("datasets", nargs="*", help="all of the scale's by default")
     parser.add_argument("--scale", choices=SCALES, default="reduced")
+    parser.add_argument("--augment", action="store_true", help="with RandomCropFlip")
     options = parser.parse_args(argv)
-    protocol, out = SCALES[options.scale], options.out / f"unlearning-{options.scale}"
+    protocol = SCALES[options.scale]._replace(augment=options.augment)
+    out = options.out / f"unlearning-{options.scale}{'-augmented' * options.augment}"
     names = options.datasets or protocol.datasets
     everything = {name: results(name, protocol, options.data, out) for name in names}
 

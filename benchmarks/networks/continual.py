@@ -19,7 +19,7 @@ from benchmarks.networks.continual_data import Split, load
 from benchmarks.reporting import arguments, remembered, table
 from cfsm_sklearn import CSVRGClassifier
 from cfsm_sklearn._network.replay import BATCH_SIZE as AUTO_BATCH
-from cfsm_sklearn.modules import BertClassifier, Conv4, PreActResNet18
+from cfsm_sklearn.modules import BertClassifier, Conv4, PreActResNet18, RandomCropFlip
 
 PAPER_RATES = (0.001, 0.005, 0.01, 0.05, 0.1, 0.5)
 SCHEDULES = ("constant", "linear")
@@ -63,10 +63,6 @@ SCALES = {
         "ag_news-bert": Experiment(
             "ag_news", {**TEXT, "module__name": BERT}, 16, 40, 1, TEXT_CHOICE, 4, 4, 2
         ),
-    },
-    "gpu-check": {
-        "resnet": Experiment("noise", RESNET, 2000, 500, 1, IMAGE_CHOICE),
-        "bert": Experiment("words", {**TEXT, "module__name": BERT}, 800, 200, 1, TEXT_CHOICE),
     },
 }
 
@@ -174,15 +170,21 @@ def main(argv: list[str] | None = None) -> None:
     parser = arguments(__doc__)
     parser.add_argument("experiments", nargs="*", help="all of the scale's by default")
     parser.add_argument("--scale", choices=SCALES, default="reduced")
+    parser.add_argument("--augment", action="store_true", help="with RandomCropFlip, for images")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     options = parser.parse_args(argv)
     torch.set_num_threads(options.threads)
-    experiments, out = SCALES[options.scale], options.out / f"continual-{options.scale}"
+    experiments = SCALES[options.scale]
+    out = options.out / f"continual-{options.scale}{'-augmented' * options.augment}"
     if unknown := set(options.experiments) - set(experiments):
         parser.error(f"{', '.join(unknown)}: choose from {', '.join(experiments)}")
     everything = {}
     for name in options.experiments or experiments:
-        everything[name] = Runner(name, experiments[name], options.data, out).results()
+        experiment = experiments[name]
+        if options.augment and experiment.model["module"] is not BertClassifier:
+            augment = RandomCropFlip(flip=experiment.data != "mnist")
+            experiment = experiment._replace(model=experiment.model | {"augment": augment})
+        everything[name] = Runner(name, experiment, options.data, out).results()
         print(
             f"{name}, {options.scale} scale", report(everything[name]), "", sep="\n\n", flush=True
         )

@@ -33,8 +33,8 @@ class Split(NamedTuple):
 
 def load(name: str, folder: Path | None, part: str) -> Split:
     """``part`` is "train" or "test"."""
-    if name in ("noise", "words"):
-        return _synthetic(name, np.random.default_rng(part == "train"))
+    if name == "noise":
+        return _noisy_patterns(np.random.default_rng(part == "train"))
     if name == "ag_news":
         if path := local(folder, f"ag_news_{part}.csv.gz"):
             frame = pd.read_csv(path)
@@ -56,24 +56,11 @@ def load(name: str, folder: Path | None, part: str) -> Split:
     return Split(np.ascontiguousarray(images), y.astype(int))
 
 
-def _synthetic(name: str, rng: np.random.Generator) -> Split:
-    """Easy tasks of realistic shapes, to check a device without downloading a data set."""
-    y = rng.integers(10 if name == "noise" else 4, size=3000)
-    if name == "noise":
-        patterns = np.random.default_rng(2).integers(128, size=(10, 3, 4, 4))
-        images = np.kron(patterns[y], np.ones((8, 8), int)) + rng.integers(
-            128, size=(3000, 3, 32, 32)
-        )
-        return Split(images.astype(np.uint8), y)
-    topics = [
-        "election treaty army",
-        "goal coach league",
-        "shares profit bank",
-        "software chip space",
-    ]
-    filler = "the a of in new says after over for on"
-    texts = [" ".join(rng.choice(f"{topics[label]} {filler}".split(), 40)) for label in y]
-    return Split(np.array(texts, object), y)
+def _noisy_patterns(rng: np.random.Generator) -> Split:
+    """An easy task of CIFAR's shape, to try a benchmark without downloading a data set."""
+    y, patterns = rng.integers(10, size=3000), np.random.default_rng(2).integers(128, size=(10, 48))
+    images = np.kron(patterns[y].reshape(-1, 3, 4, 4), np.ones((8, 8), int))
+    return Split((images + rng.integers(128, size=images.shape)).astype(np.uint8), y)
 
 
 def _idx(name: str, header: int) -> np.ndarray:

@@ -24,6 +24,6 @@ def test_the_papers_protocol_gives_its_table_and_plot(tmp_path, capsys, monkeypa
     monkeypatch.setitem(unlearning.SCALES, "reduced", tiny)
     monkeypatch.setattr(unlearning, "STEPS", (2,))
     monkeypatch.setitem(unlearning.PAPER, "max_epochs", 1)
-    unlearning.main(["--out", str(tmp_path)])
+    unlearning.main(["--augment", "--out", str(tmp_path)])
     assert "| sgd, T=2 | 16 |" in capsys.readouterr().out
-    assert (tmp_path / "unlearning-reduced.png").exists()
+    assert (tmp_path / "unlearning-reduced-augmented.png").exists()

@@ -1,6 +1,8 @@
 """The examples and benchmarks of this subject run."""
 
-from benchmarks.networks import continual, continual_data, overhead, streams, tasks
+import pytest
+
+from benchmarks.networks import continual, continual_data, gpu_check, overhead, streams, tasks
 
 
 def add_tiny_task(monkeypatch):
@@ -26,19 +28,30 @@ def test_the_step_benchmark_gives_its_table(capsys, monkeypatch):
     assert "| tiny |" in capsys.readouterr().out
 
 
+def test_the_gpu_check_writes_each_part_even_after_one_fails(tmp_path, monkeypatch):
+    parts = {"First": (60, ["json.tool", "no-such-file"]), "Second": (60, ["calendar", "2020"])}
+    monkeypatch.setattr(gpu_check, "PARTS", parts)
+    monkeypatch.setattr(gpu_check.torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(gpu_check.torch.cuda, "get_device_name", lambda: "a GPU")
+    with pytest.raises(SystemExit, match="First"):
+        gpu_check.main(["--out", str(tmp_path)])
+    report = (tmp_path / "gpu-check.md").read_text()
+    assert all(words in report for words in ("a GPU", "First: FAILED", "Second: passed", "March"))
+
+
 def test_the_continual_benchmark_keeps_to_its_budget_and_resumes(tmp_path, capsys, monkeypatch):
     grid = ((1e9, "constant"), (0.1, "linear"))
     tiny = continual.Experiment(
         "noise", {"module": continual.Conv4, "module__width": 2}, 40, 50, 1, grid, 20, 8, 3
     )
     monkeypatch.setitem(continual.SCALES, "reduced", {"tiny": tiny})
-    continual.main(["--out", str(tmp_path)])
+    continual.main(["--augment", "--out", str(tmp_path)])
     first = capsys.readouterr().out
     monkeypatch.setattr(continual, "CSVRGClassifier", None)
-    continual.main(["--out", str(tmp_path)])
+    continual.main(["--augment", "--out", str(tmp_path)])
     assert capsys.readouterr().out == first
 
-    runs = continual.Runner("tiny", tiny, None, tmp_path / "continual-reduced").results()
+    runs = continual.Runner("tiny", tiny, None, tmp_path / "continual-reduced-augmented").results()
     order = ("auto, equal gradients", "csvrg-pl", "sgd, equal gradients")
     counts = [runs[name][0]["n_gradients"] for name in order]
     assert counts == sorted(counts)

@@ -20,6 +20,8 @@ from cfsm_sklearn._network.losses import linked
 from cfsm_sklearn._network.net import evaluating
 from cfsm_sklearn._network.objective import NetworkObjective, split
 from cfsm_sklearn._network.replay import BATCH_SIZE, fit_epochs, shuffled
+from cfsm_sklearn._network.step import computing_with
+from cfsm_sklearn._network.tuning import began_at_random
 from cfsm_sklearn._paper.schedules import step_sizes
 from cfsm_sklearn._paper.stage import Stage
 from cfsm_sklearn._rows import Batch
@@ -29,8 +31,14 @@ from cfsm_sklearn._typing import Array
 REFRESH_FRACTION = 0.02
 #: A deep scrub's work, as a share of retraining's, and the most that a weight keeps of its way.
 DEEP_WORK, DEEP_KEEP = 0.19, 0.3
-#: Its longest step under the default optimizer, over the usual one.
-DEEP_LR = 1.2
+#: Augmented rows are memorised less and relearnt more slowly. Pretrained weights relearn at once,
+#: with steps too short to wash out what is kept.
+AUGMENTED_KEEP, PRETRAINED_KEEP = 0.6, 0.05
+#: Without batch norm, the repair washes little out of a network that fits its rows closely. So with
+#: under this share of its first loss left, on this many rows, it keeps less, down to this share.
+FITTED_LOSS, LOSS_ROWS, FITTED_SHARE = 0.1, 128, 1 / 3
+#: Its longest step over the usual one, where the optimizer and its step size are the defaults.
+DEEP_LR = 2.2
 #: The fewest steps of a deep scrub and of a quick one.
 MIN_DEEP_STEPS, MIN_QUICK_STEPS = 20, 4
 #: The most batches, and the rows in each, that say which weights the kept or the removed rows use.
@@ -73,19 +81,20 @@ def deep(
     stage: Stage,
     removed: Batch | None,
     first: dict[str, Tensor],
-    is_tuned: bool,
+    has_default_steps: bool,
 ) -> None:
     """``first`` is the state that retraining would start from. No step sees a removed row."""
     size, batch_size = objective.size, stage.settings.batch_size or BATCH_SIZE
     n_statistics = _statistics_rows(objective, DEEP_STATISTICS)
     work = max(DEEP_WORK, removed_share(objective, removed)) * _retraining(objective, stage)
+    most = _most_kept(objective, first, stage.rng)
     kept = None if removed is None else _kept_shares(objective, removed, work, stage.rng)
-    _rewind(objective, first, DEEP_KEEP if kept is None else kept.clamp(max=DEEP_KEEP))
+    _rewind(objective, first, most if kept is None else kept.clamp(max=most))
     for name, buffer in objective.net.module_.named_buffers():
         if name in first:
             buffer.copy_(first[name])
     count = max(int((work - objective.n_evals - n_statistics) / batch_size), MIN_DEEP_STEPS)
-    lrs = _step_sizes(objective, stage, count, DEEP_LR if is_tuned else 1)
+    lrs = _step_sizes(objective, stage, count, DEEP_LR if has_default_steps else 1)
     objective.descend(None, shuffled(size, batch_size, count, stage.rng), lrs)
     _recount(objective, stage.rng.choice(size, n_statistics, replace=False))
 
@@ -117,6 +126,24 @@ def quick(
         _climb(objective, batches, lrs[:n_climbing], family)
     objective.descend(None, draws[n_climbing:], lrs[n_climbing:])
     _recount(objective, rng.choice(size, n_statistics, replace=False))
+
+
+def _most_kept(
+    objective: NetworkObjective, first: dict[str, Tensor], rng: np.random.Generator
+) -> float:
+    if not began_at_random(objective.net.module_, first):
+        return PRETRAINED_KEEP
+    most = DEEP_KEEP if objective.stepper.augment is None else AUGMENTED_KEEP
+    if objective.norms:
+        return most
+    rows = objective.rows.take(rng.permutation(objective.size)[:LOSS_ROWS])
+    named = objective.net.learnable().items()
+    with computing_with({p: first[name].to(p) for name, p in named if name in first}):
+        at_first = objective.mean_loss(rows)
+    now = objective.mean_loss(rows)
+    objective.count(2 * rows.size)
+    left = now / at_first if now and at_first else 0
+    return most * min(max(left / FITTED_LOSS, FITTED_SHARE), 1)
 
 
 def _retraining(objective: NetworkObjective, stage: Stage) -> int:

@@ -89,9 +89,9 @@ def first_state(model: Network, now: Net, problem: Problem) -> dict[str, Tensor]
     first, present = _tensors_of(module, criterion), _tensors_of(*now.modules())
     # A head that has changed its outputs since counts as having begun with zeros.
     return {
-        name: first[name].detach() if first[name].shape == like.shape else torch.zeros_like(like)
+        name: own.detach() if own.shape == like.shape else own.new_zeros(like.shape)
         for name, like in present.items()
-        if name in first
+        if (own := first.get(name)) is not None
     }
 
 

@@ -22,6 +22,7 @@ RELATIVE_STEP, MAX_FACTOR, NORMALISED_FACTOR = 35, 4, 3
 #: Weights in front of a normalisation are shrunk by a factor of e over about this many passes, or
 #: steps if that is longer. It changes no prediction, and keeps a long-trained network learning.
 SHRINK_PASSES, SHRINK_STEPS = 3, 150
+_WEIGHTED = nn.Linear | _ConvNd | nn.Embedding | nn.EmbeddingBag
 
 
 def of_ours(module: SelfSizing, batch_size: int) -> Tuning:
@@ -39,8 +40,10 @@ def of_users(module: nn.Module, forward: Callable[[], object]) -> Tuning:
     normalised = []
     norm_after = _fresh_norms_after(module, forward)
     for path, layer in module.named_modules():
-        factor = _factor(layer)
-        if layer in norm_after and (factor or _has_he_normal_start(layer)):
+        if not isinstance(layer, _WEIGHTED):
+            continue
+        factor = _factor(layer, layer.weight)
+        if layer in norm_after and (factor or _is_he_normal(layer.weight)):
             factor = NORMALISED_FACTOR
             normalised.append(f"{path}.weight")
         if factor:
@@ -50,15 +53,24 @@ def of_users(module: nn.Module, forward: Callable[[], object]) -> Tuning:
     return Tuning(factors, tuple(name for name in normalised if name in known), restarting)
 
 
+def began_at_random(module: nn.Module, first: dict[str, Tensor]) -> bool:
+    """Whether most of these first weights of ``module`` are as torch starts them, or 0."""
+    n_random = 0
+    for path, layer in module.named_modules():
+        weight = first.get(f"{path}.weight".lstrip("."))
+        if weight is not None and isinstance(layer, _WEIGHTED):
+            is_random = not weight.any() or _factor(layer, weight) or _is_he_normal(weight)
+            n_random += weight.numel() * bool(is_random)
+    return 2 * n_random >= sum(p.numel() for p in module.parameters() if p.ndim > 1)
+
+
 def decay_rate(default_lr: float, n_rows: int, batch_size: int) -> float:
     return 1 / (default_lr * max(SHRINK_PASSES * n_rows / batch_size, SHRINK_STEPS))
 
 
-def _factor(layer: nn.Module) -> int:
+def _factor(layer: nn.Module, weight: Tensor) -> int:
     """0 unless the layer's weights are distributed as torch starts them."""
-    if not isinstance(layer, nn.Linear | _ConvNd | nn.Embedding | nn.EmbeddingBag):
-        return 0
-    weight = layer.weight.detach().float()
+    weight = weight.detach().float()
     if not weight.numel():
         return 0
     if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
@@ -69,9 +81,9 @@ def _factor(layer: nn.Module) -> int:
     return min(max(round(RELATIVE_STEP * bound), 1), MAX_FACTOR)
 
 
-def _has_he_normal_start(layer: Any) -> bool:
+def _is_he_normal(weight: Tensor) -> bool:
     """As torchvision's convolutions have."""
-    weight = layer.weight.detach().float()
+    weight = weight.detach().float()
     return _has_spread(weight, math.sqrt(2 / (len(weight) * weight[0, 0].numel())))
 
 

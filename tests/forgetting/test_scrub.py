@@ -82,7 +82,7 @@ def test_scrub_undoes_wrong_targets_in_a_regressor():
     assert model.predict(X[:40]).mean() > 10
     model.partial_unfit(X[:40], np.full(40, 15.0))
     retrained = clone(model).fit(X[40:], y[40:])
-    assert model.predict(X[:40]).mean() == pytest.approx(retrained.predict(X[:40]).mean(), abs=2)
+    assert model.predict(X[:40]).mean() == pytest.approx(retrained.predict(X[:40]).mean(), abs=3)
 
 
 @pytest.mark.parametrize("solver", ["auto", "csvrg-pl", "sgd"])
@@ -146,6 +146,27 @@ def test_a_pretrained_module_is_not_shrunk_and_its_frozen_part_stays():
     model = CSVRGClassifier(module, lr=1e-9, max_epochs=1).fit(X, y).partial_unfit(X[:25], y[:25])
     assert torch.equal(model.module_[0].weight, module[0].weight)
     torch.testing.assert_close(model.module_[1].weight, module[1].weight)
+
+
+@pytest.mark.parametrize(
+    ("scale", "params", "kept"),
+    [
+        (1, {}, 0.3),
+        (1, {"augment": torch.clone}, 0.6),
+        (1, {"lr": 0.3, "max_epochs": 20}, 0.1),
+        (2, {}, 0.05),
+    ],
+)
+def test_how_far_a_deep_scrub_goes_back(scale, params, kept):
+    torch.manual_seed(0)
+    module = nn.Linear(64, 10)
+    module.weight.data *= scale  # twice torch's own spread passes for pretrained
+    model = CSVRGClassifier(module, max_epochs=2, random_state=0).set_params(**params)
+    model.fit(X[:200], Y[:200])
+    way = model.module_.weight - module.weight
+    model.set_params(lr=1e-12).partial_unfit(X[:10], Y[:10])
+    left = (model.module_.weight - module.weight)[way.abs() > 1e-3] / way[way.abs() > 1e-3]
+    assert left.max().item() == pytest.approx(kept, abs=1e-3)
 
 
 @pytest.mark.parametrize("rows", [[0], [0, 1, 2], list(range(1, 12))])

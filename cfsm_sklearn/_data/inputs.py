@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -14,6 +15,7 @@ from cfsm_sklearn._data.blocks import is_lazy
 from cfsm_sklearn._typing import Array, Table
 
 _FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
+_CSR = (sparse.csr_array, sparse.csr_matrix)
 _FRAMES = ("pandas", "polars", "pyarrow")
 #: Squares of larger values, summed and multiplied by each other, would overflow float64.
 MAX_MAGNITUDE = 1e60
@@ -36,6 +38,9 @@ def check_table(
     X: Any, known: Features | None, owner: str, dtype: Any = _FLOATS
 ) -> tuple[Table, Features]:
     """``X`` as a C-ordered array or a canonical CSR array. It may share memory with ``X``."""
+    if dtype is _FLOATS and type(X) in _CSR and X.dtype.kind in "iu":  # such as word counts
+        X = copy.copy(X)
+        X.data = X.data.astype(np.float64)
     if _is_ready(X, known):
         known = known or Features(X.shape[1], None)
     else:
@@ -61,7 +66,7 @@ def _is_canonical(X: Any) -> bool:
 
 def _is_ready(X: Any, known: Features | None) -> bool:
     """Whether scikit-learn's validation, which costs as much as a small call, has nothing to do."""
-    if type(X) not in (np.ndarray, sparse.csr_array, sparse.csr_matrix) or X.dtype not in _FLOATS:
+    if type(X) not in (np.ndarray, *_CSR) or X.dtype not in _FLOATS:
         return False
     if (
         X.ndim != 2
@@ -119,7 +124,7 @@ def local(values: Any) -> Any:
     """A torch tensor as an array, from any device, and a Dask collection computed."""
     if is_lazy(values):
         return values.compute()
-    if not hasattr(values, "detach"):
+    if not hasattr(type(values), "detach"):
         return values
     from cfsm_sklearn._tensors import to_numpy
 

@@ -18,6 +18,7 @@ FORMS = {
     "lists": np.ndarray.tolist,
     "negative zeros": lambda X: np.where(X == 0, -0.0, X),
     "csr": sparse.csr_matrix,
+    "counts": lambda X: sparse.csr_matrix(X.astype(int)),
     "csc": sparse.csc_array,
     "duplicates and stored zeros": lambda X: sparse.csr_array(
         (

@@ -8,6 +8,7 @@ import narwhals.dependencies as libraries
 import numpy as np
 import pyarrow as pa
 
+from cfsm_sklearn._data.blocks import is_lazy
 from cfsm_sklearn._data.inputs import local
 from cfsm_sklearn._pipeline.raw import columns, form, promotion
 from cfsm_sklearn._pipeline.raw.columns import Column, ColumnType
@@ -28,7 +29,7 @@ class Conformer:
             return X
         if isinstance(X, np.ndarray):
             return self._array(X, held)
-        if hasattr(X, "iloc") or hasattr(X, "to_frame"):
+        if is_lazy(X) and (hasattr(X, "iloc") or hasattr(X, "to_frame")):
             X = local(X)  # Dask's frames and series
         if held.library == "pandas" and libraries.is_pandas_series(X) and held.kind == "items":
             if X.dtype.kind in "mM":

@@ -49,6 +49,27 @@ def test_rows_go_from_memory_to_a_cluster_and_back(tmp_path, client, small_files
     assert true_gap(here.partial_unfit(sample_ids=[0]), X[1:], Y[1:]) <= 1e-4
 
 
+def test_a_window_with_decay_goes_on_wherever_each_night_loads_it(tmp_path, client, small_files):
+    """The half-life is so short that the stored weights are rescaled on the way."""
+    days, twin = np.arange(1000), make_model("multiclass", max_age=500, half_life=5, tol=1e-8)
+    twin.set_params(storage=None, alpha=0.1)
+
+    def add(model, new):
+        ids = {"order": days[new], "customer": [f"c{day // 4}" for day in days[new]]}
+        model.partial_fit(X[new], Y[new], sample_ids=ids, timestamps=days[new], if_held="replace")
+        return model.partial_unfit(sample_ids={"customer": [f"c{new.stop // 4 - 2}"]})
+
+    save(add(twin, slice(0, 400)), tmp_path)
+    for stop, where in ((600, client), (800, None), (1000, client)):
+        new = slice(stop - 202, stop)
+        save(add(load(tmp_path, where), new), tmp_path)
+        add(twin, new)
+    model = load(tmp_path)
+    assert contents(model)[1:] == contents(twin)[1:]
+    assert model.predict_proba(X) == pytest.approx(twin.predict_proba(X), abs=2e-3)
+    assert not any(X[row, 0].tobytes() in every_byte(tmp_path) for row in (0, 498, 593, 993))
+
+
 def test_rows_from_a_cluster_go_to_the_current_client(tmp_path, client):
     save(fitted(storage=DaskStorage(client, replicas=1)), tmp_path / "cluster")
     save(fitted(storage=None), tmp_path / "memory")

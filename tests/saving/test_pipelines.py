@@ -12,7 +12,8 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from cfsm_sklearn import CSVRGRegressor, load, make_incremental_pipeline, save
 from cfsm_sklearn._pipeline.following.vocabulary import Vocabulary
-from tests.saving.helpers import contents, every_byte
+from tests.helpers import make_data
+from tests.saving.helpers import contents, every_byte, manifest
 
 
 def customers(count):
@@ -53,6 +54,17 @@ def test_a_pipeline_gets_its_features_back_and_leaves_no_byte_of_a_removed_row(
             assert contents(loaded[-1]) == contents(model[-1])
             assert loaded.held_rows().X.equals(model.held_rows().X)
             model = loaded.partial_unfit(sample_ids=[ids[7]], missing="ignore")
+
+
+def test_nights_that_both_add_and_remove_leave_few_files(tmp_path, monkeypatch):
+    monkeypatch.setattr("cfsm_sklearn._pipeline.raw.store.CHUNK_ROWS", 512)
+    X, y = make_data("regression", 1000)
+    model = make_incremental_pipeline(StandardScaler(), CSVRGRegressor())
+    for start in range(0, 1000, 4):
+        model.partial_fit(X[start:][:4], y[start:][:4], sample_ids=range(start, start + 4))
+        model.partial_unfit(sample_ids=[start // 4])
+    save(model, tmp_path)
+    assert len(manifest(tmp_path)["tables"]) <= 7
 
 
 def words(text):

@@ -181,13 +181,14 @@ def _layout(form: Form) -> Sequence[object]:
 
 
 def _packed(form: Form, chunks: Iterable[Chunk]) -> list[Chunk]:
-    """Neighbours that removals have left nearly empty become one."""
+    """With neighbours merged by the rule of ``adding``. Any other rule would keep that one idle."""
     packed: list[Chunk] = []
     for chunk in chunks:
-        pair = [*packed[-1:], chunk]
-        is_small = len(pair) == 2 and sum(one.size for one in pair) <= CHUNK_ROWS // 8
-        if is_small and sum(one.table.nbytes for one in pair) <= CHUNK_BYTES // 8:
-            packed[-1] = Chunk.copying(form, pa.concat_tables([one.decoded() for one in pair]))
-        else:
-            packed.append(chunk)
+        while (
+            packed
+            and packed[-1].size <= min(2 * chunk.size, CHUNK_ROWS - chunk.size)
+            and packed[-1].table.nbytes + chunk.table.nbytes <= CHUNK_BYTES
+        ):
+            chunk = Chunk.copying(form, pa.concat_tables([packed.pop().decoded(), chunk.decoded()]))
+        packed.append(chunk)
     return packed

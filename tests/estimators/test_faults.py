@@ -39,7 +39,7 @@ CALLS = {
     "replace many, with a new class": lambda model: add(
         model, slice(35, 60), np.arange(25) % 3, if_held="replace"
     ),
-    "remove": lambda model: model.partial_unfit(X[3:5], Y[3:5]),
+    "remove": lambda model: model.partial_unfit(X[38:40], Y[38:40]),
 }
 
 

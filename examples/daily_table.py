@@ -41,6 +41,6 @@ with tempfile.TemporaryDirectory() as folder:  # or a URL, such as "s3://bucket/
         save(model, folder)  # all or nothing, and it erases the deleted rows
         print(f"day {day}: {model.n_samples_} rows, {model.history_[-1]['n_removed']} deleted")
 
-shipped = model.without_data()
+shipped = model.to_sklearn()  # a plain Pipeline, with no rows
 accuracy = shipped.score(*orders(1000, ["free", "paid", "team"])[:2])
 print(f"accuracy on new rows: {accuracy:.1%}")

@@ -111,7 +111,7 @@ def main(argv: list[str] | None = None) -> None:
     parts = {part.__name__: part for part in (beyond_memory, scaling)}
     parser = arguments(__doc__)
     parser.add_argument("parts", nargs="*", default=parts, help=f"of {', '.join(parts)}")
-    parser.add_argument("--rows", type=int, default=10_000_000)
+    parser.add_argument("--rows", type=int, default=3_000_000)
     options = parser.parse_args(argv)
     for name in options.parts:
         print(parts[name](options.rows), end="\n\n", flush=True)

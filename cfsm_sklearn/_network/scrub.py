@@ -41,6 +41,9 @@ FITTED_LOSS, LOSS_ROWS, FITTED_SHARE = 0.1, 128, 1 / 3
 DEEP_LR = 2.2
 #: The fewest steps of a deep scrub and of a quick one.
 MIN_DEEP_STEPS, MIN_QUICK_STEPS = 20, 4
+#: Rows that leave together may share a pattern, such as a backdoor. So up to this many, each buys a
+#: quick scrub one step, and its steps are longer.
+MANY_ROWS = 32
 #: The most batches, and the rows in each, that say which weights the kept or the removed rows use.
 PROBES, PROBE_ROWS = 16, 8
 #: A weight keeps the kept rows' share in it, to this power, of its way from where it began.
@@ -115,8 +118,10 @@ def quick(
         _rewind(objective, first, _kept_shares(objective, climbed, work, rng))
     n_climbed = max(batch_size // 4, 1)
     count = int((work - objective.n_evals - n_statistics) / (batch_size + CLIMBING * n_climbed))
-    count = max(count, MIN_QUICK_STEPS)
-    scale = min(math.sqrt(count / LONG) * (1 if n_statistics else UNNORMALISED), 1)
+    fewest = min(max(climbed.size, MIN_QUICK_STEPS), MANY_ROWS)
+    count = max(count, fewest)
+    scale = math.sqrt(count / LONG * fewest / MIN_QUICK_STEPS)
+    scale = min(scale * (1 if n_statistics else UNNORMALISED), 1)
     lrs = _step_sizes(objective, stage, count, scale)
     n_climbing = math.ceil(CLIMBING * count) if climbed.size else 0
     draws = list(shuffled(size, batch_size, count, rng))

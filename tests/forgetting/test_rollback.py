@@ -76,6 +76,19 @@ def test_later_calls_have_no_trace_of_it_either():
     np.testing.assert_equal(*ends)
 
 
+def test_the_order_in_which_a_removed_batch_brought_classes_leaves_no_trace():
+    X, _ = make_data("multiclass", 80)
+    weight, y, ends = np.random.default_rng(0).random(80), np.arange(80) % 10, []
+    for secret in (np.arange(10), 9 - np.arange(10) // 2):
+        model = make_model("multiclass", module=MLP, forget="rollback", class_weight="balanced")
+        model.set_params(n_steps=3, C=1).partial_fit(X[:10], y[:10] % 2, sample_ids=[0] * 10)
+        for label in secret:
+            model.partial_fit(X[:1], [label], sample_ids=[1])
+        model.partial_fit(X, y, sample_weight=weight, sample_ids=[2] * 80)
+        ends.append(stored(model.partial_unfit(sample_ids=[1]).partial_fit(X, y)))
+    np.testing.assert_equal(*ends)
+
+
 def test_a_saved_folder_keeps_the_checkpoints_and_then_loses_those_that_saw_the_rows(
     tmp_path, storage
 ):

@@ -55,12 +55,13 @@ def test_a_hundred_small_requests_neither_wreck_the_model_nor_cost_much(memorise
     assert model.n_grad_evals_ - before.n_grad_evals_ < 2.5 * before.n_grad_evals_
 
 
-def test_scrub_removes_a_backdoor():
+@pytest.mark.parametrize("refresh_fraction", [None, 1], ids=["deep", "quick"])
+def test_scrub_removes_a_backdoor(refresh_fraction):
     poisoned, y = X[:1000].copy(), Y[:1000].copy()
     poisoned[:50, [0, 7]], y[:50] = 1, 0
     triggered = X[1000:][Y[1000:] != 0]
     triggered[:, [0, 7]] = 1
-    model = CSVRGClassifier(MLP, random_state=0).fit(poisoned, y)
+    model = CSVRGClassifier(MLP, refresh_fraction=refresh_fraction, random_state=0).fit(poisoned, y)
     assert np.mean(model.predict(triggered) == 0) > 0.9
     assert np.mean(model.partial_unfit(poisoned[:50], y[:50]).predict(triggered) == 0) < 0.05
     assert model.score(X[1000:], Y[1000:]) > 0.9

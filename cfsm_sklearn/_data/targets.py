@@ -155,7 +155,7 @@ class Labels:
             return None
         if isinstance(class_weight, str):
             present = statistics.weighted_count > 0
-            mean = statistics.weight[present].sum() / max(present.sum(), 1)
+            mean = math.fsum(statistics.weight[present]) / max(present.sum(), 1)
             if (slight := present & (statistics.weight < mean * 2.0**-1000)).any():
                 raise ValueError(
                     f"The rows of class {self.by_code[slight.argmax()]!r} weigh too little beside "

@@ -19,7 +19,7 @@ from cfsm_sklearn._network.parts import Recipe
 from cfsm_sklearn._network.state import AnyNetwork, Network
 from cfsm_sklearn._network.trainer import Setup
 from cfsm_sklearn._paper import algorithms as paper
-from cfsm_sklearn._paper.objective import row_weights
+from cfsm_sklearn._paper.objective import row_weights, total_weight
 from cfsm_sklearn._paper.schedules import safe_lr
 from cfsm_sklearn._paper.stage import Stage
 from cfsm_sklearn._rows import Batch
@@ -93,7 +93,7 @@ def warned_of_scale(model: AnyNetwork, problem: Problem) -> AnyNetwork:
 def alpha_of(estimator: Any, problem: Problem) -> float:
     if estimator.C is None:
         return float(estimator.alpha)
-    total = _total_weight(problem) * problem.weight_scale
+    total = total_weight(problem.statistics, problem.class_weight) * problem.weight_scale
     return 1 / (float(estimator.C) * total) if total else 0.0
 
 
@@ -113,11 +113,6 @@ def setup_of(model: Network, estimator: Any, problem: Problem, device: torch.dev
         )
     callbacks, graphs = tuple(estimator.callbacks or ()), estimator.cuda_graphs
     return Setup(device, criterion, family, optimizer, solver, lr, size, callbacks, graphs)
-
-
-def _total_weight(problem: Problem) -> float:
-    weight, class_weight = problem.statistics.weight, problem.class_weight
-    return float(weight.sum() if class_weight is None else weight @ class_weight)
 
 
 def _smoothness(problem: Problem, family: Family, n_classes: int) -> float:

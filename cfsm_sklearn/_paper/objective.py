@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
@@ -57,9 +58,7 @@ class Objective(ABC):
         #: The weight of each class code, or None where all are 1.
         self.class_weight = class_weight
         self.alpha = alpha
-        self.total_weight = float(
-            statistics.weight.sum() if class_weight is None else statistics.weight @ class_weight
-        )
+        self.total_weight = total_weight(statistics, class_weight)
         #: One-row gradients computed so far.
         self.n_evals = 0
         self.on_progress: Callable[[int], object] | None = None
@@ -140,6 +139,11 @@ class Objective(ABC):
 
     @abstractmethod
     def norm(self, vector: Vector) -> float: ...
+
+
+def total_weight(statistics: TargetStatistics, class_weight: Array | None) -> float:
+    """Summed exactly, so that it does not depend on the order in which the classes first came."""
+    return math.fsum(statistics.weight * (1 if class_weight is None else class_weight))
 
 
 def batch_gradient(objective: Objective, w: Vector, batch: Batch) -> Vector:

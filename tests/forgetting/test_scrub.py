@@ -210,11 +210,13 @@ def test_small_requests_add_up_to_a_deep_scrub_also_across_pickles():
 
 def test_a_deep_scrub_can_be_forced_without_removing_more(memorised):
     before, X, y = memorised
-    model = copy.deepcopy(before).set_params(refresh_fraction=1).partial_unfit(sample_ids=range(80))
+    model = copy.deepcopy(before).set_params(refresh_fraction=1)
+    for request in np.split(np.arange(80), 20):
+        model.partial_unfit(sample_ids=request)
     quick = model.score(X[:80], y[:80])
     for _ in range(2):  # the second time, nothing is owed
         model.set_params(refresh_fraction=0).partial_unfit(sample_ids=[0], missing="ignore")
-    assert deep_calls(model) == [3]
+    assert deep_calls(model) == [22]
     assert model.history_[-1]["n_grad_evals"] == 0
     assert model.score(X[:80], y[:80]) < quick
 

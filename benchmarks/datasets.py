@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +22,12 @@ class Dataset(NamedTuple):
     y: np.ndarray
     classify: bool = True
     alpha: float = 1e-4
+    weight: np.ndarray | None = None
+    #: The estimators' other parameters that define the objective, such as ``loss``.
+    params: Mapping[str, Any] = MappingProxyType({})
+
+    def weight_of(self, rows: np.ndarray) -> np.ndarray | None:
+        return None if self.weight is None else self.weight[rows]
 
 
 def local(folder: Path | None, name: str) -> Path | None:
@@ -95,6 +103,39 @@ def correlated(n_rows: int, classify: bool = True, n_features: int = 50) -> Data
     X = rng.standard_normal((n_rows, n_features)) @ mixing
     noisy = X @ rng.normal(size=n_features) * 2 / n_features**0.5 + rng.logistic(size=n_rows)
     return Dataset(X, (noisy > 0).astype(int) if classify else noisy, classify)
+
+
+def one_hot(codes: np.ndarray, sizes: Any) -> sparse.csr_array:
+    """Of a table of category codes, whose columns have this many levels."""
+    starts = np.cumsum([0, *sizes])
+    ends = np.arange(0, codes.size + 1, codes.shape[1], dtype=np.int32)
+    columns = (codes + starts[:-1]).ravel().astype(np.int32)
+    return sparse.csr_array((np.ones(codes.size), columns, ends), (len(codes), starts[-1]))
+
+
+def zipf_columns(n_rows: int, sizes: Any, rng: np.random.Generator, power: float = 1.1) -> Any:
+    """One-hot columns whose level ``k`` has a probability in proportion to ``k ** -power``."""
+    shares = [np.arange(1.0, size + 1) ** -power for size in sizes]
+    codes = [rng.choice(len(share), n_rows, p=share / share.sum()) for share in shares]
+    return one_hot(np.column_stack(codes), sizes)
+
+
+def zipf(n_rows: int) -> Dataset:
+    """Ten categories, with 5,000 levels in all."""
+    rng = np.random.default_rng(0)
+    X = zipf_columns(n_rows, [500] * 10, rng)
+    return Dataset(X, 1 * (X @ rng.normal(0, 0.5, 5000) + rng.logistic(size=n_rows) > 0))
+
+
+def insurance(n_rows: int) -> Dataset:
+    """Claims a year, weighted by exposure. 69 one-hot columns and 6 numbers, as a dense array."""
+    rng = np.random.default_rng(0)
+    numbers = rng.standard_normal((n_rows, 6))
+    numbers[:, 1:] += 0.5 * numbers[:, :-1]
+    X = np.hstack([zipf_columns(n_rows, [22, 12, 11, 10, 6, 6, 2], rng).toarray(), numbers])
+    exposure = rng.uniform(0.05, 1, n_rows)
+    claims = rng.poisson(exposure * 0.1 * np.exp(X @ rng.normal(0, 0.15, 75)))
+    return Dataset(X, claims / exposure, False, weight=exposure, params={"loss": "poisson"})
 
 
 TABLES = {load.__name__: load for load in (a9a, spambase, cpusmall, california, digits, mnist)}

@@ -17,12 +17,13 @@ import numpy as np
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from benchmarks.datasets import Dataset
-from benchmarks.linear.methods import Method, Product, Refit
+from benchmarks.linear.methods import Method, Product
 from benchmarks.linear.oracle import Oracle
+from benchmarks.linear.refits import refit
 from benchmarks.linear.streams import Call, Stream
 from benchmarks.reporting import plain_ticks, table
 
-SOLVERS = ("newton-cg", "lbfgs", "newton-cholesky")
+SETTINGS = (1e-1, 3e-2, 1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6, 1e-7, 1e-8)
 
 
 @dataclass
@@ -78,7 +79,7 @@ class Bench:
                 if number in self.checked and hasattr(model := method.model, "coef_"):
                     snapshots[number] = _snapshot(model)
                     # Gaps wait for the end, to leave the caches alone, unless they can save time.
-                    early = max_gap < math.inf and run.seconds > 2
+                    early = max_gap < math.inf and run.seconds > 0.5
                     if early and self._gap(number, snapshots[number]) > max_gap:
                         break
         return self._closed(run, method, snapshots, max_gap)
@@ -113,11 +114,7 @@ class Bench:
         return min(runs, key=lambda run: run.seconds)
 
     def refits(
-        self,
-        tol: float,
-        repeats: int = 1,
-        solvers: Iterable[str] = SOLVERS,
-        sampled: bool = False,
+        self, tol: float, solvers: Iterable[str], repeats: int = 1, sampled: bool = False
     ) -> list[Run]:
         """Each solver at the loosest setting that holds ``tol``. A hopeless one is cut short."""
         runs: list[Run] = []
@@ -125,15 +122,15 @@ class Bench:
             self.sample if sampled else self.run,
             thread_counts()[::-1] * repeats,
         )
-        for solver in solvers if self.data.classify else ["auto"]:
+        for solver in solvers:
             limit = 1.5 * min((run.seconds for run in runs if not run.stopped), default=math.inf)
-            for setting in (1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6, 1e-7, 1e-8):
-                run = measure(Refit(self.data, solver, setting), first, limit, tol)
+            for setting in SETTINGS[0 if solver in ("glum", "liblinear") else 2 :]:
+                run = measure(refit(self.data, solver, setting), first, limit, tol)
                 if run.stopped != "inexact":
                     break
             for threads in others:
                 seconds = limit if run.stopped else run.seconds
-                again = measure(Refit(self.data, solver, setting), threads, seconds, tol)
+                again = measure(refit(self.data, solver, setting), threads, seconds, tol)
                 run = run if again.stopped else again
             runs.append(run)
         return runs
@@ -156,8 +153,10 @@ class Bench:
                 data.y[held],
                 classify=data.classify,
                 alpha=data.alpha,
+                weight=data.weight_of(held),
                 near=model,
                 precision=self.precision,
+                **data.params,
             )
         return self._minima[number].gap(model)
 

@@ -1,4 +1,4 @@
-"""The product and its peers, behind one interface."""
+"""The product and the online learners, behind one interface."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from scipy import sparse
-from sklearn.linear_model import LogisticRegression, Ridge, SGDClassifier, SGDRegressor
+from sklearn.linear_model import SGDClassifier, SGDRegressor
 
 from benchmarks.datasets import Dataset
 from benchmarks.linear.streams import Call, Stream
@@ -31,9 +31,9 @@ class Method:
 class Product(Method):
     def __init__(self, data: Dataset, stream: Stream, **params: Any) -> None:
         kind = CSVRGClassifier if data.classify else CSVRGRegressor
-        params = {"random_state": 0, **params}
+        params = {"random_state": 0, "alpha": data.alpha, **data.params, **params}
         self.data, self.name = data, f"cfsm_sklearn {params.get('solver', 'auto')}"
-        self.model = kind(alpha=data.alpha, max_samples=stream.max_samples, **params)
+        self.model = kind(max_samples=stream.max_samples, **params)
         self.fits = len(stream.calls) == 1
 
     @property
@@ -44,32 +44,9 @@ class Product(Method):
         rows = call.added if len(call.added) else call.removed
         method = self.model.partial_fit if len(call.added) else self.model.partial_unfit
         method = method if hasattr(self.model, "n_samples_") or not self.fits else self.model.fit
-        X, y = self.data.X[rows], self.data.y[rows]
-        return lambda: method(X, y)
-
-
-class Refit(Method):
-    """scikit-learn on all the rows held, warm-started while the classes stay the same."""
-
-    def __init__(self, data: Dataset, solver: str, tol: float) -> None:
-        self.data, self.name = data, f"refit {solver}"
-        if data.classify:
-            self.name += f", tol={tol:g}"
-            self.model = LogisticRegression(solver=solver, tol=tol, max_iter=10_000)
-        else:
-            self.model = Ridge(solver=solver)
-
-    def prepare(self, call: Call) -> Callable[[], object]:
-        X, y, penalty = self.data.X[call.held], self.data.y[call.held], self.data.alpha
-        if self.data.classify:
-            classes = np.unique(y)
-            if len(classes) == 1:
-                return lambda: None
-            warm = np.array_equal(classes, getattr(self.model, "classes_", []))
-            self.model.set_params(C=1 / (penalty * len(y)), warm_start=warm)
-        else:
-            self.model.set_params(alpha=penalty * len(y))
-        return lambda: self.model.fit(X, y)
+        X, y, weight = self.data.X[rows], self.data.y[rows], self.data.weight_of(rows)
+        extra = {"sample_weight": weight} if len(call.added) else {}
+        return lambda: method(X, y, **extra)
 
 
 class OnlineSGD(Method):

@@ -112,7 +112,7 @@ def _shapes() -> dict[str, Callable[[], Dataset]]:
 def memory(_: Path | None) -> str:
     lines = []
     for name, make in _shapes().items():
-        X, y, _, alpha = make()
+        X, y, _, alpha, *_ = make()
         size = X.data.nbytes + X.indices.nbytes if sparse.issparse(X) else X.nbytes
         parts = [
             slice(*ends) for ends in len(y) * np.array([[0, 5], [5, 8], [8, 9], [9, 10]]) // 10
@@ -157,7 +157,7 @@ def full_pass(folder: Path | None) -> str:
         "1,000,000 × 50": datasets.correlated(1_000_000),
         "MNIST": datasets.mnist(folder, 60_000),
     }
-    for name, (X, y, _, alpha) in sets.items():
+    for name, (X, y, _, alpha, *_) in sets.items():
         model = CSVRGClassifier(alpha=alpha, tol=0.1).fit(X, y)
         with ThreadPoolExecutor(most) as pool:
             parts = np.array_split(X.ravel(), most)

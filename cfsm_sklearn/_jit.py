@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, ParamSpec, TypeVar
 
 Arguments = ParamSpec("Arguments")
@@ -27,7 +27,9 @@ def kernel(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]
 def _compiled(function: Callable[..., Any]) -> Any:
     import numba
 
+    # Sums may be reordered, as BLAS reorders them. Infinities and NaN behave as in NumPy.
+    jit = partial(numba.njit, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
     try:
-        return numba.njit(function, nogil=True, cache=True)
+        return jit(function, cache=True)
     except RuntimeError:  # no folder for the cache can be written to, as in a read-only container
-        return numba.njit(function, nogil=True)
+        return jit(function)

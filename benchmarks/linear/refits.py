@@ -129,5 +129,7 @@ class Skglm(ByColumn):
         y = 2 * y - 1 if self.data.classify else y
         X = X if sparse.issparse(X) else np.asfortranarray(X)
         penalty = penalties.L1_plus_L2(self.data.alpha, self.l1_ratio)
-        w = self.peer.solve(X, y, datafit, penalty, np.append(coef, intercept), X @ coef + intercept)
+        w = self.peer.solve(
+            X, y, datafit, penalty, np.append(coef, intercept), X @ coef + intercept
+        )
         return w[0][:-1], w[0][-1]

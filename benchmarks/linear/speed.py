@@ -71,11 +71,15 @@ def _fit(work: Work) -> Work:
 WORK = {
     "a9a": Work(datasets.a9a, NARROW, repeats=2),
     "a9a-dense": Work(_dense_a9a, NARROW, places=8, repeats=2),
-    "million": Work(partial(_million, True), NARROW[2::-1] + NARROW[3:4], _churning(500), 3, 1, 1e-7),
+    "million": Work(
+        partial(_million, True), NARROW[2::-1] + NARROW[3:4], _churning(500), 3, 1, 1e-7
+    ),
     "million-ridge": Work(partial(_million, False), ("cholesky",), _churning(500), 3, tol=1e-7),
     "mnist": Work(_mnist, WIDE, places=5),
     "ag-news": Work(datasets.ag_news, WIDE, places=6),
-    "zipf": Work(lambda _: datasets.zipf(210_000), (*WIDE, "liblinear"), _churning(200), 4, 1, 1e-6),
+    "zipf": Work(
+        lambda _: datasets.zipf(210_000), (*WIDE, "liblinear"), _churning(200), 4, 1, 1e-6
+    ),
 }
 WORK |= {f"fit-{name}": _fit(work) for name, work in WORK.items()}
 WORK |= {
@@ -116,7 +120,10 @@ def measured(name: str, folder: Path | None) -> tuple[str, list[Run], list[Run]]
     for method in (Product(data, few), *(refit(data, "skglm", 0.1),) * ("skglm" in work.solvers)):
         for call in few.calls[: 3 if len(data.y) >= 2000 else 0]:  # compiling is not timed
             method.prepare(call)()
-    runs, others = [product(), *bench.refits(work.tol, work.solvers, work.repeats, work.places > 0)], []
+    runs, others = (
+        [product(), *bench.refits(work.tol, work.solvers, work.repeats, work.places > 0)],
+        [],
+    )
     if name in ("a9a", "ag-news", "mnist", "digits"):
         for peer in (OnlineSGD, River)[: 2 if name in ("a9a", "digits") else 1]:
             tries = (bench.run(peer(data), 1) for _ in range(work.repeats))

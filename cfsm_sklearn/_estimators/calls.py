@@ -21,7 +21,7 @@ from cfsm_sklearn._estimators import weighting as weights
 from cfsm_sklearn._estimators.contents import Contents
 from cfsm_sklearn._estimators.linear import LinearModel
 from cfsm_sklearn._estimators.plans import Call, Plan, spans_of
-from cfsm_sklearn._estimators.state import HISTORY_LENGTH, Fitted, Record, Timeline, Training
+from cfsm_sklearn._estimators.state import Fitted, History, Record, Timeline, Training
 from cfsm_sklearn._estimators.weighting import Weighting
 from cfsm_sklearn._feedback import progress_bar
 from cfsm_sklearn._model import Model, Problem, Report
@@ -139,7 +139,7 @@ def adopt(model: Model, x: Table, held: Contents, seed: int, n_evals: int) -> Fi
     """The state of an estimator whose ``model`` was trained on these rows by other means."""
     rows = MemoryRows.of(x, held.y, *held.for_store(None))
     call = Call("adapt", time.perf_counter(), rows.size)
-    history = (_record(None, call, rows.size, Report(n_evals))._replace(seconds=None),)
+    history = History([_record(None, call, rows.size, Report(n_evals))._replace(seconds=None)])
     statistics = TargetStatistics.of(rows, held.targets.n_codes)
     training = Training(rows, statistics, False, None, held.id_kind, seed, 1, n_evals, history)
     return Fitted(model, held.targets, training)
@@ -263,7 +263,7 @@ class Stages:
         assert result.state is not None
         assert result.state.training is not None
         self._last = result.state, result.state.training, result.warning
-        self._records.append(result.state.training.history[-1])
+        self._records.append(result.state.training.history.last)
         self._notices |= dict.fromkeys(result.notices)
         return result.state
 
@@ -334,7 +334,7 @@ def _has_work(estimator: Any, state: Fitted, targets: Targets) -> bool:
 
 
 def _idle(state: Fitted, before: Training, plan: Plan) -> Result:
-    report = Report(gap_bound=before.history[-1].gap_bound)
+    report = Report(gap_bound=before.history.last.gap_bound)
     history = _logged(before, plan.call, before.rows.size, report)
     training = replace(before, history=history, timeline=plan.timeline)
     return Result(replace(state, training=training), None, plan.warnings)
@@ -348,15 +348,13 @@ def _scale(weighting: Weighting | None, timeline: Timeline | None) -> float:
     return 1.0 if weighting is None else weighting.scale(timeline and timeline.now)
 
 
-def _logged(
-    before: Training | None, call: Call, n_samples: int, report: Report
-) -> tuple[Record, ...]:
+def _logged(before: Training | None, call: Call, n_samples: int, report: Report) -> History:
     record = _record(before, call, n_samples, report)
-    return (*before.history[1 - HISTORY_LENGTH :], record) if before else (record,)
+    return before.history.with_record(record) if before else History([record])
 
 
 def _record(before: Training | None, call: Call, n_samples: int, report: Report) -> Record:
-    number, held = (before.history[-1].call + 1, before.rows.size) if before else (1, 0)
+    number, held = (before.history.last.call + 1, before.rows.size) if before else (1, 0)
     return Record(
         number,
         call.method,

@@ -91,7 +91,7 @@ class Mark(NamedTuple):
 
     @classmethod
     def of(cls, training: Training) -> Mark:
-        return cls(training.history[-1], training.rows.next_serial)
+        return cls(training.history.last, training.rows.next_serial)
 
 
 class Pending(NamedTuple):
@@ -322,7 +322,7 @@ class LastStep:
 
     def is_at(self, mark: Mark) -> bool:
         training = self.holder._state.training if self.holder._state else None
-        return training is not None and training.history[-1] is mark.last_call
+        return training is not None and training.history.last is mark.last_call
 
     def serials_since(self, mark: Mark) -> Array | None:
         """Those held, if all that the estimator has done since is to remove rows."""

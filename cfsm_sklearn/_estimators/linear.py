@@ -17,6 +17,7 @@ from cfsm_sklearn._estimators.penalties import Regularisation
 from cfsm_sklearn._family import Family
 from cfsm_sklearn._frozen import evolved
 from cfsm_sklearn._linear import stored
+from cfsm_sklearn._linear.design import compressed
 from cfsm_sklearn._linear.null_model import NullModel
 from cfsm_sklearn._linear.objective import LinearObjective
 from cfsm_sklearn._linear.penalty import Penalty
@@ -99,9 +100,10 @@ class LinearModel:
         compresses = isinstance(x, np.ndarray) and (
             self.compresses or (self.features is None and _is_mostly_zero(x))
         )
+        x = compressed(x) if compresses else x
         if features is not self.features or compresses != self.compresses:
-            return replace(self, features=features, compresses=compresses), _held(x, compresses)
-        return self, _held(x, compresses)
+            return replace(self, features=features, compresses=compresses), x
+        return self, x
 
     def as_given(self, x: Table) -> Any:
         return x.toarray() if self.compresses and sparse.issparse(x) else x
@@ -300,9 +302,7 @@ def _usage(batch: Batch) -> Array:
     x = x if np.count_nonzero(weight) == len(weight) else x[weight > 0]
     if not isinstance(x, np.ndarray):
         return np.bincount(x.indices, minlength=x.shape[1])
-    if np.count_nonzero(nonzero := x != 0) == x.size:
-        return np.full(x.shape[1], len(x))
-    return nonzero.sum(axis=0)
+    return (x[0] != 0).astype(np.intp) if len(x) == 1 else np.count_nonzero(x, axis=0)
 
 
 def _is_mostly_zero(x: Array) -> bool:
@@ -310,19 +310,6 @@ def _is_mostly_zero(x: Array) -> bool:
         return False
     sample = x[:: len(x) // 1000 + 1]
     return bool(np.count_nonzero(sample) <= MAX_SPARSE_DENSITY * sample.size)
-
-
-def _held(x: Table, compresses: bool) -> Table:
-    """SciPy's own conversion takes several times as long."""
-    if not compresses:
-        return x
-    import cfsm_sklearn._linear.kernels as kernels
-
-    count = np.count_nonzero(x != 0)
-    data, indices = np.empty(count + 1, x.dtype), np.empty(count + 1, np.int32)
-    indptr = np.zeros(len(x) + 1, np.int32 if count < 2**31 else np.int64)
-    kernels.compress(x, data, indices, indptr)
-    return sparse.csr_array((data[:-1], indices[:-1], indptr), shape=x.shape)
 
 
 def _check_held_targets(family: Family, rows: Rows) -> None:

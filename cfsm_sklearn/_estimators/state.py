@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -36,6 +37,22 @@ class Record(NamedTuple):
     new_loss: float | None = None
 
 
+class History:
+    """The latest ``HISTORY_LENGTH`` records. A call copies only the last few."""
+
+    def __init__(self, records: Iterable[Record], older: tuple[Record, ...] = ()) -> None:
+        self._older, self._recent = older, tuple(records)
+        self.last = self._recent[-1]
+
+    def __iter__(self) -> Iterator[Record]:
+        return iter((self._older + self._recent)[-HISTORY_LENGTH:])
+
+    def with_record(self, record: Record) -> History:
+        if len(self._recent) < 32:
+            return History((*self._recent, record), self._older)
+        return History([record], tuple(self))
+
+
 class Timeline(NamedTuple):
     """A store under one has the field "time", in ticks of ``unit``."""
 
@@ -59,7 +76,7 @@ class Training:
     seed: int
     stage: int
     n_grad_evals: int
-    history: tuple[Record, ...]
+    history: History
     timeline: Timeline | None = None
     weighting: Weighting | None = None
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from cfsm_sklearn._data.targets import Labels, Targets, Values
 from cfsm_sklearn._estimators.linear import LinearModel
-from cfsm_sklearn._estimators.state import Fitted, Record, Timeline, Training
+from cfsm_sklearn._estimators.state import Fitted, History, Record, Timeline, Training
 from cfsm_sklearn._estimators.weighting import Weighting
 from cfsm_sklearn._rows import MemoryRows, Rows
 from cfsm_sklearn._rows.statistics import TargetStatistics
@@ -58,7 +58,7 @@ def to_plain(state: Fitted) -> Plain:
             "seed": training.seed,
             "stage": training.stage,
             "n_grad_evals": training.n_grad_evals,
-            "history": history_to_plain(training.history),
+            "history": history_to_plain(tuple(training.history)),
             "timeline": training.timeline and training.timeline._asdict(),
             "weighting": training.weighting and training.weighting._asdict(),
         }
@@ -125,7 +125,7 @@ def _training(plain: Plain, n_codes: int) -> Training:
         "rows": rows,
         "statistics": TargetStatistics(**saved) if saved else TargetStatistics.of(rows, n_codes),
         "statistics_remember_removed": False,
-        "history": history_from_plain(history, Record),
+        "history": History(history_from_plain(history, Record)),
         "timeline": timeline and Timeline(**timeline),
         "weighting": weighting and Weighting(**weighting),
     }

@@ -50,8 +50,8 @@ class LinearObjective(Objective):
         self.usage = usage
         self.n_features, self.intercept = penalty.n_features, penalty.intercept
         self.width = self.n_features + self.intercept
-        #: The column of the weights for each of the rows' features, if that is not its own number.
-        self._column: Array | None = None
+        #: What is done to a block of the rows as it is read.
+        self._views: tuple[Callable[[Terms], Terms], ...] = ()
         #: Rows in memory, once a pass has read them.
         self._blocks: list[Terms] | None = None
 
@@ -103,6 +103,13 @@ class LinearObjective(Objective):
         assert found is not None  # some row has weight
         return found
 
+    def peak(self, work: Callable[[Design], float]) -> float:
+        """The highest result for any block, or NaN. It may include rows that have no weight."""
+        if self._blocks is not None or self._views or not isinstance(self.rows, MemoryRows):
+            return self.sweep(lambda terms: Found((), [work(terms.design)])).peaks[0]
+        designs = (design_of(x, self.intercept, False) for _, x in self.rows.feature_views())
+        return float(np.array([work(design) for design in designs]).max())
+
     def blocks(self) -> list[Terms]:
         """All the rows, in this process. Those of a cluster are copied here."""
         if self._blocks is None:
@@ -114,30 +121,34 @@ class LinearObjective(Objective):
                 ]
         return self._blocks
 
+    def variant(self, **changes: Any) -> Self:
+        """With these attributes changed. Its work counts as this one's."""
+        variant = evolved(self, on_progress=self.count, **changes)
+        vars(variant).pop("_ceiling", None)
+        return variant
+
+    def viewed(self, view: Callable[[Terms], Terms], **changes: Any) -> Self:
+        """With every block of rows put through ``view``, and these attributes to suit that."""
+        blocks = self._blocks and [terms for terms in map(view, self._blocks) if terms.size]
+        return self.variant(_views=(*self._views, view), _blocks=blocks, **changes)
+
     def on_columns(self, features: Array) -> Self:
-        """With only these features of the sparse rows, in the same order."""
-        column = np.full(self.n_features, -1, np.int32)
-        column[features] = np.arange(len(features))
-        blocks = self._blocks and [
-            terms.with_design(terms.design.in_columns(column, len(features)))
-            for terms in self._blocks
-        ]
-        if self._column is not None:
-            column = np.where(self._column >= 0, column[self._column], -1).astype(np.int32)
-        return self._variant(
+        """With only these features, in the same order."""
+        column, count = np.full(self.n_features, -1, np.int32), len(features)
+        column[features] = np.arange(count)
+        return self.viewed(
+            lambda terms: terms.with_design(terms.design.in_columns(column, count)),
             penalty=self.penalty.on_columns(features),
             usage=self.usage[features],
-            n_features=len(features),
-            width=len(features) + self.intercept,
-            _column=column,
-            _blocks=blocks,
+            n_features=count,
+            width=count + self.intercept,
         )
 
     def on_rows(self, blocks: list[Terms], total_weight: float) -> Self:
         """With these rows in place of its own."""
         size = sum(terms.size for terms in blocks)
         usage = np.ceil(self.usage * (size / self.size))
-        return self._variant(_blocks=blocks, size=size, total_weight=total_weight, usage=usage)
+        return self.variant(_blocks=blocks, size=size, total_weight=total_weight, usage=usage)
 
     def value(self, w: Array) -> float:
         total = self.sweep(lambda terms: Found([terms.total_loss(self.loss, w)])).sums[0]
@@ -174,10 +185,13 @@ class LinearObjective(Objective):
 
     def without_unused(self, w: Array) -> Array:
         """With the least penalty on each feature that no row has, which can only be better."""
-        if self.usage.all() or not w[:, : self.n_features][:, self.usage == 0].any():
+        if np.count_nonzero(self.usage) == self.n_features:
+            return w
+        stray = np.flatnonzero((w[:, : self.n_features] != 0).any(axis=0) & (self.usage == 0))
+        if not len(stray):
             return w
         w = w.copy()
-        w[:, np.flatnonzero(self.usage == 0)] = 0
+        w[:, stray] = 0
         return self.penalty.clipped(w)
 
     def gradient(self, w: Array, batch: Batch) -> Array:
@@ -209,12 +223,14 @@ class LinearObjective(Objective):
         return terms.design.rmatvec(residual * terms.weight)
 
     def _terms(self, design: Design, y: Array, weight: Array, serial: Array) -> Terms:
-        if self._column is not None:
-            design = design.in_columns(self._column, self.n_features)
         if self.class_weight is not None:
             weight = weight * self.class_weight[y]
         terms = Terms(design, y, self.loss.targets(y), weight, serial)
-        return terms if np.count_nonzero(weight) == len(weight) else terms.where(weight > 0)
+        if np.count_nonzero(weight > 0) < len(weight):
+            terms = terms.where(weight > 0)
+        for view in self._views:
+            terms = view(terms)
+        return terms
 
     def _blocks_of(self, rows: MemoryRows) -> list[Terms]:
         y, weight, serial = map(rows.field, ("y", "weight", "serial"))
@@ -225,12 +241,6 @@ class LinearObjective(Objective):
             design = design_of(x, self.intercept, may_copy=x.shape[0] == rows.n_slots)
             blocks.append(self._terms(design, y[span], weight[span], serial[span]))
         return [terms for terms in blocks if terms.size]
-
-    def _variant(self, **changes: Any) -> Self:
-        """Its work counts as this one's."""
-        variant = evolved(self, on_progress=self.count, **changes)
-        vars(variant).pop("_ceiling", None)
-        return variant
 
 
 def _merged(one: Found | None, other: Found | None) -> Found | None:

@@ -148,7 +148,8 @@ def _continued(
     expansion, n_changed = state.expansion, state.n_changed
     assert expansion is not None
     is_stranded = len(expansion.serials) and not isinstance(objective.rows, MemoryRows)
-    if changed is None or is_stranded or not is_narrow(objective, patience=2):
+    is_regrouped = (expansion.class_weight is None) != (objective.class_weight is None)
+    if changed is None or is_stranded or is_regrouped or not is_narrow(objective, patience=2):
         return solve(objective, w, goal)
     count = sum(terms.size for terms in (*changed.added, *changed.removed))
     n_changed += count

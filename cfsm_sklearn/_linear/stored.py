@@ -6,7 +6,7 @@ from typing import Any
 
 from cfsm_sklearn._linear.narrow.basis import Basis
 from cfsm_sklearn._linear.narrow.expansion import Expansion, Spread
-from cfsm_sklearn._linear.narrow.leverage import Leverage
+from cfsm_sklearn._linear.narrow.leverage import Leverage, Probe
 from cfsm_sklearn._linear.narrow.sums import ClassSums, Sums
 from cfsm_sklearn._linear.stage import State
 from cfsm_sklearn._linear.wide.preconditioner import Preconditioner
@@ -31,6 +31,7 @@ def to_plain(state: State) -> Plain:
             "basis": _fields(expansion.basis),
             "spread": _fields(expansion.spread),
             "leverage": _fields(expansion.leverage),
+            "probe": _fields(expansion.probe),
         }
     return plain
 
@@ -46,6 +47,7 @@ def from_plain(plain: Plain) -> State | None:
             "basis": basis and Basis(**basis),
             "spread": Spread(**expansion["spread"]),
             "leverage": leverage and Leverage(**leverage),
+            "probe": expansion["probe"] and Probe(**expansion["probe"]),
         }
         expansion = Expansion(**expansion | parts)
     kept = kept and Preconditioner(**kept)

@@ -6,7 +6,7 @@ whoever holds the old count, which is why a failed call has nothing to undo.
 
 from __future__ import annotations
 
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from scipy import sparse
@@ -53,6 +53,9 @@ class DenseColumn:
     def take(self, slots: Array | slice) -> Array:
         return self.buffer[slots]
 
+    def view(self, span: slice) -> Array:
+        return self.buffer[span]
+
     def cells(self, slots: Array | slice) -> list[Cells]:
         return [(self.buffer, slots)]
 
@@ -63,6 +66,15 @@ class DenseColumn:
         return self.buffer[:1].nbytes
 
 
+class CSRView(NamedTuple):
+    """The parts of a CSR array. SciPy's own is slow to make, and copies a view of a buffer."""
+
+    data: Array
+    indices: Array
+    indptr: Array
+    shape: tuple[int, int]
+
+
 class SparseColumn:
     """Rows in CSR form."""
 
@@ -71,7 +83,7 @@ class SparseColumn:
         self.form = True, data.dtype
 
     def extended(self, size: int, values: Table) -> Column:
-        if not sparse.issparse(values):
+        if isinstance(values, np.ndarray):
             values = sparse.csr_array(values)
         filled = int(self.indptr[size])
         return SparseColumn(
@@ -85,10 +97,13 @@ class SparseColumn:
         entries, indptr = self._entries(slots)
         if indptr[-1] < 2**31:
             indptr = indptr.astype(self.indices.dtype)
-        # Given to the constructor, a view of less than half of its buffer would be copied.
-        taken = sparse.csr_array((len(indptr) - 1, self.width), dtype=self.data.dtype)
-        taken.data, taken.indices, taken.indptr = self.data[entries], self.indices[entries], indptr
-        return taken
+        parts = self.data[entries], self.indices[entries], indptr
+        return sparse.csr_array(parts, shape=(len(indptr) - 1, self.width))
+
+    def view(self, span: slice) -> CSRView:
+        entries, indptr = self._entries(span)
+        shape = len(indptr) - 1, self.width
+        return CSRView(self.data[entries], self.indices[entries], indptr, shape)
 
     def cells(self, slots: Array | slice) -> list[Cells]:
         entries, _ = self._entries(slots)

@@ -250,9 +250,10 @@ class MemoryRows(Rows):
 
     def feature_views(self) -> Iterator[tuple[int, Table]]:
         """The features by slot, gaps included and with no copy: each block, and its first slot."""
-        column, step = self.columns["x"], self.block_rows()
-        for start in range(0, self.n_slots, step):
-            yield start, column.take(slice(start, min(start + step, self.n_slots)))
+        column, step, start = self.columns["x"], self.block_rows(), 0
+        while start < self.n_slots:
+            yield start, (view := column.view(slice(start, min(start + step, self.n_slots))))
+            start += view.shape[0]
 
     def in_use(self) -> Array:
         """Whether each slot has a row of this snapshot."""

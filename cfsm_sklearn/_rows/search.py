@@ -66,8 +66,8 @@ def find_values(
         requests = list(zip(keys.tolist(), own_ids, strict=True))
         cursors = {request: candidates(position) for position, request in enumerate(requests)}
         match = np.array([next(cursors[request], -1) for request in requests], np.intp)
-    slots = np.sort(match)
-    if slots[0] >= 0 and equal(None, match).all():
+    slots = np.sort(match) if len(match) > 1 else match
+    if slots[0] >= 0 and np.count_nonzero(equal(None, match)) == len(match):
         return slots, []
 
     matched = np.flatnonzero(match >= 0)

@@ -70,6 +70,13 @@ class Segments:
         order = np.concatenate([places for _, places, _ in groups])
         return stacked if (np.diff(order) > 0).all() else stacked[np.argsort(order)]
 
+    def view(self, span: slice) -> Table:
+        """The rows of a span that starts in one segment, as far as its end."""
+        number, start = divmod(span.start, self.length)
+        return self.parts[number].view(
+            slice(start, min(start + span.stop - span.start, self.length))
+        )
+
     def cells(self, slots: Array) -> list[Cells]:
         return [cells for part, _, own in self._groups(slots) for cells in part.cells(own)]
 

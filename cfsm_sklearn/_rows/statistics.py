@@ -79,29 +79,24 @@ class TargetStatistics(NamedTuple):
         return self.second - self.first**2 / self.weight[0]
 
     def _plus(self, y: Array, weight: Array, sign: int) -> TargetStatistics:
-        n_codes = len(self.held)
+        held, counted, total, shift, first, second, gross_weight, gross_second = self
         codes = y if y.ndim == 1 else np.zeros(len(y), np.intp)
-        by_class = np.bincount(codes, weight, n_codes)
-        first, second, gross_second = self.first, self.second, self.gross_second
         if y.ndim == 2:
-            offset = y - self.shift
+            offset = y - shift
             squares = weight @ offset**2
             first = first + sign * (weight @ offset)
             second, gross_second = second + sign * squares, gross_second + squares
-        plus = np.add if sign > 0 else np.subtract
+        plus, by_class = np.add if sign > 0 else np.subtract, np.bincount(codes, weight, len(held))
+        count = positive = np.bincount(codes, None, len(held))
+        if np.count_nonzero(weight) < len(weight):
+            positive = np.bincount(codes[weight > 0], None, len(held))
+        totals = plus(held, count), plus(counted, positive), plus(total, by_class)
         return TargetStatistics(
-            plus(self.held, np.bincount(codes, minlength=n_codes)),
-            plus(self.weighted_count, np.bincount(codes[weight > 0], minlength=n_codes)),
-            plus(self.weight, by_class),
-            self.shift,
-            first,
-            second,
-            self.gross_weight + by_class,
-            gross_second,
+            *totals, shift, first, second, gross_weight + by_class, gross_second
         )
 
     def _has_cancelled(self) -> bool:
-        if (self.weight < _CANCELLED * self.gross_weight).any():
+        if np.count_nonzero(self.weight < _CANCELLED * self.gross_weight):
             return True
         if not len(self.shift) or not self.weighted_count[0]:
             return False

@@ -106,12 +106,13 @@ def test_the_penaltys_gap_is_the_most_that_a_linear_loss_could_gain(l1, l2, boun
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 @pytest.mark.parametrize(("intercept", "n_outputs"), [(True, 1), (False, 3), (True, 19)])
 def test_every_kind_of_design_gives_numpys_products(form, dtype, intercept, n_outputs, monkeypatch):
-    monkeypatch.setattr(designs, "SCRATCH", 1 << (20 if form == "small" else 11))
+    for module in (designs.base, designs.dense):
+        monkeypatch.setattr(module, "SCRATCH", 1 << (20 if form == "small" else 11))
     rng, density = np.random.default_rng(0), 0.8 if form == "crowded" else 0.1
     X = sparse.random_array((600, 40), density=density, rng=rng, format="csr", dtype=dtype)
     X.data -= dtype(0.5)
     whole = designs.design_of(X if form in ("sparse", "crowded") else X.toarray(), intercept)
-    for which in (slice(None), slice(7, 300), np.arange(5, 600, 7), np.r_[:100, 110:600]):
+    for which in (slice(None), slice(7, 300), np.arange(5, 600, 17), np.r_[:100, 110:600]):
         design = whole.select(which)
         rows = np.column_stack([X.toarray(), np.ones((600, int(intercept)))])[which]
         w, factors = rng.normal(size=(n_outputs, rows.shape[1])), rng.random((n_outputs, len(rows)))
@@ -121,3 +122,13 @@ def test_every_kind_of_design_gives_numpys_products(form, dtype, intercept, n_ou
         assert_allclose(design.grams(factors), (rows.T * factors[:, None]) @ rows, atol=1e-13)
         assert_allclose(design.quadratic_forms(w.T @ w), ((rows @ w.T) ** 2).sum(1), atol=1e-12)
         assert_allclose(design.squared_norms(), (rows**2).sum(axis=1))
+        sums = [np.ones(shape) for shape in (rows.shape[1:] * 2, w.shape, w.shape, rows.shape[1])]
+        weight, residual = rng.random(len(rows)), factors - 0.5
+        design.add_moments(weight, factors[:1], residual, -1.0, *sums)
+        gram, slopes = (rows.T * weight * factors[0]) @ rows, residual * weight
+        expected = -gram, -slopes @ rows, abs(slopes) @ abs(rows), gram.diagonal()
+        for found, wanted in zip(sums, expected, strict=True):
+            assert_allclose(found, 1 + wanted, atol=1e-12)
+        assert_allclose(design.transformed(w.T).dense(), rows @ w.T, atol=1e-13)
+        column = np.where(np.arange(40) % 2, -1, np.arange(40) // 2).astype(np.int32)
+        assert_allclose(design.in_columns(column, 20).dense(), rows[:, ::2])

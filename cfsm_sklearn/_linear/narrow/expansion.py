@@ -11,14 +11,14 @@ import numpy as np
 from cfsm_sklearn._frozen import evolved
 from cfsm_sklearn._linear.losses import Loss, Remainder, gap_factor
 from cfsm_sklearn._linear.narrow.basis import Basis
-from cfsm_sklearn._linear.narrow.leverage import Leverage
-from cfsm_sklearn._linear.narrow.sums import ClassSums
+from cfsm_sklearn._linear.narrow.leverage import Leverage, Probe
+from cfsm_sklearn._linear.narrow.sums import ClassSums, Expanded
 from cfsm_sklearn._linear.objective import Found, LinearObjective
 from cfsm_sklearn._linear.terms import Terms
 from cfsm_sklearn._typing import Array
 
 #: A row that deviates by more is always expanded again.
-STALE = 0.3
+STALE = 0.2
 #: With more than this share of the rows to expand again, it is quicker to make the sums afresh.
 MAX_REFRESHED = 0.4
 #: Checks after which the leverages are measured again, under a newer Hessian.
@@ -58,21 +58,20 @@ class Expansion:
     serials: Array = field(default_factory=lambda: np.empty(0, np.int64))
     points: Array = field(default_factory=lambda: np.empty((0, 0)))
     spread: Spread = Spread()  # noqa: RUF009
-    #: Those under which ``spread`` was summed.
+    #: Those under which ``spread`` was summed. The sums go by class if there are any.
     class_weight: Array | None = None
     leverage: Leverage | None = None
     #: Checks since the leverages were measured.
     n_checks: int = 0
+    probe: Probe | None = None
 
     @classmethod
     def at(cls, objective: LinearObjective, w: Array, basis: Basis | None = None) -> Expansion:
-        loss, class_weight = objective.loss, objective.class_weight
-
         def block(terms: Terms) -> Found:
-            return Found([ClassSums.of(loss, class_weight, terms, basis, terms.scores(w))])
+            return Found([ClassSums().plus(objective, Expanded(terms, terms.scores(w)), basis)])
 
         objective.count(objective.size)
-        return cls(w, objective.sweep(block).sums[0], basis)
+        return cls(w, objective.sweep(block).sums[0], basis, class_weight=objective.class_weight)
 
     def rebuilt(self, objective: LinearObjective, w: Array) -> Expansion:
         fresh = self.at(objective, w, self.basis)
@@ -82,17 +81,19 @@ class Expansion:
         """None if the new rows tell apart some columns that were dependent."""
         if self.basis is not None and not self.basis.holds_for(terms.design):
             return None
-        scores = terms.design.matvec(self.centre)
-        part = ClassSums.of(objective.loss, objective.class_weight, terms, self.basis, scores)
-        leverage = self.leverage and self.leverage.with_rows(terms, self.basis)
-        return evolved(self, sums=self.sums + part, leverage=leverage)
+        rows = Expanded(terms, terms.design.matvec(self.centre))
+        return evolved(
+            self,
+            sums=self.sums.plus(objective, rows, self.basis),
+            leverage=self.leverage and self.leverage.with_rows(terms, self.basis),
+            probe=self.probe and self.probe.with_rows(objective.loss, terms.design),
+        )
 
     def removing(self, objective: LinearObjective, terms: Terms) -> Expansion:
-        loss, scores = objective.loss, terms.design.matvec(self.centre)
+        scores = terms.design.matvec(self.centre)
         points = self._points(terms, scores)
-        offsets = None if points is scores else scores - points
-        part = ClassSums.of(loss, objective.class_weight, terms, self.basis, points, offsets)
-        return evolved(self, sums=self.sums - part)
+        rows = Expanded(terms, points, None if points is scores else scores - points)
+        return evolved(self, sums=self.sums.plus(objective, rows, self.basis, -1.0))
 
     def with_leverage(self, objective: LinearObjective) -> Expansion:
         loss = objective.loss
@@ -103,20 +104,29 @@ class Expansion:
         hessian = self.sums.weighted(objective.class_weight).hessian
         return evolved(self, leverage=Leverage.of(objective, hessian, self.basis), n_checks=0)
 
-    def gap_without_pass(self, objective: LinearObjective, step: Array, stiffness: float) -> float:
-        """An upper bound on ``check(...).gap`` after ``step``, whose ``eᵀHe`` is ``stiffness``.
+    def probed(self, objective: LinearObjective, step: Array) -> Expansion:
+        return evolved(self, probe=Probe.of(objective, step, self.basis))
 
-        If the step adds at most ``m`` to a row's deviation, Minkowski's inequality bounds the root
-        of the new ``Σ v r²`` by ``√(Σ v r²) + m √(Σ v) + (max r + m) √(eᵀHe)``.
+    def largest_move(self, loss: Loss, step: Array) -> float:
+        """At least what ``step`` adds to any row's deviation. It reads no row."""
+        if self.leverage is None:
+            return math.inf
+        moved = self.leverage.deviation(loss, step)
+        if (probe := self.probe) is None:
+            return moved
+        return min(moved, probe.deviation + self.leverage.deviation(loss, step - probe.step))
+
+    def gap_without_pass(self, objective: LinearObjective, moved: float, stiffness: float) -> float:
+        """An upper bound on ``check(...).gap`` after a step whose ``eᵀHe`` is ``stiffness``.
+
+        If it adds at most ``m = moved`` to a row's deviation, Minkowski's inequality bounds the
+        root of the new ``Σ v r²`` by ``√(Σ v r²) + m √(Σ v) + (max r + m) √(eᵀHe)``.
         """
         if objective.loss.is_quadratic:
             return 0.0
-        if self.leverage is None:
-            return math.inf
         (quartic, quadratic, largest), growth = self.spread, 1.0
         if (then := self.class_weight) is not None and objective.class_weight is not None:
             growth = (objective.class_weight[then > 0] / then[then > 0]).max()
-        moved = self.leverage.deviation(objective.loss, step)
         root = math.sqrt(growth * quartic) + moved * math.sqrt(growth * quadratic)
         root += (largest + moved) * math.sqrt(max(stiffness, 0))
         factor = gap_factor(largest + moved)
@@ -158,8 +168,8 @@ class Expansion:
             deviation, second_order = remainder.deviation, remainder.second_order
             if len(rows):
                 part, old, new = terms.select(rows), points[:, rows], terms.scores(w)[:, rows]
-                sums = sums + ClassSums.of(loss, class_weight, part, basis, new)
-                sums = sums - ClassSums.of(loss, class_weight, part, basis, old, new - old)
+                sums = sums.plus(objective, Expanded(part, new), basis)
+                sums = sums.plus(objective, Expanded(part, old, new - old), basis, -1.0)
                 all_points[:, start + rows] = new
                 deviation, second_order = deviation.copy(), second_order.copy()
                 deviation[rows] = second_order[rows] = 0

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cfsm_sklearn._linear.design import Design
 from cfsm_sklearn._linear.losses import Loss
 from cfsm_sklearn._linear.narrow.basis import Basis
 from cfsm_sklearn._linear.objective import Found, LinearObjective
@@ -46,10 +47,40 @@ class Leverage(NamedTuple):
 
     def with_rows(self, terms: Terms, basis: Basis | None) -> Leverage:
         design = terms.design if basis is None else terms.design.transformed(basis.matrix)
-        largest = float(design.quadratic_forms(self.inverse).max())
+        forms = design.quadratic_forms(self.inverse)
+        largest = float(forms[forms.argmax()])  # which is NaN if any is
         return self if largest <= self.largest else self._replace(largest=largest)
 
     def deviation(self, loss: Loss, step: Array) -> float:
         """The most that ``step`` adds to any row's deviation."""
         gram = step.dot(self.metric).dot(step.T)
         return MARGIN * math.sqrt(self.largest) * loss.largest_deviation(gram)
+
+
+class Probe(NamedTuple):
+    """A step whose effect on every row was measured, by one product with the design matrix.
+
+    That is several times less than the leverages allow, and leaves them only the rest of a later
+    step to bound.
+    """
+
+    #: In the coordinates of the sums, and as a change of the weights.
+    step: Array
+    change: Array
+    #: At least what it adds to the deviation of any row held.
+    deviation: float = 0.0
+
+    @classmethod
+    def of(cls, objective: LinearObjective, step: Array, basis: Basis | None) -> Probe:
+        probe, loss = cls(step, step if basis is None else step @ basis.matrix.T), objective.loss
+        objective.count(objective.size)
+        return probe._replace(deviation=objective.peak(lambda rows: probe._largest(loss, rows)))
+
+    def with_rows(self, loss: Loss, design: Design) -> Probe:
+        largest = self._largest(loss, design)
+        return self if largest <= self.deviation else Probe(self.step, self.change, largest)
+
+    def _largest(self, loss: Loss, design: Design) -> float:
+        moves = design.matvec(self.change)
+        moves = np.ptp(moves, axis=0) if loss.is_shift_invariant else np.abs(moves[0], moves[0])
+        return MARGIN * float(moves[moves.argmax()])

@@ -12,6 +12,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from cfsm_sklearn._linear import active_set
+from cfsm_sklearn._linear.narrow import kernels
 from cfsm_sklearn._linear.narrow.expansion import Expansion
 from cfsm_sklearn._linear.narrow.sums import Sums
 from cfsm_sklearn._linear.objective import LinearObjective
@@ -50,21 +51,19 @@ class Factor:
 
     def __init__(self, matrix: Array, diagonal: Array) -> None:
         """The diagonal of ``matrix`` is ignored."""
-        damping = -SHIFT
+        damping, shifted = -SHIFT, np.empty(matrix.shape)
         while True:
-            shifted = matrix.copy()
-            shifted.ravel()[:: len(matrix) + 1] = diagonal * (1 + damping)
-            self._upper, failed = lapack.dpotrf(shifted.T, 0, 0, 1)
+            kernels.with_diagonal(matrix, diagonal, 1 + damping, shifted)
+            self._lower, failed = lapack.dpotrf(shifted.T, 1, 0, 1)
             if not failed and damping < 0:
-                failed = (self._upper.diagonal() ** 2 / diagonal).min() < MIN_PIVOT
+                failed = kernels.least_pivot(shifted, diagonal) < MIN_PIVOT
             if not failed or damping > 1:
                 break
             damping = max(100 * damping, SHIFT)
         self.is_regular, self._diagonal = damping < 0, diagonal
 
-    def solve(self, gradient: Array) -> Array:
-        lines = gradient.reshape(-1, len(self._upper))
-        return lapack.dpotrs(self._upper, lines.T)[0].T.reshape(gradient.shape)
+    def solve(self, lines: Array) -> Array:
+        return lapack.dpotrs(self._lower, lines.T, 1)[0].T
 
     def inverse_norm(self, is_sharp: bool) -> float:
         """An upper bound on that of the matrix scaled to a unit diagonal."""
@@ -72,7 +71,7 @@ class Factor:
             return math.inf
         if not is_sharp:
             return 1 / SHIFT
-        inverse = lapack.dtrtri(np.triu(self._upper) / np.sqrt(self._diagonal))[0]
+        inverse = lapack.dtrtri(np.triu(self._lower.T) / np.sqrt(self._diagonal))[0]
         return min(float(np.vdot(inverse, inverse)), 1 / SHIFT)
 
 
@@ -93,12 +92,15 @@ class System:
             dense = (basis.matrix.T * ridge) @ basis.matrix
             matrix, pull = matrix + np.kron(np.eye(count), dense), pull @ basis.matrix
             ridge = np.zeros(len(dense))
-        diagonal = matrix.diagonal() + (ridge if count == 1 else np.tile(ridge, count))
         if count > 1:
-            matrix, diagonal = _with_gauge(matrix, diagonal, count, objective)
+            ridge = np.tile(ridge, count)
+            matrix = _with_gauge(matrix, ridge, count, objective)
         self.matrix, self.gradient = matrix, sums.gradient + pull
-        self.diagonal = np.maximum(diagonal, 1e-250)
-        self.has_cancelled = not (sums.gross_diagonal / self.diagonal).max() <= MAX_CANCELLATION
+        self.diagonal, gross = np.empty(len(matrix)), sums.gross_gradient.reshape(-1, len(matrix))
+        length, ratio = kernels.assemble(matrix, ridge, gross, sums.gross_diagonal, self.diagonal)
+        #: The most that rounding has added to the gradient, in the scaling to a unit diagonal.
+        self.noise = ROUNDING * length
+        self.is_sound = ratio <= MAX_CANCELLATION and math.isfinite(length)
 
     def product(self, direction: Array) -> Array:
         line = direction.ravel()
@@ -108,7 +110,7 @@ class System:
     def solve(self, gradient: Array, free: Array) -> Array:
         places, solution = np.flatnonzero(free), np.zeros(gradient.shape)
         if len(places):
-            factor = Factor(self.matrix[places][:, places], self.diagonal[places])
+            factor = Factor(self.matrix.take(places, 0).take(places, 1), self.diagonal[places])
             solution.put(places, factor.solve(gradient.take(places)))
         return solution
 
@@ -117,30 +119,33 @@ def newton_step(objective: LinearObjective, expansion: Expansion, goal: float) -
     """None if the sums have overflowed, or have cancelled too far to be trusted."""
     sums, total = expansion.sums.weighted(objective.class_weight), objective.total_weight
     system, basis, centre = System(objective, expansion, sums), expansion.basis, expansion.centre
-    root = np.sqrt(system.diagonal)
-    gross = sums.gross_gradient.reshape(-1, len(root)) / root
-    noise = ROUNDING * math.sqrt(np.vdot(gross, gross))
-    if system.has_cancelled or not math.isfinite(noise):
+    if not system.is_sound:
         return None
-    negligible = goal * total / 400
-    if objective.penalty.is_smooth:
+    negligible, size = goal * total / 400, len(system.matrix)
+    gradient, is_smooth = system.gradient.reshape(-1, size), objective.penalty.is_smooth
+    if is_smooth:
         factor = Factor(system.matrix, system.diagonal)
-        step, is_regular = -factor.solve(system.gradient), factor.is_regular
+        step = factor.solve(-gradient).reshape(len(centre), -1)
         w = centre + (step if basis is None else step @ basis.matrix.T)
-        # The residual of the solve is the shift times the step, and as much again for rounding.
-        scaled = step.reshape(-1, len(root)) * root
-        residual = noise + 2 * SHIFT * math.sqrt(np.vdot(scaled, scaled))
-        error = _bound(factor, residual, negligible)
-        decrease = -np.vdot(step, system.gradient) / 2
     else:
-        w, step, error = _constrained(objective, expansion, system, sums, noise, negligible)
-        is_regular, decrease = error <= negligible, np.vdot(step, system.product(step)) / 2
-
+        w, step, error = _constrained(objective, expansion, system, sums, negligible)
+    squares = sums.gross_diagonal if basis is None else np.ravel(sums.gross_squares)
+    length, slope, stiffness, scores = kernels.measure(
+        step.reshape(-1, size),
+        gradient,
+        sums.hessian,
+        system.diagonal,
+        w.reshape(-1, len(squares)),
+        squares,
+    )
+    if is_smooth:
+        # The residual of the solve is the shift times the step, and as much again for rounding.
+        error = _bound(factor, system.noise + 2 * SHIFT * length, negligible)
+        is_regular, decrease = factor.is_regular, -slope / 2
+    else:
+        is_regular, decrease = error <= negligible, float(np.vdot(step, system.product(step))) / 2
     # Rounding in the scores acts as an offset of each row's, which costs its own second order.
-    squares = sums.gross_diagonal if basis is None else sums.gross_squares
-    size = np.abs(w).reshape(-1, np.size(squares)).dot(np.sqrt(squares))
-    error = (math.sqrt(error) + ROUNDING * math.sqrt(size.dot(size))) ** 2
-    stiffness = 0.0 if objective.loss.is_quadratic else float(np.vdot(step, sums.product(step)))
+    error = (math.sqrt(error) + ROUNDING * scores) ** 2
     return Step(w, step, stiffness, decrease / total, error / total, is_regular)
 
 
@@ -157,13 +162,12 @@ def _constrained(
     expansion: Expansion,
     system: System,
     sums: Sums,
-    noise: float,
     negligible: float,
 ) -> tuple[Array, Array, float]:
     """The weights, the step and the error, with an L1 term or bounds. A basis only centres."""
     penalty, total, centre = objective.penalty, objective.total_weight, expansion.centre
     root, ceiling = np.sqrt(system.diagonal).reshape(centre.shape), objective.ceiling()
-    summed = penalty.scaled(total)
+    summed, noise = penalty.scaled(total), system.noise
     places = np.arange(objective.n_features, centre.size, objective.width)[: centre.size]
     places = places if objective.intercept else places[:0]
     coupling = system.matrix[places]
@@ -205,19 +209,17 @@ def _constrained(
     return w, step, error
 
 
-def _with_gauge(
-    matrix: Array, diagonal: Array, count: int, objective: LinearObjective
-) -> tuple[Array, Array]:
+def _with_gauge(matrix: Array, ridge: Array, count: int, objective: LinearObjective) -> Array:
     """Adding the same to every class's weights changes no loss. Make those directions stiff.
 
     An L2 penalty is least where the classes' weights add up to 0, and the steps keep them there. An
     L1 term makes its own choice, so it leaves only the intercepts to be held.
     """
-    stiffness = diagonal.reshape(count, -1).mean(axis=0) / count
+    stiffness = (matrix.diagonal() + ridge).reshape(count, -1).mean(axis=0) / count
     if not objective.penalty.is_smooth:
         stiffness[: objective.n_features] = 0
     matrix, columns = matrix.copy(), np.arange(len(stiffness))
     matrix.reshape(count, len(columns), count, -1)[:, columns, :, columns] += stiffness[
         :, None, None
     ]
-    return matrix, diagonal + np.tile(stiffness, count)
+    return matrix

@@ -16,6 +16,8 @@ from cfsm_sklearn._typing import Array
 
 #: A step that leaves every row's deviation below this surely lowers the objective.
 SAFE_DEVIATION = 0.5
+#: About the share of its bound from the leverages that a step moves a row by, at most.
+LIKELY_MOVE = 0.3
 
 
 class Outcome(NamedTuple):
@@ -29,7 +31,11 @@ class Outcome(NamedTuple):
 def solve(objective: LinearObjective, w: Array, expansion: Expansion | None, goal: Goal) -> Outcome:
     """From ``expansion``, which has followed the rows, or else from ``w``."""
     if expansion is not None and (step := newton_step(objective, expansion, goal.gap)):
-        if (gap := _gap_without_pass(objective, expansion, step)) <= goal.gap:
+        gap = _gap_without_pass(objective, expansion, step)
+        if not gap <= goal.gap and _may_probe(objective, expansion, step, goal.gap):
+            expansion = expansion.probed(objective, step.step)
+            gap = _gap_without_pass(objective, expansion, step)
+        if gap <= goal.gap:
             return Outcome(Solution(step.w, gap, Stop.PROVEN), expansion, False)
         return _Iteration(objective, goal, expansion, False).run(step)
     fresh = Expansion.at(objective, better_start(objective, w))
@@ -45,7 +51,20 @@ def polished(objective: LinearObjective, solution: Solution, expansion: Expansio
 
 
 def _gap_without_pass(objective: LinearObjective, expansion: Expansion, step: Step) -> float:
-    return step.total_gap(expansion.gap_without_pass(objective, step.step, step.stiffness))
+    moved = expansion.largest_move(objective.loss, step.step)
+    return step.total_gap(expansion.gap_without_pass(objective, moved, step.stiffness))
+
+
+def _may_probe(objective: LinearObjective, expansion: Expansion, step: Step, goal: float) -> bool:
+    """Whether measuring the step's largest effect on a row is likely to be enough for a proof."""
+    if (leverage := expansion.leverage) is None:
+        return False
+    probe, moved = expansion.probe, leverage.deviation(objective.loss, step.step)
+    if probe is None:
+        moved *= LIKELY_MOVE
+    else:
+        moved *= probe.deviation / (leverage.deviation(objective.loss, probe.step) or 1)
+    return step.total_gap(expansion.gap_without_pass(objective, moved, step.stiffness)) <= goal
 
 
 class _Iteration:

@@ -2,14 +2,34 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from cfsm_sklearn._linear.losses import Loss
 from cfsm_sklearn._linear.narrow.basis import Basis
+from cfsm_sklearn._linear.objective import LinearObjective
 from cfsm_sklearn._linear.terms import Terms
 from cfsm_sklearn._typing import Array
+
+
+class Expanded(NamedTuple):
+    """Rows that are expanded at ``points``, and score ``offsets`` more at the centre."""
+
+    terms: Terms
+    points: Array
+    offsets: Array | None = None
+
+    def by_class(self, class_weight: Array) -> Iterator[tuple[int, Expanded]]:
+        """Each class's rows, with its weight taken out of theirs."""
+        terms, points, offsets = self
+        for code in np.unique(terms.y).tolist():
+            own = np.flatnonzero(terms.y == code)
+            part = terms.select(own)
+            part.weight = part.weight / class_weight[code]
+            yield code, Expanded(part, points[:, own], None if offsets is None else offsets[:, own])
 
 
 class Sums(NamedTuple):
@@ -26,34 +46,30 @@ class Sums(NamedTuple):
     gross_squares: Array | float
 
     @classmethod
-    def of(
-        cls,
-        loss: Loss,
-        terms: Terms,
-        basis: Basis | None,
-        points: Array,
-        offsets: Array | None = None,
-    ) -> Sums:
-        """Of rows that are expanded at ``points``, and score ``offsets`` more at the centre."""
-        design, squares = terms.design, 0.0
+    def empty(cls, loss: Loss, width: int, basis: Basis | None) -> Sums:
+        shape = loss.n_outputs, width if basis is None else basis.matrix.shape[1]
+        size = shape[1] * (shape[0] if loss.is_shift_invariant else 1)
+        return cls(np.zeros((size, size)), np.zeros(shape), np.zeros(shape), np.zeros(size), 0.0)
+
+    def plus(self, loss: Loss, rows: Expanded, basis: Basis | None, sign: float) -> Sums:
+        (terms, points, offsets), squares = rows, self.gross_squares
+        design, weight = terms.design, terms.weight
         residual, curvature = loss.derivatives(points, terms.target)
         if offsets is not None:
             residual = residual + loss.hessian_product(curvature, offsets)
         if basis is not None:
-            squares = design.rmatvec((loss.diagonal(curvature) * terms.weight).sum(0)[None], 2)[0]
+            squares = squares + design.rmatvec((loss.diagonal(curvature) * weight).sum(0)[None], 2)
             design = design.transformed(basis.matrix)
-        hessian, residual = (
-            loss.hessian_sum(design, curvature, terms.weight),
-            residual * terms.weight,
-        )
-        gradient, gross = design.rmatvec(residual), design.rmatvec(np.abs(residual), 1)
-        return cls(hessian, gradient, gross, hessian.diagonal().copy(), squares)
+        sums = self[0].copy(), self[1].copy(), self[2].copy(), self[3].copy()
+        if loss.is_shift_invariant:
+            hessian = loss.hessian_sum(design, curvature, weight)
+            design.add_gradient(hessian, residual * weight, sign, *sums)
+        else:
+            design.add_moments(weight, curvature, residual, sign, *sums)
+        return Sums(*sums, squares)
 
     def __add__(self, other: Sums) -> Sums:  # type: ignore[override]
-        return Sums(self[0] + other[0], self[1] + other[1], *self._gross(other))
-
-    def __sub__(self, other: Sums) -> Sums:
-        return Sums(self[0] - other[0], self[1] - other[1], *self._gross(other))
+        return Sums(*map(operator.add, self, other))
 
     def scaled(self, factor: float) -> Sums:
         return Sums(*(factor * part for part in self))  # type: ignore[arg-type]
@@ -70,9 +86,6 @@ class Sums(NamedTuple):
             gross_gradient=self.gross_gradient + gross.reshape(step.shape),
         )
 
-    def _gross(self, other: Sums) -> tuple[Array, Array, Array | float]:
-        return self[2] + other[2], self[3] + other[3], self[4] + other[4]
-
 
 class ClassSums(dict[int, Sums]):
     """``Sums`` without class weights, which may change at every call, and so one for each class.
@@ -80,35 +93,21 @@ class ClassSums(dict[int, Sums]):
     Where there are no class weights, all rows are under the key 0.
     """
 
-    @classmethod
-    def of(
-        cls,
-        loss: Loss,
-        class_weight: Array | None,
-        terms: Terms,
-        basis: Basis | None,
-        points: Array,
-        offsets: Array | None = None,
+    def plus(
+        self, objective: LinearObjective, rows: Expanded, basis: Basis | None, sign: float = 1.0
     ) -> ClassSums:
-        if class_weight is None:
-            return cls({0: Sums.of(loss, terms, basis, points, offsets)})
-        by_class = cls()
-        for code in np.unique(terms.y).tolist():
-            own = np.flatnonzero(terms.y == code)
-            part = terms.select(own)
-            part.weight = part.weight / class_weight[code]
-            own_offsets = None if offsets is None else offsets[:, own]
-            by_class[code] = Sums.of(loss, part, basis, points[:, own], own_offsets)
-        return by_class
+        """With these rows added, or subtracted if ``sign`` is -1."""
+        loss, class_weight, total = objective.loss, objective.class_weight, ClassSums(self)
+        for code, part in ((0, rows),) if class_weight is None else rows.by_class(class_weight):
+            sums = self.get(code) or Sums.empty(loss, objective.width, basis)
+            total[code] = sums.plus(loss, part, basis, sign)
+        return total
 
     def __add__(self, other: ClassSums) -> ClassSums:
         total = ClassSums(self)
         for code, sums in other.items():
             total[code] = self[code] + sums if code in self else sums
         return total
-
-    def __sub__(self, other: ClassSums) -> ClassSums:
-        return ClassSums(self | {code: self[code] - sums for code, sums in other.items()})
 
     def moved(self, step: Array) -> ClassSums:
         return ClassSums({code: sums.moved(step) for code, sums in self.items()})

@@ -1,0 +1,142 @@
+"""Sparse rows."""
+
+from __future__ import annotations
+
+from functools import cache
+from types import ModuleType
+
+import numpy as np
+from scipy import sparse
+
+from cfsm_sklearn._linear.design.base import Design
+from cfsm_sklearn._linear.design.dense import Explicit
+from cfsm_sklearn._typing import Array, Table
+
+
+class Sparse(Design):
+    """CSR rows with a start and an end each, so that choosing some of them copies no entry."""
+
+    def __init__(
+        self,
+        data: Array,
+        indices: Array,
+        starts: Array,
+        ends: Array,
+        n_features: int,
+        intercept: bool,
+    ) -> None:
+        self._rows = data, indices, starts, ends
+        self._n_features, self._intercept = n_features, intercept
+        self.size, self.width = len(starts), n_features + intercept
+
+    def matvec(self, w: Array) -> Array:
+        scores = np.empty((len(w), self.size))
+        for span, lanes in _lanes(len(w)):
+            by_feature = np.ascontiguousarray(w[span].T)
+            _kernels().matvec(*self._rows, self._intercept, lanes, by_feature, scores[span])
+        return scores
+
+    def rmatvec(self, factors: Array, power: int = 0) -> Array:
+        total = np.empty((len(factors), self.width))
+        for span, lanes in _lanes(len(factors)):
+            by_row, part = np.ascontiguousarray(factors[span].T), np.zeros((self.width, len(lanes)))
+            _kernels().rmatvec(*self._rows, self._intercept, lanes, by_row, power, part)
+            total[span] = part.T
+        return total
+
+    def select(self, which: Array | slice) -> Design:
+        data, indices, starts, ends = self._rows
+        starts, ends = np.ascontiguousarray(starts[which]), np.ascontiguousarray(ends[which])
+        return Sparse(data, indices, starts, ends, self._n_features, self._intercept)
+
+    def dense(self) -> Array:
+        rows, (entries, owners) = np.zeros((self.size, self.width)), self._entries()
+        rows[owners, self._rows[1][entries]] = self._rows[0][entries]
+        rows[:, self._n_features :] = 1
+        return rows
+
+    def grams(self, weights: Array) -> Array:
+        if self._is_crowded():
+            return super().grams(weights)
+        grams, none = np.zeros((len(weights), self.width, self.width)), np.empty((0, 0))
+        ones, unused = np.ones((1, self.size)), np.zeros(self.width)
+        for weight, gram in zip(np.ascontiguousarray(weights), grams, strict=True):
+            self.add_moments(weight, ones, none, 1.0, gram, none, none, unused)
+        return grams
+
+    def add_moments(
+        self, weight: Array, curvature: Array, residual: Array, sign: float, *sums: Array
+    ) -> None:
+        if self._is_crowded():
+            return super().add_moments(weight, curvature, residual, sign, *sums)
+        terms = map(np.ascontiguousarray, (weight, curvature, residual))
+        _kernels().add_moments(*self._rows, self._intercept, *terms, sign, *sums)
+        return None
+
+    def quadratic_forms(self, matrix: Array) -> Array:
+        if self._is_crowded():
+            return super().quadratic_forms(matrix)
+        return _kernels().quadratic_forms(*self._rows, self._intercept, matrix)
+
+    def squared_norms(self) -> Array:
+        entries, owners = self._entries()
+        squares = np.square(self._rows[0][entries], dtype=np.float64)
+        return np.bincount(owners, squares, self.size) + self._intercept
+
+    def table(self) -> Table:
+        (data, indices, starts, ends), entries = self._rows, self._entries()[0]
+        parts = (
+            data[entries].astype(np.float64),
+            indices[entries],
+            np.append(0, (ends - starts).cumsum()),
+        )
+        features = sparse.csr_array(parts, shape=(self.size, self._n_features))
+        ones = sparse.csr_array(np.ones((self.size, int(self._intercept))))
+        return sparse.hstack([features, ones], "csr")
+
+    def transformed(self, basis: Array) -> Design:
+        return Explicit(self.table() @ basis)
+
+    def in_columns(self, column: Array, n_features: int) -> Design:
+        data, indices, starts, ends = self._rows
+        indices = column.take(indices)
+        if len(indices) and indices.min() < 0:
+            kept = np.flatnonzero(indices >= 0)
+            data, indices = data[kept], indices[kept]
+            starts, ends = kept.searchsorted(starts), kept.searchsorted(ends)
+        return Sparse(data, indices, starts, ends, n_features, self._intercept)
+
+    def _entries(self) -> tuple[Array, Array]:
+        """The place of each entry of these rows, and its row."""
+        _, _, starts, ends = self._rows
+        counts = ends - starts
+        owners = np.repeat(np.arange(self.size), counts)
+        return np.arange(len(owners)) + (ends - counts.cumsum())[owners], owners
+
+    def _is_crowded(self) -> bool:
+        """Whether BLAS would be quicker at pairs of entries, zeros and all."""
+        _, _, starts, ends = self._rows
+        return self.size > 256 and bool((ends - starts).mean() > 12 + 0.15 * self.width)
+
+
+def compressed(x: Array) -> Table:
+    """As a CSR array. SciPy's own conversion takes several times as long."""
+    count = np.count_nonzero(x != 0)
+    data, indices = np.empty(count + 1, x.dtype), np.empty(count + 1, np.int32)
+    indptr = np.zeros(len(x) + 1, np.int32 if count < 2**31 else np.int64)
+    _kernels().compress(x, data, indices, indptr)
+    return sparse.csr_array((data[:-1], indices[:-1], indptr), shape=x.shape)
+
+
+@cache
+def _lanes(n_outputs: int) -> list[tuple[slice, tuple[float, ...]]]:
+    step = _kernels().MAX_LANES
+    starts = range(0, n_outputs, step)
+    return [(slice(i, i + step), (0.0,) * min(step, n_outputs - i)) for i in starts]
+
+
+@cache
+def _kernels() -> ModuleType:
+    import cfsm_sklearn._linear.design.kernels as kernels
+
+    return kernels

@@ -1,67 +1,69 @@
-"""Check the true gap on real data, as rows are added, removed, mixed, and pushed out of a window.
+"""Check ``true gap <= gap_bound_ <= tol`` on every call of many streams, hard and real.
 
-Exits with 1 if any checked call is above ``tol``.
+Exits with 1 on a miss, or if a call warns.
 """
 
 from __future__ import annotations
 
+import itertools
 import sys
+from collections.abc import Callable
+from functools import partial
 
-from benchmarks.datasets import TABLES
+import numpy as np
+
+from benchmarks.datasets import TABLES, Dataset
 from benchmarks.linear import streams
-from benchmarks.linear.harness import Bench
-from benchmarks.linear.methods import Product
-from benchmarks.linear.streams import Stream
+from benchmarks.linear.hard import FAMILIES, Case, Rng, checked_calls, is_a_miss
 from benchmarks.reporting import arguments, table
 
-SIZES = (1, 100, 5000)
-#: On these, a spread of calls is checked. On the others, every call.
-LARGE = {"a9a": 40, "mnist": 24}
+#: A line's share of the calls. The oracle is slow for some.
+SHARES = dict.fromkeys(FAMILIES, 11) | {"zipf": 5, "separable": 2}
+SHARES |= {"a9a": 2, "spambase": 3, "cpusmall": 3, "california": 3, "digits": 1, "mnist": 0.2}
 
 
-def scenarios(n_rows: int, size: int, singles: int) -> dict[str, Stream]:
-    if size > 1:
-        size = min(size, n_rows // 2)
-        return {
-            "add": streams.adding(n_rows, size),
-            "remove": streams.removing(n_rows, size, n_rows),
-            "mix": streams.mixing(n_rows, size),
-            "window": streams.adding(n_rows, size, window=max(n_rows // 3, size + size // 2)),
-        }
-    start = n_rows - singles
-    return {
-        "add, from none": streams.adding(singles, 1),
-        "add": streams.adding(n_rows, 1, start),
-        "remove": streams.removing(n_rows, 1, singles),
-        "mix": streams.mixing(n_rows, 1, start + singles // 3),
-        "window": streams.adding(n_rows, 1, start, window=start),
-    }
+def real(data: Dataset, rng: Rng) -> Case:
+    """The set in its own order and units, in calls of 1, 100 or 1,000 rows."""
+    size = min(int(rng.choice([1, 100, 1000])), len(data.y) // 12)
+    start = int(rng.integers(size, len(data.y) - 10 * size))
+    stream = [
+        streams.mixing(start + 8 * size, size, start),
+        streams.adding(start + 10 * size, size, start, window=start),
+        streams.removing(start + 10 * size, size, 10),
+    ][rng.integers(3)]
+    return Case(data, stream, float(rng.choice([1e-4, 1e-8])))
+
+
+def line(name: str, make: Callable[[Rng], Case], n_calls: int) -> tuple[list[str], list[int]]:
+    """Cells for the table, and the numbers of calls, misses and warnings."""
+    counts, of_bound, of_tol = np.zeros(3, int), 0.0, 0.0
+    for seed in itertools.takewhile(lambda _: counts[0] < n_calls, itertools.count()):
+        case = make(rng := np.random.default_rng(seed))
+        for number, call in enumerate(checked_calls(case, rng)):
+            counts += 1, is_a_miss(call, case.tol), call.warned
+            of_tol = max(of_tol, call.gap / case.tol)
+            of_bound = max(of_bound, call.gap / call.bound if call.gap > 1e-12 else 0)
+            if call.warned or is_a_miss(call, case.tol):
+                print(f"{name}, seed {seed}, call {number}: {call}", file=sys.stderr)
+    cells = [name, *(f"{count:,}" for count in counts), f"{of_bound:.2f}", f"{of_tol:.2f}"]
+    print(*cells, file=sys.stderr)
+    return cells, counts.tolist()
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = arguments(__doc__)
-    parser.add_argument("datasets", nargs="*", default=list(TABLES), help=", ".join(TABLES))
-    parser.add_argument("--sizes", type=int, nargs="+", default=SIZES, help="rows a call")
-    parser.add_argument("--singles", type=int, default=60, help="calls in a stream of one row each")
-    parser.add_argument("--tols", type=float, nargs="+", default=(1e-4, 1e-8))
-    options = parser.parse_args(argv)
-
-    lines, missed = [], False
-    for name in options.datasets:
-        data = TABLES[name](options.data)
-        worst, n_checked = dict.fromkeys(options.tols, 0.0), 0
-        for size in options.sizes:
-            for kind, stream in scenarios(len(data.y), size, options.singles).items():
-                checked = stream.spread(LARGE[name]) if name in LARGE else range(len(stream.calls))
-                bench = Bench(data, stream, checked)
-                n_checked += len(checked)
-                for tol in options.tols:
-                    gap = bench.run(Product(data, stream, tol=tol), threads=1).worst_gap / tol
-                    worst[tol], missed = max(worst[tol], gap), missed or not gap <= 1
-                    print(f"{name}, {kind}, {size} a call, {tol=:g}: {gap:.2g}", file=sys.stderr)
-        lines.append([name, f"{n_checked:,}", *(f"{gap:.2g}" for gap in worst.values())])
-    print(table(["Data", "Calls checked", *(f"Worst gap / {t:g}" for t in options.tols)], lines))
-    return int(missed)
+    parser.add_argument("names", nargs="*", default=list(SHARES), help=", ".join(SHARES))
+    parser.add_argument("--calls", type=int, default=10_000, help="at least so many in all")
+    options, results = parser.parse_args(argv), []
+    total = sum(SHARES[name] for name in options.names)
+    for name in options.names:
+        make = FAMILIES.get(name) or partial(real, TABLES[name](options.data))
+        results.append(line(name, make, int(np.ceil(options.calls * SHARES[name] / total))))
+    lines, counts = zip(*results, strict=True)
+    n_calls, n_misses, n_warnings = np.sum(counts, axis=0)
+    header = ["Streams", "Calls", "Misses", "Warnings", "Worst gap / bound", "Worst gap / tol"]
+    print(table(header, [*lines, ["All", f"{n_calls:,}", f"{n_misses}", f"{n_warnings}", "", ""]]))
+    return int(n_misses + n_warnings > 0)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from cfsm_sklearn._estimators import calls, plans
 from cfsm_sklearn._estimators.calls import Result, Stages
 from cfsm_sklearn._estimators.contents import Contents
 from cfsm_sklearn._estimators.plans import Call, Plan
-from cfsm_sklearn._estimators.state import Fitted, Training
+from cfsm_sklearn._estimators.state import Fitted, History, Training
 from cfsm_sklearn._rows.base import NO_SLOTS, Fields, fields_of
 from cfsm_sklearn._typing import Table
 
@@ -79,7 +79,7 @@ def _fit(estimator: Any, reader: _Reader, steps: Steps) -> Result:
         assert plan.new is not None
         model, new = reader.state.model, plan.new
         step = calls.changed(estimator, reader.state.training, plan, x, new.targets.n_codes)
-        untrained = False, None, new.id_kind, 0, 0, 0, (), plan.timeline, step.weighting
+        untrained = False, None, new.id_kind, 0, 0, 0, History([]), plan.timeline, step.weighting
         reader.state = Fitted(model, new.targets, Training(step.rows, step.statistics, *untrained))
     state, held = reader.state, reader.state.training
     if held is None:

@@ -163,12 +163,16 @@ class LinearModel:
     def penalty(self) -> Penalty:
         return self._penalty or self.regularisation.penalty(self._width, self.has_intercept)
 
-    def objectives(self, problem: Problem) -> list[tuple[LinearObjective, Array]]:
+    def objectives(
+        self, problem: Problem, separately: bool = False
+    ) -> list[tuple[LinearObjective, Array]]:
         """Each independent part of the objective, with its lines of the weights. There is none
-        where there is nothing to learn."""
+        where there is nothing to learn. Targets that can share a Hessian do, unless ``separately``."""
         if (loss := stages.loss_of(self.family, problem, self.active)) is None:
             return []
-        each = stages.objectives(problem, loss, self.penalty(), self._usage(problem.rows))
+        losses = loss.separately() if separately else [loss]
+        penalty, usage = self.penalty(), self._usage(problem.rows)
+        each = [part for one in losses for part in stages.objectives(problem, one, penalty, usage)]
         return list(zip(each, stages.lines_of(self.weights, each), strict=True))
 
     def gradient_norm(self, problem: Problem) -> float:

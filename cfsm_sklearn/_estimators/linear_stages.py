@@ -59,9 +59,8 @@ def objectives(
     change: Change | None = None,
 ) -> list[LinearObjective]:
     """One for all the outputs if they can share a Hessian, and otherwise one for each target."""
-    each: Sequence[losses.Loss] = [loss]
-    if isinstance(loss, losses.RegressionLoss) and loss.n_outputs > 1:
-        each = each if loss.is_quadratic and penalty.is_smooth else loss.separately()
+    is_shared = loss.n_outputs == 1 or (loss.is_quadratic and penalty.is_smooth)
+    each = [loss] if is_shared else loss.separately()
     nulls = [
         null_model(one, problem, parts[k].null if parts else None, change)
         for k, one in enumerate(each)

@@ -42,7 +42,10 @@ class History:
 
     def __init__(self, records: Iterable[Record], older: tuple[Record, ...] = ()) -> None:
         self._older, self._recent = older, tuple(records)
-        self.last = self._recent[-1]
+
+    @property
+    def last(self) -> Record:
+        return self._recent[-1]
 
     def __iter__(self) -> Iterator[Record]:
         return iter((self._older + self._recent)[-HISTORY_LENGTH:])

@@ -41,6 +41,8 @@ class Found(NamedTuple):
 class LinearObjective(Objective):
     """The weighted mean loss plus the penalty, for one call."""
 
+    _keeps_weightless = False
+
     def __init__(
         self, problem: WeightedRows, loss: Loss, penalty: Penalty, null: NullModel, usage: Array
     ) -> None:
@@ -132,6 +134,17 @@ class LinearObjective(Objective):
         blocks = self._blocks and [terms for terms in map(view, self._blocks) if terms.size]
         return self.variant(_views=(*self._views, view), _blocks=blocks, **changes)
 
+    def with_weightless_rows(self) -> Self:
+        """Its passes also read the rows that have no weight."""
+        twin = self.variant(_keeps_weightless=True, _blocks=None)
+        if self.is_local:
+            twin.blocks()
+        return twin
+
+    def viewed_rows(self, batch: Batch) -> Terms:
+        """All of them, whatever their weight."""
+        return self.variant(_keeps_weightless=True).terms(batch)
+
     def on_columns(self, features: Array) -> Self:
         """With only these features, in the same order."""
         column, count = np.full(self.n_features, -1, np.int32), len(features)
@@ -144,6 +157,12 @@ class LinearObjective(Objective):
             width=count + self.intercept,
         )
 
+    def seen(self, blocks: list[Terms], by: LinearObjective) -> list[Terms]:
+        """Blocks from the objective ``by``, of which this is a view, as this one sees them."""
+        for view in self._views[len(by._views) :]:
+            blocks = list(map(view, blocks))
+        return blocks
+
     def on_rows(self, blocks: list[Terms], total_weight: float) -> Self:
         """With these rows in place of its own."""
         size = sum(terms.size for terms in blocks)
@@ -153,19 +172,6 @@ class LinearObjective(Objective):
     def value(self, w: Array) -> float:
         total = self.sweep(lambda terms: Found([terms.total_loss(self.loss, w)])).sums[0]
         return float(total / self.total_weight + self.penalty.value(w))
-
-    def hessian_product(self, w: Array, direction: Array) -> Array:
-        """The Hessian of the smooth part at ``w``, times ``direction``."""
-
-        def block(terms: Terms) -> Found:
-            curvature, design = terms.derivatives(self.loss, w)[1], terms.design
-            product = self.loss.hessian_product(curvature, design.matvec(direction))
-            return Found([design.rmatvec(np.multiply(product, terms.weight, out=product))])
-
-        self.count(self.size)
-        product: Array = self.sweep(block).sums[0]
-        product /= self.total_weight
-        return np.add(product, self.penalty.ridge * direction, out=product)
 
     def baseline(self) -> Array:
         """The weights of the null model, or the nearest that are allowed."""
@@ -222,24 +228,27 @@ class LinearObjective(Objective):
         residual = self.loss.derivatives(terms.design.matvec(w), terms.target)[0]
         return terms.design.rmatvec(residual * terms.weight)
 
-    def _terms(self, design: Design, y: Array, weight: Array, serial: Array) -> Terms:
+    def _terms(
+        self, design: Design, y: Array, weight: Array, serial: Array, held: Array | None = None
+    ) -> Terms:
         if self.class_weight is not None:
             weight = weight * self.class_weight[y]
-        terms = Terms(design, y, self.loss.targets(y), weight, serial)
-        if np.count_nonzero(weight > 0) < len(weight):
-            terms = terms.where(weight > 0)
+        terms, keep = Terms(design, y, self.loss.targets(y), weight, serial), held
+        if not self._keeps_weightless:
+            keep = weight > 0 if held is None else held & (weight > 0)
+        terms = terms if keep is None else terms.where(keep)
         for view in self._views:
             terms = view(terms)
         return terms
 
     def _blocks_of(self, rows: MemoryRows) -> list[Terms]:
         y, weight, serial = map(rows.field, ("y", "weight", "serial"))
-        weight = weight if rows.size == rows.n_slots else weight * rows.in_use()
-        blocks = []
+        held, blocks = None if rows.size == rows.n_slots else rows.in_use(), []
         for start, x in rows.feature_views():
             span = slice(start, start + x.shape[0])
             design = design_of(x, self.intercept, may_copy=x.shape[0] == rows.n_slots)
-            blocks.append(self._terms(design, y[span], weight[span], serial[span]))
+            own = None if held is None else held[span]
+            blocks.append(self._terms(design, y[span], weight[span], serial[span], own))
         return [terms for terms in blocks if terms.size]
 
 

@@ -37,7 +37,7 @@ class Progress:
 
     #: Iterations in a row that may gain nothing, near the expansion points and far from them.
     PATIENCE, FAR_PATIENCE = 3, 60
-    #: A predicted decrease below this many units counts as nothing.
+    #: Where there may be no minimum, a predicted decrease below this many units counts as nothing.
     NEGLIGIBLE = 1e-10
 
     def __init__(self, objective: LinearObjective, goal: Goal) -> None:
@@ -48,6 +48,12 @@ class Progress:
             objective.penalty.is_coercive or objective.loss.is_quadratic
         )
 
+    def note(self, w: Array, gap: float) -> Stop | None:
+        """``w`` has this proven gap."""
+        if gap < (self._best.gap if self._best else math.inf):
+            self._best = Solution(w, gap, Stop.PROVEN)
+        return Stop.PROVEN if gap <= self._goal.gap else None
+
     def record(self, w: Array, gap: float, decrease: float, is_far: bool) -> Stop | None:
         """``w`` has this proven gap, after a step that was predicted to gain ``decrease``.
 
@@ -56,11 +62,9 @@ class Progress:
         less and less, and never shrink.
         """
         objective, best = self._objective, self._best.gap if self._best else math.inf
-        if gap < best:
-            self._best = Solution(w, gap, Stop.PROVEN)
-        if gap <= self._goal.gap:
-            return Stop.PROVEN
-        negligible = max(self.NEGLIGIBLE * objective.null.unit * self._may_diverge, 0)
+        if stop := self.note(w, gap):
+            return stop
+        negligible = objective.null.unit * (self.NEGLIGIBLE if self._may_diverge else 1e-16)
         is_idle = not gap < best / 2 and not decrease > max(negligible, self._goal.gap / 1000)
         is_idle &= not (self._may_diverge and is_far and decrease > negligible)
         self._idle = self._idle + 1 if is_idle and not is_far else 0
@@ -70,6 +74,10 @@ class Progress:
         if self._idle >= self.PATIENCE:
             return self.stalled()
         return Stop.OUT_OF_BUDGET if objective.n_evals >= self._goal.budget else None
+
+    def renew(self) -> None:
+        """The solver has changed its method, so its idle iterations no longer count."""
+        self._idle = self._far = 0
 
     def stalled(self) -> Stop:
         return Stop.NO_MINIMUM if self._may_diverge and self._best is None else Stop.STALLED

@@ -15,7 +15,7 @@ from cfsm_sklearn._linear.objective import LinearObjective
 from cfsm_sklearn._linear.progress import Goal, Solution, Stop
 from cfsm_sklearn._linear.terms import Terms
 from cfsm_sklearn._linear.wide import solver as wide
-from cfsm_sklearn._linear.wide.preconditioner import Preconditioner
+from cfsm_sklearn._linear.wide.memory import Memory
 from cfsm_sklearn._paper.stage import Settings
 from cfsm_sklearn._rows import MemoryRows
 from cfsm_sklearn._typing import Array
@@ -40,12 +40,10 @@ class State(NamedTuple):
     #: The narrow solver's, with the damping of Huber's loss that it was made under.
     expansion: Expansion | None = None
     damping: float | None = None
-    #: The wide solver's.
-    preconditioner: Preconditioner | None = None
-    #: The features that these are for, if not all.
-    columns: Array | None = None
-    #: Rows added or removed since the sums were made afresh.
+    #: Rows added or removed since those sums were made afresh.
     n_changed: int = 0
+    #: The wide solver's.
+    memory: Memory | None = None
 
 
 class Changed(NamedTuple):
@@ -76,41 +74,55 @@ def run_stage(
         return Result(Solution(w, objective.value(w), Stop.NO_MINIMUM), None, True)
     if changed is None and objective.size * w.size <= SMALL_PROBLEM and objective.penalty.l2:
         goal = Goal(min(goal.gap, EXACT * unit), budget)
-    if state is not None and state.expansion is not None and state.columns is None:
+    if state is not None and state.expansion is not None:
         result = _continued(objective, w, state, changed, goal, settings.refresh_fraction)
     else:
-        result = solve(objective, w, goal, state, is_first=changed is None)
+        result = solve(objective, w, goal, state and state.memory, changed, changed is None)
     w, gap, stop = result.solution
     if stop is not Stop.NO_MINIMUM and gap <= settings.tol * unit:
         stop = Stop.PROVEN
-    return result._replace(solution=Solution(objective.without_unused(w), gap, stop))
+    return Result(Solution(w, gap, stop), result.state, result.is_rebuilt)
 
 
 def solve(
     objective: LinearObjective,
     w: Array,
     goal: Goal,
-    state: State | None = None,
+    memory: Memory | None = None,
+    changed: Changed | None = None,
     is_first: bool = False,
 ) -> Result:
-    """From ``w``, with no sums from an earlier call."""
-    w, columns = objective.without_unused(w), None
-    if objective.rows.is_sparse and objective.n_features > MAX_HESSIAN:
-        # Of hashed features, the rows often use a small part. Bounds may hold others away from 0.
-        columns = np.flatnonzero((objective.usage > 0) | w[:, : objective.n_features].any(axis=0))
-    if columns is None or not 0 < 2 * len(columns) <= objective.n_features:
-        return _solved(
-            objective, w, goal, state if state and state.columns is None else None, is_first
+    """From ``w``, with no sums from an earlier call. ``memory`` is from before ``changed``."""
+    columns, part, start = columns_in_use(objective), objective, w
+    if columns is not None:
+        part, start = (
+            objective.on_columns(columns[: len(columns) - objective.intercept]),
+            w.take(columns, axis=1),
         )
-    if state is not None and not np.array_equal(state.columns, columns):  # type: ignore[arg-type]
-        state = None
-    places = np.append(columns, np.arange(objective.n_features, objective.width))
-    part = w.take(places, axis=1)
-    solution, state, _ = _solved(objective.on_columns(columns), part, goal, state, is_first)
+    if memory is None or changed is None:
+        memory = Memory(columns=columns)
+    else:
+        added, removed = (part.seen(blocks, objective) for blocks in changed)
+        memory = memory.on_columns(columns, objective.width).after(part, start, added, removed)
+    result = _tidied(part, _solved(part, part.without_unused(start), goal, memory, is_first))
+    if columns is None:
+        return result
     w = np.zeros(w.shape)
-    w[:, places] = solution.w
-    kept = state and state.preconditioner and State(None, None, state.preconditioner, columns)
-    return Result(solution._replace(w=w), kept or None, True)
+    w[:, columns] = result.solution.w
+    state = result.state if result.state and result.state.memory else None
+    return Result(result.solution._replace(w=w), state, True)
+
+
+def columns_in_use(objective: LinearObjective) -> Array | None:
+    """Those of the weights, if they are a small part of many, as they are of hashed features."""
+    if objective.n_features <= MAX_HESSIAN or not objective.rows.is_sparse:
+        return None
+    used, bounds = objective.usage > 0, objective.penalty.bounds
+    if bounds is not None:
+        used |= (bounds[0] > 0) | (bounds[1] < 0)
+    if not 0 < 2 * np.count_nonzero(used) <= len(used):
+        return None
+    return np.append(np.flatnonzero(used), np.arange(objective.n_features, objective.width))
 
 
 def optimality_gap(objective: LinearObjective, w: Array, tol: float) -> float:
@@ -165,21 +177,30 @@ def _continued(
         if (expansion := expansion.adding(objective, terms)) is None:
             return solve(objective, w, goal)
     result = _narrow(objective, w, expansion.with_leverage(objective), goal, n_changed)
-    return _polished(objective, result) if count > 4 * w.size else result
+    return _tidied(objective, _polished(objective, result) if count > 4 * w.size else result)
+
+
+def _tidied(objective: LinearObjective, result: Result) -> Result:
+    w = objective.without_unused(result.solution.w)
+    return (
+        result
+        if w is result.solution.w
+        else result._replace(solution=result.solution._replace(w=w))
+    )
 
 
 def _solved(
-    objective: LinearObjective, w: Array, goal: Goal, state: State | None, is_first: bool
+    objective: LinearObjective, w: Array, goal: Goal, memory: Memory, is_first: bool
 ) -> Result:
     loss, penalty = objective.loss, objective.penalty
     if is_first or not (penalty.is_coercive or loss.is_quadratic or not loss.is_self_concordant):
         # With no penalty, earlier weights may be far on the way to a minimum that was not there.
-        w = _warmed_up(objective)
-    elif loss.is_shift_invariant and penalty.is_smooth and state is None:
+        w, memory = _warmed_up(objective), Memory(columns=memory.columns)
+    elif loss.is_shift_invariant and penalty.is_smooth and memory.gradient is None:
         w = w - w.mean(axis=0)
     if not is_narrow(objective):
-        solution, kept = wide.solve(objective, w, state and state.preconditioner, goal)
-        return Result(solution, State(preconditioner=kept) if kept else None, True)
+        solution, memory = wide.solve(objective, w, memory, goal)
+        return Result(solution, State(memory=memory), True)
     result = _narrow(objective, w, None, goal, 0)
     return _polished(objective, result) if is_first else result
 

@@ -9,6 +9,7 @@ from cfsm_sklearn._linear.narrow.expansion import Expansion, Spread
 from cfsm_sklearn._linear.narrow.leverage import Leverage, Probe
 from cfsm_sklearn._linear.narrow.sums import ClassSums, Sums
 from cfsm_sklearn._linear.stage import State
+from cfsm_sklearn._linear.wide.memory import Memory
 from cfsm_sklearn._linear.wide.preconditioner import Preconditioner
 from cfsm_sklearn._typing import Plain
 
@@ -21,10 +22,11 @@ def to_plain(state: State) -> Plain:
         "layout": LAYOUT,
         "expansion": None,
         "damping": state.damping,
-        "preconditioner": _fields(state.preconditioner),
-        "columns": state.columns,
+        "memory": None,
         "n_changed": state.n_changed,
     }
+    if (memory := state.memory) is not None:
+        plain["memory"] = memory._asdict() | {"rotation": _fields(memory.rotation)}
     if (expansion := state.expansion) is not None:
         plain["expansion"] = vars(expansion) | {
             "sums": [[code, _fields(sums)] for code, sums in expansion.sums.items()],
@@ -39,7 +41,7 @@ def to_plain(state: State) -> Plain:
 def from_plain(plain: Plain) -> State | None:
     if plain["layout"] != LAYOUT:
         return None
-    expansion, kept = plain["expansion"], plain["preconditioner"]
+    expansion, memory = plain["expansion"], plain["memory"]
     if expansion is not None:
         basis, leverage = expansion["basis"], expansion["leverage"]
         parts = {
@@ -50,8 +52,10 @@ def from_plain(plain: Plain) -> State | None:
             "probe": expansion["probe"] and Probe(**expansion["probe"]),
         }
         expansion = Expansion(**expansion | parts)
-    kept = kept and Preconditioner(**kept)
-    return State(expansion, plain["damping"], kept, plain["columns"], plain["n_changed"])
+    if memory is not None:
+        rotation = memory["rotation"] and Preconditioner(**memory["rotation"])
+        memory = Memory(**memory)._replace(rotation=rotation)
+    return State(expansion, plain["damping"], plain["n_changed"], memory)
 
 
 def _fields(record: Any) -> Plain | None:

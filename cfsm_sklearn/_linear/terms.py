@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from cfsm_sklearn._linear.design import Design
+from cfsm_sklearn._linear.design import Design, design_of
 from cfsm_sklearn._linear.losses import Loss
 from cfsm_sklearn._typing import Array
 
@@ -35,10 +35,21 @@ class Terms:
         return Terms(self.design.select(which), *rest)
 
     def where(self, keep: Array) -> Terms:
-        return self if keep.all() else self.select(np.flatnonzero(keep))
+        return self if np.count_nonzero(keep) == self.size else self.select(np.flatnonzero(keep))
+
+    def copy(self, keep: Array) -> Terms:
+        """With no view of the store, so that they can be sent from a worker."""
+        some = self.select(np.flatnonzero(keep))
+        return some.with_design(design_of(some.design.table(), False))
 
     def with_design(self, design: Design) -> Terms:
         return Terms(design, self.y, self.target, self.weight, self.serial)
+
+    def with_weight(self, weight: Array) -> Terms:
+        return Terms(self.design, self.y, self.target, weight, self.serial)
+
+    def with_target(self, target: Array) -> Terms:
+        return Terms(self.design, self.y, target, self.weight, self.serial)
 
     def scores(self, w: Array) -> Array:
         return self.kept(w, "scores", lambda: self.design.matvec(w))

@@ -21,4 +21,4 @@ def test_the_benchmarks_give_a_table_and_a_plot(tmp_path, capsys):
     speed.main(["digits", "--out", str(tmp_path)])
     assert "| refit newton-cg" in capsys.readouterr().out
     assert (tmp_path / "speed-digits.png").stat().st_size > 1000
-    assert gaps.main(["digits", "--sizes", "5000", "--tols", "1e-4"]) == 0
+    assert gaps.main(["drift", "--calls", "1"]) == 0

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import carray, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
@@ -19,57 +19,53 @@ from cfsm_sklearn._typing import Array
 
 #: The most outputs that one call of ``matvec`` or ``rmatvec`` takes.
 MAX_LANES = 16
-#: A 0.0 for each output. Its length is a part of its type, so each is compiled for.
+#: A zero for each output, padded to a power of two. Its length is a part of its type, and so is
+#: known to the compiler.
 Lanes = tuple[float, ...]
 
 
-def _line(context: Any, builder: Any, kind: Any, array: Any, index: Any, count: int) -> Any:
-    """A pointer to one line of a C-ordered array, as a vector."""
+def _vectors(context: Any, builder: Any, kind: Any, array: Any, lanes: Any) -> Any:
+    """What gives a pointer to one line of a C-ordered array, as a vector."""
     start = context.make_array(kind)(context, builder, array).data
-    vector = ir.VectorType(ir.DoubleType(), count)
-    offset = builder.mul(index, index.type(count))
-    return builder.bitcast(builder.gep(start, [offset]), vector.as_pointer())
+    pointer = ir.VectorType(ir.DoubleType(), len(lanes)).as_pointer()
+
+    def line(index: Any) -> Any:
+        offset = builder.mul(index, index.type(len(lanes)))
+        return builder.bitcast(builder.gep(start, [offset]), pointer)
+
+    return line
 
 
-def _vector_product(_: Any, lanes: Any, a: Any, x: Any, i: Any, total: Any) -> Any:
-    """``total + a * x[i]`` as one vector operation, since LLVM does not vectorise so short a loop.
+def _vector_axpy(_: Any, lanes: Any, a: Any, x: Any, i: Any, y: Any, j: Any) -> Any:
+    """``y[j] += a * x[i]`` as one vector operation, since LLVM does not vectorise so short a loop.
 
-    ``x`` is C-ordered, and ``total`` and the result are tuples with an item for each column.
+    ``x`` and ``y`` are C-ordered, with one column for each item of the tuple ``lanes``.
     """
-    count = len(lanes)
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        _, factor, array, index, result = values
-        line = builder.load(_line(context, builder, x, array, index, count), align=8)
-        before = _packed(builder, cgutils.unpack_tuple(builder, result))
-        product = builder.fmul(_packed(builder, [factor] * count), line, flags=["contract"])
-        after = builder.fadd(before, product, flags=["contract"])
-        items = [builder.extract_element(after, ir.IntType(32)(k)) for k in range(count)]
-        return context.make_tuple(builder, total, items)
-
-    return total(lanes, types.float64, x, types.uint64, total), generate
-
-
-def _vector_store(_: Any, y: Any, j: Any, total: Any) -> Any:
-    """``y[j] += total``, likewise."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        line = _line(context, builder, y, values[0], values[1], len(total))
-        added = _packed(builder, cgutils.unpack_tuple(builder, values[2]))
-        builder.store(builder.fadd(builder.load(line, align=8), added), line, align=8)
+        source = _vectors(context, builder, x, values[2], lanes)(values[3])
+        target = _vectors(context, builder, y, values[4], lanes)(values[5])
+        factor = source.type.pointee(ir.Undefined)
+        for lane in range(len(lanes)):
+            factor = builder.insert_element(factor, values[1], ir.IntType(32)(lane))
+        product = builder.fmul(factor, builder.load(source, align=8), flags=["contract"])
+        total = builder.fadd(builder.load(target, align=8), product, flags=["contract"])
+        builder.store(total, target, align=8)
 
-    return types.void(y, types.uint64, total), generate
-
-
-def _packed(builder: Any, items: list[Any]) -> Any:
-    vector = ir.VectorType(ir.DoubleType(), len(items))(ir.Undefined)
-    for lane, item in enumerate(items):
-        vector = builder.insert_element(vector, item, ir.IntType(32)(lane))
-    return vector
+    return types.void(lanes, types.float64, x, types.uint64, y, types.uint64), generate
 
 
-_plus_product: Any = intrinsic(_vector_product)
-_add_to: Any = intrinsic(_vector_store)
+def _on_stack(_: Any, lanes: Any) -> Any:
+    """Room for two lines. Nothing else can point there, so LLVM keeps them in registers."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return cgutils.alloca_once(builder, ir.DoubleType(), 2 * len(lanes))
+
+    return types.CPointer(types.float64)(lanes), generate
+
+
+_axpy: Any = intrinsic(_vector_axpy)
+_scratch: Any = intrinsic(_on_stack)
 
 
 @kernel
@@ -84,13 +80,21 @@ def matvec(
     out: Array,
 ) -> None:
     """Set ``out`` to ``(X @ w).T``."""
-    first = _plus_product(lanes, 1.0, w, len(w) - 1, lanes) if intercept else lanes
+    # Entries go to two totals in turn, so that an addition need not wait for the one before.
+    totals, one = carray(_scratch(lanes), (2, len(lanes))), np.uint64(1)
     for row in range(len(starts)):
-        total = first
-        for k in range(np.uint64(starts[row]), np.uint64(ends[row])):
-            total = _plus_product(lanes, data[k], w, indices[k], total)
         for lane in range(len(lanes)):
-            out[lane, row] = total[lane]
+            totals[0, lane], totals[1, lane] = w[-1, lane] if intercept else 0.0, 0.0
+        k, end = np.uint64(starts[row]), np.uint64(ends[row])
+        while k + one < end:
+            _axpy(lanes, data[k], w, indices[k], totals, 0)
+            _axpy(lanes, data[k + one], w, indices[k + one], totals, 1)
+            k += one + one
+        if k < end:
+            _axpy(lanes, data[k], w, indices[k], totals, 0)
+        for lane in range(len(lanes)):
+            if lane < len(out):
+                out[lane, row] = totals[0, lane] + totals[1, lane]
 
 
 @kernel
@@ -105,17 +109,21 @@ def rmatvec(
     power: int,
     out: Array,
 ) -> None:
-    """Add ``X.T @ factors`` to ``out``, or with ``abs(X) ** power`` for ``X`` if that is 1 or 2."""
-    ones = lanes
+    """Add ``(factors @ X).T`` to ``out``, with ``abs(X) ** power`` for ``X`` if that is 1 or 2."""
+    own = carray(_scratch(lanes), (2, len(lanes)))
+    for lane in range(len(lanes)):
+        own[1, lane] = 0
     for row in range(len(starts)):
-        ones = _plus_product(lanes, 1.0, factors, row, ones)
+        for lane in range(len(lanes)):
+            own[0, lane] = factors[lane, row] if lane < len(factors) else 0.0
+            own[1, lane] += own[0, lane]
         for k in range(np.uint64(starts[row]), np.uint64(ends[row])):
             value = np.float64(data[k])
             if power:
                 value = abs(value) if power == 1 else value * value
-            _add_to(out, indices[k], _plus_product(lanes, value, factors, row, lanes))
-    if intercept:
-        _add_to(out, len(out) - 1, ones)
+            _axpy(lanes, value, own, 0, out, indices[k])
+    for lane in range(len(lanes) if intercept else 0):
+        out[-1, lane] += own[1, lane]
 
 
 @kernel

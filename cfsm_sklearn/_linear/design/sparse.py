@@ -32,16 +32,24 @@ class Sparse(Design):
     def matvec(self, w: Array) -> Array:
         scores = np.empty((len(w), self.size))
         for span, lanes in _lanes(len(w)):
-            by_feature = np.ascontiguousarray(w[span].T)
+            lines = w[span]
+            if len(lanes) == 1:
+                by_feature = np.ascontiguousarray(lines.T)
+            else:
+                by_feature = _aligned_zeros(self.width, len(lanes))
+                by_feature[:, : len(lines)] = lines.T
             _kernels().matvec(*self._rows, self._intercept, lanes, by_feature, scores[span])
         return scores
 
     def rmatvec(self, factors: Array, power: int = 0) -> Array:
         total = np.empty((len(factors), self.width))
         for span, lanes in _lanes(len(factors)):
-            by_row, part = np.ascontiguousarray(factors[span].T), np.zeros((self.width, len(lanes)))
+            by_row, part = (
+                np.ascontiguousarray(factors[span]),
+                _aligned_zeros(self.width, len(lanes)),
+            )
             _kernels().rmatvec(*self._rows, self._intercept, lanes, by_row, power, part)
-            total[span] = part.T
+            total[span] = part.T[: len(by_row)]
         return total
 
     def select(self, which: Array | slice) -> Design:
@@ -128,11 +136,22 @@ def compressed(x: Array) -> Table:
     return sparse.csr_array((data[:-1], indices[:-1], indptr), shape=x.shape)
 
 
+def _aligned_zeros(n_lines: int, n_lanes: int) -> Array:
+    """Starting on a cache line, so that no vector lies across two."""
+    if n_lanes < 4:
+        return np.zeros((n_lines, n_lanes))
+    room = np.zeros(n_lines * n_lanes + 8)
+    return room[-room.ctypes.data % 64 // 8 :][: n_lines * n_lanes].reshape(n_lines, n_lanes)
+
+
 @cache
 def _lanes(n_outputs: int) -> list[tuple[slice, tuple[float, ...]]]:
     step = _kernels().MAX_LANES
     starts = range(0, n_outputs, step)
-    return [(slice(i, i + step), (0.0,) * min(step, n_outputs - i)) for i in starts]
+    return [
+        (slice(i, i + step), (0.0,) * min(step, 1 << (n_outputs - i - 1).bit_length()))
+        for i in starts
+    ]
 
 
 @cache

@@ -82,6 +82,10 @@ class Loss(ABC):
         """The diagonal of each row's Hessian: one line, unless the outputs interact."""
         return curvature
 
+    def hessian_roots(self, curvature: Array) -> Array:
+        """Arrays of the scores' shape, whose outer products add up to each row's Hessian."""
+        return np.eye(self.n_outputs)[:, :, None] * np.sqrt(curvature)
+
     def hessian_sum(self, design: Design, curvature: Array, weight: Array) -> Array:
         """The Hessian of the rows' weighted sum, with respect to the weights."""
         return design.grams(curvature * weight)[0]
@@ -108,6 +112,10 @@ class Loss(ABC):
         factor = gap_factor(deviation.max(initial=0))
         gap = factor * abs((second_order * deviation).dot(deviation)) if factor < 1 else math.inf
         return Remainder(gap, 0.0, deviation, second_order)
+
+    def separately(self) -> list[Self]:
+        """A loss for each output, or this one if the outputs interact."""
+        return [self]
 
     def after_step(self, length: float) -> Self:
         """The loss to expand next, after a line search has taken this share of a Newton step."""

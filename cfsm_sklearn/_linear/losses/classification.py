@@ -85,6 +85,9 @@ class Multinomial(Loss):
     def diagonal(self, curvature: Array) -> Array:
         return curvature * np.maximum(1 - curvature, 1e-16)
 
+    def hessian_roots(self, curvature: Array) -> Array:
+        return (np.eye(self.n_outputs)[:, :, None] - curvature) * np.sqrt(curvature)[:, None]
+
     def hessian_sum(self, design: Design, curvature: Array, weight: Array) -> Array:
         count, width = self.n_outputs, design.width
         blocks, weighted = np.zeros((count, width, count, width)), curvature * weight

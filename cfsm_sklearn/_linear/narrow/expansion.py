@@ -18,10 +18,10 @@ from cfsm_sklearn._linear.terms import Terms
 from cfsm_sklearn._typing import Array
 
 #: A row that deviates by more is always expanded again.
-STALE = 0.2
+STALE = 0.15
 #: With more than this share of the rows to expand again, it is quicker to make the sums afresh.
 MAX_REFRESHED = 0.4
-#: Checks after which the leverages are measured again, under a newer Hessian.
+#: Passes after which the leverages are measured again, under a newer Hessian.
 LEVERAGE_LIFE = 64
 
 
@@ -61,7 +61,7 @@ class Expansion:
     #: Those under which ``spread`` was summed. The sums go by class if there are any.
     class_weight: Array | None = None
     leverage: Leverage | None = None
-    #: Checks since the leverages were measured.
+    #: Passes since the leverages were measured.
     n_checks: int = 0
     probe: Probe | None = None
 
@@ -105,7 +105,9 @@ class Expansion:
         return evolved(self, leverage=Leverage.of(objective, hessian, self.basis), n_checks=0)
 
     def probed(self, objective: LinearObjective, step: Array) -> Expansion:
-        return evolved(self, probe=Probe.of(objective, step, self.basis))
+        return evolved(
+            self, probe=Probe.of(objective, step, self.basis), n_checks=self.n_checks + 1
+        )
 
     def largest_move(self, loss: Loss, step: Array) -> float:
         """At least what ``step`` adds to any row's deviation. It reads no row."""

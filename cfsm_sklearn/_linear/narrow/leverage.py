@@ -1,7 +1,8 @@
 """A bound on how far a step of the weights can move any row's scores, without reading the rows.
 
 For any positive definite ``M``, Cauchy-Schwarz gives ``|x·e| <= |x| |e|``, with the length of ``x``
-under the inverse of ``M`` and that of ``e`` under ``M``. A recent Hessian makes that tight.
+under the inverse of ``M`` and that of ``e`` under ``M``. A recent Hessian makes that tight,
+once it is stiffened along the few rows that would otherwise set the bound.
 """
 
 from __future__ import annotations
@@ -10,16 +11,23 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import lapack
 
-from cfsm_sklearn._linear.design import Design
+from cfsm_sklearn._linear.design import Design, design_of
 from cfsm_sklearn._linear.losses import Loss
 from cfsm_sklearn._linear.narrow.basis import Basis
 from cfsm_sklearn._linear.objective import Found, LinearObjective
 from cfsm_sklearn._linear.terms import Terms
+from cfsm_sklearn._rows.batch import stacked
 from cfsm_sklearn._typing import Array
 
 #: Added to the diagonal, relatively. It keeps the inverse exact to far better than ``MARGIN``.
 JITTER, MARGIN = 1e-7, 1.01
+#: The rows of highest leverage that the metric is fitted to: this share, and this many a column.
+HEAVY_SHARE, HEAVY_PER_COLUMN = 0.2, 40
+#: Rank-one updates of the inverse, and the most that one may lower a leverage by. Beyond these,
+#: rounding could pass the margin.
+MAX_UPDATES, MAX_FALL = 200, 1e3
 
 
 class Leverage(NamedTuple):
@@ -27,29 +35,80 @@ class Leverage(NamedTuple):
     inverse: Array
     #: At least the largest ``x @ inverse @ x`` of the rows held.
     largest: float = 0.0
+    n_updates: int = 0
 
     @classmethod
-    def of(cls, objective: LinearObjective, hessian: Array, basis: Basis | None) -> Leverage:
+    def of(cls, objective: LinearObjective, hessian: Array, basis: Basis | None) -> Leverage | None:
+        """None if rounding has spoilt the Hessian."""
         count = objective.loss.n_outputs
         metric = hessian.reshape(count, -1, count, len(hessian) // count).trace(axis1=0, axis2=2)
         if basis is None:
             metric += np.diag(objective.penalty.ridge * objective.total_weight)
-        diagonal = metric.diagonal()
-        scale = np.sqrt(np.where(diagonal > 1e-200, diagonal, 1.0))
-        # Through its eigenvalues, since rounding in a running sum can leave some below 0.
-        values, vectors = np.linalg.eigh(metric / scale / scale[:, None])
-        root = np.sqrt(np.maximum(values, 0) + JITTER)
-        factor, inverse = vectors * root * scale[:, None], vectors / root / scale[:, None]
-        empty = cls(factor @ factor.T, inverse @ inverse.T)
-        found = objective.sweep(lambda terms: Found((), [empty.with_rows(terms, basis).largest]))
+        if (plain := cls._inverted(metric)) is None:
+            return None
+        share = min(HEAVY_SHARE, HEAVY_PER_COLUMN * len(metric) / objective.size)
+
+        def block(terms: Terms) -> Found:
+            design = terms.design if basis is None else terms.design.transformed(basis.matrix)
+            forms = design.quadratic_forms(plain.inverse)
+            light = np.partition(forms, place := int((1 - share) * (terms.size - 1)))[place]
+            return Found(
+                [[design.select(np.flatnonzero(forms > light)).table()]], [light, forms.max()]
+            )
+
         objective.count(objective.size)
-        return empty._replace(largest=found.peaks[0])
+        (heavy,), (light, largest) = objective.sweep(block)
+        fitted = None
+        if largest > 4 * light > 0 and objective.size > 20 * len(metric):
+            fitted = plain._fitted_to(design_of(stacked(heavy), False), light)
+        return fitted or plain._replace(largest=largest)
+
+    @classmethod
+    def _inverted(cls, metric: Array) -> Leverage | None:
+        diagonal = metric.diagonal()
+        metric = metric + np.diag(np.where(diagonal > 1e-200, JITTER * diagonal, 1.0))
+        factor, failed = lapack.dpotrf(metric, 1)
+        if failed or not (factor.diagonal() ** 2 > JITTER / 2 * diagonal).all():
+            return None
+        root = lapack.dtrtri(factor, 1)[0]
+        return cls(metric, root.T @ root)
+
+    def _fitted_to(self, heavy: Design, light: float) -> Leverage | None:
+        """Add the heavy rows to the metric, with weights that bring their leverage near ``light``.
+
+        That only lowers the other rows'. These are two multiplicative steps towards the least
+        ellipsoid around the rows.
+        """
+        forms, fitted = heavy.quadratic_forms(self.inverse), None
+        weight = np.full(heavy.size, 0.2 * heavy.width / heavy.size / light)
+        for _ in range(2):
+            weight = np.minimum(weight * (forms / light) ** 1.5, 1 / light)
+            if (fitted := self._inverted(self.metric + heavy.grams(weight[None])[0])) is None:
+                return None
+            forms = heavy.quadratic_forms(fitted.inverse)
+        return fitted and fitted._replace(largest=1.3 * np.maximum(forms.max(), light))
 
     def with_rows(self, terms: Terms, basis: Basis | None) -> Leverage:
         design = terms.design if basis is None else terms.design.transformed(basis.matrix)
-        forms = design.quadratic_forms(self.inverse)
-        largest = float(forms[forms.argmax()])  # which is NaN if any is
-        return self if largest <= self.largest else self._replace(largest=largest)
+        forms, (metric, inverse, largest, n_updates) = design.quadratic_forms(self.inverse), self
+        top = float(forms[forms.argmax()])  # which is NaN if any is
+        if top <= largest:
+            return self
+        heavy = np.flatnonzero(forms > largest)
+        n_updates += len(heavy)
+        if (
+            not 1.2 * largest < top < MAX_FALL * largest
+            or len(heavy) > 10
+            or n_updates > MAX_UPDATES
+        ):
+            return self._replace(largest=top)
+        for row in design.select(heavy).dense():  # by the Sherman-Morrison formula
+            solved = inverse.dot(row)
+            if (form := solved.dot(row)) > largest:
+                weight = 2 / largest - 1 / form
+                metric = metric + np.outer(weight * row, row)
+                inverse = inverse - np.outer(weight / (1 + weight * form) * solved, solved)
+        return Leverage(metric, inverse, largest, n_updates)
 
     def deviation(self, loss: Loss, step: Array) -> float:
         """The most that ``step`` adds to any row's deviation."""

@@ -18,6 +18,8 @@ from cfsm_sklearn._typing import Array
 SAFE_DEVIATION = 0.5
 #: About the share of its bound from the leverages that a step moves a row by, at most.
 LIKELY_MOVE = 0.3
+#: Steps in a row with a Hessian that rounding has made singular, before the wide solver takes over.
+MAX_IRREGULAR = 6
 
 
 class Outcome(NamedTuple):
@@ -75,7 +77,7 @@ class _Iteration:
         self.progress = Progress(objective, goal)
         #: Whether the sums are straight from the rows, and whether they have been in this call.
         self.is_fresh = self.is_rebuilt = is_fresh
-        self.has_sought_basis = False
+        self.has_sought_basis, self.n_irregular = False, 0
 
     def run(self, step: Step | None) -> Outcome:
         stop = None
@@ -99,6 +101,9 @@ class _Iteration:
         objective, expansion, goal = self.objective, self.expansion, self.goal.gap
         if not step.is_regular and not self.has_sought_basis and self._change_basis():
             return None
+        self.n_irregular = 0 if math.isfinite(step.error) else self.n_irregular + 1
+        if self.n_irregular > MAX_IRREGULAR and objective.penalty.is_coercive:
+            return Stop.STALLED
         gap = _gap_without_pass(objective, expansion, step)
         if gap <= goal or objective.loss.is_quadratic:
             stop = self.progress.record(step.w, gap, step.decrease, is_far=False)

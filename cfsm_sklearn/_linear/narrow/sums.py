@@ -28,7 +28,7 @@ class Expanded(NamedTuple):
         for code in np.unique(terms.y).tolist():
             own = np.flatnonzero(terms.y == code)
             part = terms.select(own)
-            part.weight = part.weight / class_weight[code]
+            part = part.with_weight(part.weight / class_weight[code])
             yield code, Expanded(part, points[:, own], None if offsets is None else offsets[:, own])
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cfsm_sklearn._linear.losses import gap_factor
 from cfsm_sklearn._linear.objective import Found, LinearObjective
 from cfsm_sklearn._linear.terms import Terms
 from cfsm_sklearn._typing import Array
@@ -24,11 +25,11 @@ class Certificate(NamedTuple):
     gap: float
     #: Of the expansions plus the L2 term, at these weights. The intercepts' is 0.
     gradient: Array
+    #: The same without the L2 term, as a sum over the rows.
+    losses_gradient: Array
 
 
-def certify(
-    objective: LinearObjective, w: Array, step: Array | None = None, ceiling: float | None = None
-) -> Certificate:
+def certify(objective: LinearObjective, w: Array, step: Array | None = None) -> Certificate:
     """For ``w``, with its intercepts improved.
 
     With ``step``, it is for ``w + step`` and allows for rounding, at the cost of two more products.
@@ -49,27 +50,37 @@ def certify(
         hessian = loss.intercept_hessian(terms.derivatives(loss, w)[1], terms.weight)
         return Found([dual(terms, moved(terms)).sum(axis=1), hessian])
 
-    shift = np.zeros((len(w), 1))
+    shift, second_order = np.zeros((len(w), 1)), 0.0
     if objective.intercept:
-        shift[:, 0] = _intercept_step(*objective.sweep(on_intercepts).sums)
+        slope, hessian = objective.sweep(on_intercepts).sums
+        shift[:, 0] = _intercept_step(slope, hessian)
+        second_order = abs(slope @ shift[:, 0])
+    # If every row moves alike, the lemma's sum is known already.
+    is_uniform = step is None and loss.is_self_concordant and not loss.is_quadratic
 
     def block(terms: Terms) -> Found:
         scores, curvature = terms.scores(w), terms.derivatives(loss, w)[1]
         delta = moved(terms) + shift
-        remainder = loss.remainder(scores, curvature, scores + delta, terms.target, terms.weight)
+        gap = overshoot = 0.0
+        if not is_uniform and not loss.is_quadratic:
+            rest = curvature, scores + delta, terms.target, terms.weight
+            gap, overshoot = loss.remainder(scores, *rest)[:2]
         factors = dual(terms, delta)
-        sums = [remainder.gap, terms.design.rmatvec(factors)]
+        sums = [gap, terms.design.rmatvec(factors)]
         if step is not None:
             sums.append(terms.design.rmatvec(np.abs(factors), 1))
-        return Found(sums, [remainder.overshoot])
+        return Found(sums, [overshoot])
 
     objective.count(objective.size)
-    (gap, gradient, *gross), (overshoot,) = objective.sweep(block)
+    (gap, losses_gradient, *gross), (overshoot,) = objective.sweep(block)
+    if is_uniform:
+        deviation = loss.deviation(np.zeros(shift.shape), shift)[0]
+        gap = gap_factor(deviation) * deviation**2 * second_order
     new = w.copy() if step is None else penalty.clipped(w + step)
     new[:, objective.n_features :] += shift
-    gradient = gradient / total + penalty.ridge * new
+    gradient = losses_gradient / total + penalty.ridge * new
     gradient[:, objective.n_features :] = 0
-    ceiling = objective.ceiling() if ceiling is None else ceiling
+    ceiling = objective.ceiling()
     gaps = penalty.gaps(new, gradient, ceiling)
     if gross:
         # What rounding hides in a gradient is the exact gradient for features that differ in their
@@ -79,7 +90,7 @@ def certify(
         price = 2 * (noise * np.abs(new))[:, : objective.n_features]
         gaps = np.minimum(gaps, penalty.gaps(new, nearer, ceiling) + price)
     gap = gap / total + overshoot * ceiling + gaps.sum()
-    return Certificate(new, float(gap) if gap >= 0 else math.inf, gradient)
+    return Certificate(new, float(gap) if gap >= 0 else math.inf, gradient, losses_gradient)
 
 
 def _intercept_step(gradient: Array, hessian: Array) -> Array:

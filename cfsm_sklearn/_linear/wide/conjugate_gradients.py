@@ -6,18 +6,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cfsm_sklearn._linear.objective import LinearObjective
+from cfsm_sklearn._linear.wide.hessian import Hessian
+from cfsm_sklearn._linear.wide.outliers import Corrected
 from cfsm_sklearn._linear.wide.preconditioner import Preconditioner
 from cfsm_sklearn._typing import Array
 
 
 @dataclass
 class ConjugateGradients:
-    """The Hessian at ``w``, as an ``active_set.Quadratic``."""
+    """The Hessian as an ``active_set.Quadratic``."""
 
-    objective: LinearObjective
-    w: Array
+    hessian: Hessian
     preconditioner: Preconditioner
+    #: Of the Hessian of the outliers, which the preconditioner leaves out.
+    roots: Array | None
     #: A solve ends once its residual has shrunk by this factor, or is as short as ``enough``.
     forcing: float
     enough: float
@@ -27,15 +29,16 @@ class ConjugateGradients:
 
     def product(self, direction: Array) -> Array:
         self.n_products += 1
-        return self.objective.hessian_product(self.w, direction)
+        return self.hessian.product(direction)
 
     def solve(self, gradient: Array, free: Array | None = None) -> Array:
-        preconditioner = self.preconditioner
-        sums_to_zero = self.objective.loss.is_shift_invariant and free is None
+        options = self.hessian.objective.loss.is_shift_invariant and free is None, free
+        base = self.preconditioner
+        corrected = None if self.roots is None else Corrected(base, self.roots, *options)
         residual = gradient.copy() if free is None else gradient * free
         solution, direction, last, first = np.zeros_like(gradient), None, 0.0, None
         while True:
-            step = preconditioner.solve(residual, sums_to_zero, free)
+            step = corrected(residual) if corrected else base.solve(residual, *options)
             size = float(np.vdot(residual, step))
             first = size if first is None else first
             if not size > self.forcing**2 * first or self._is_short(residual, size, first):
@@ -54,5 +57,5 @@ class ConjugateGradients:
         """Even a call that needs no step takes most of one, so that every change takes effect."""
         if size > 0.1 * first:
             return False
-        centred = self.preconditioner.centred(residual)[:, : self.objective.n_features]
+        centred = self.preconditioner.centred(residual)[:, : self.hessian.objective.n_features]
         return bool(np.vecdot(centred, centred).sum() <= self.enough**2)

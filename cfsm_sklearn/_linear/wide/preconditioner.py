@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cfsm_sklearn._linear.losses import Loss
 from cfsm_sklearn._linear.objective import Found, LinearObjective
 from cfsm_sklearn._linear.terms import Terms
+from cfsm_sklearn._linear.wide.hessian import systematic_sample
 from cfsm_sklearn._typing import Array
 
 #: The most features for a rotation, whose eigenvectors cost their cube.
@@ -64,15 +66,19 @@ def can_rotate(objective: LinearObjective) -> bool:
     return is_cheap and objective.penalty.is_smooth
 
 
-def diagonal(objective: LinearObjective, w: Array) -> Preconditioner:
-    loss, count = objective.loss, objective.n_features
+def moments_of(loss: Loss, terms: Terms, w: Array) -> Array:
+    """The sums of each feature and of its square, weighted by curvature."""
+    curvature = loss.diagonal(terms.derivatives(loss, w)[1]) * terms.weight
+    return np.stack([terms.design.rmatvec(curvature), terms.design.rmatvec(curvature, 2)])
 
-    def block(terms: Terms) -> Found:
-        curvature = loss.diagonal(terms.derivatives(loss, w)[1]) * terms.weight
-        return Found([terms.design.rmatvec(curvature), terms.design.rmatvec(curvature, 2)])
 
+def moments(objective: LinearObjective, w: Array) -> Array:
     objective.count(objective.size)
-    first, second = (part / objective.total_weight for part in objective.sweep(block).sums)
+    return objective.sweep(lambda terms: Found([moments_of(objective.loss, terms, w)])).sums[0]
+
+
+def diagonal(objective: LinearObjective, moments: Array) -> Preconditioner:
+    (first, second), count = moments / objective.total_weight, objective.n_features
     mean, spread = np.zeros(count), second
     if objective.intercept:
         mean, spread = first[:, :-1].sum(axis=0) / first[:, -1].sum(), second.copy()
@@ -113,11 +119,6 @@ def rotated(objective: LinearObjective, w: Array) -> Preconditioner:
         spread = np.column_stack([spread, curvature.sum(axis=1)])
     objective.count(len(rows))
     return Preconditioner(mean, _inverse(spread), rotation, objective.size)
-
-
-def systematic_sample(chance: Array) -> Array:
-    """Rows drawn with these inclusion probabilities, at even steps along their running total."""
-    return np.flatnonzero(np.diff(np.floor(chance.cumsum() + 0.5), prepend=0))
 
 
 def _inverse(diagonal: Array) -> Array:

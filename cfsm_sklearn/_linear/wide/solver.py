@@ -14,6 +14,9 @@ from cfsm_sklearn._linear.progress import Goal, Progress, Solution, Stop
 from cfsm_sklearn._linear.wide import preconditioner as preconditioners
 from cfsm_sklearn._linear.wide.certificate import Certificate, certify
 from cfsm_sklearn._linear.wide.conjugate_gradients import ConjugateGradients
+from cfsm_sklearn._linear.wide.hessian import Hessian
+from cfsm_sklearn._linear.wide.memory import Memory
+from cfsm_sklearn._linear.wide.outliers import Outliers
 from cfsm_sklearn._linear.wide.preconditioner import Preconditioner
 from cfsm_sklearn._typing import Array
 
@@ -21,70 +24,158 @@ from cfsm_sklearn._typing import Array
 #: needed this many products.
 ROTATION_LIFE, SLOW_SOLVE = 1.5, 40
 MAX_PRODUCTS = 500
-#: How far a solve shrinks its residual, far from the minimum and near it.
-LOOSE, TIGHT = 0.25, 0.03
+#: How far a solve shrinks its residual: far from the minimum, near it, and when nothing else helps.
+LOOSE, TIGHT, EXACT = 0.25, 0.03, 1e-6
+#: A step that is predicted to gain more than this share of the objective is far from the minimum.
+FAR = 0.02
 
 
 class Outcome(NamedTuple):
     solution: Solution
-    #: For the next call, if it is costly to make.
-    preconditioner: Preconditioner | None
+    memory: Memory
 
 
-def solve(objective: LinearObjective, w: Array, kept: Preconditioner | None, goal: Goal) -> Outcome:
+def solve(objective: LinearObjective, w: Array, memory: Memory | None, goal: Goal) -> Outcome:
+    """``memory`` has followed the rows, and is for the weights ``w``."""
     if not objective.is_local and objective.size <= objective.rows.max_take:
         objective.blocks()  # one copy costs less than a trip to the cluster for every product
-    w, progress = better_start(objective, w), Progress(objective, goal)
-    rotates = preconditioners.can_rotate(objective)
-    if kept and not (rotates and 1 / ROTATION_LIFE < objective.size / kept.n_rows < ROTATION_LIFE):
-        kept = None
-    certificate, stop, decrease = certify(objective, w), None, math.inf
-    is_cold = not w[:, : objective.n_features].any()
-    while stop is None:
-        if rotates:
-            kept = kept or preconditioners.rotated(objective, w)
-        preconditioner = kept or preconditioners.diagonal(objective, w)
-        is_near = objective.loss.is_quadratic or not is_cold
-        is_stuck = decrease < goal.gap / 1000
-        forcing = 1e-6 if is_stuck else TIGHT if is_near else LOOSE
-        enough = objective.penalty.small_subgradient(goal.gap / 2, objective.ceiling())
-        limit = min(MAX_PRODUCTS, (goal.budget - objective.n_evals) // objective.size)
-        solver = ConjugateGradients(objective, w, preconditioner, forcing, enough, int(limit))
-        target, decrease = _newton_step(solver, certificate)
+    return _Iteration(objective, memory or Memory(), goal).run(w)
+
+
+class _Iteration:
+    def __init__(self, objective: LinearObjective, memory: Memory, goal: Goal) -> None:
+        self.objective, self.memory, self.goal = objective, memory, goal
+        self.progress, self.rotates = (
+            Progress(objective, goal),
+            preconditioners.can_rotate(objective),
+        )
+        growth = objective.size / memory.rotation.n_rows if memory.rotation else 0
+        if not (self.rotates and 1 / ROTATION_LIFE < growth < ROTATION_LIFE):
+            self.memory = memory._replace(rotation=None)
+        #: Whether a sample of the rows may stand for the Hessian.
+        self.samples = self.rotates
+        self.outliers: Outliers | None = None
+        self.has_sought_outliers = False
+
+    def run(self, w: Array) -> Outcome:
+        objective, goal, certificate = self.objective, self.goal.gap, None
+        if self.memory.gradient is not None:
+            w, certificate = self._from_memory(w, self.memory.gradient)
+        if certificate is not None and certificate.gap <= goal:
+            return self._outcome(Solution(certificate.w, certificate.gap, Stop.PROVEN), certificate)
+        if (start := better_start(objective, w)) is not w or certificate is None:
+            w, certificate = start, certify(objective, start)
+        stop, decrease = None, math.inf
+        is_far = not w[:, : objective.n_features].any()
+        while stop is None:
+            is_stuck = decrease < max(goal / 1000, 1e-15 * objective.null.unit)
+            if is_stuck:
+                self._take_care()
+            forcing = (
+                EXACT
+                if is_stuck
+                else LOOSE
+                if is_far and not objective.loss.is_quadratic
+                else TIGHT
+            )
+            step, target, decrease = self._step(w, certificate.w, certificate.gradient, forcing)
+            if is_stuck:
+                exact = certify(objective, w, certificate.w - w + step)
+                if stop := self.progress.note(exact.w, exact.gap):
+                    break
+            length, w = line_search(objective, w, target)
+            objective.loss = objective.loss.after_step(length)
+            is_far = length != 1 or decrease > FAR * objective.value(w)
+            self.samples &= length > 0.3 or decrease > FAR * objective.value(w)
+            self.memory = self.memory._replace(moments=None) if is_far else self.memory
+            certificate, decrease = certify(objective, w), decrease * min(length, 1)
+            stop = self.progress.record(certificate.w, certificate.gap, decrease, is_far=False)
+        if stop is None or stop is Stop.NO_MINIMUM:  # with no penalty, there is no proof either way
+            stop = Stop.STALLED
+        return self._outcome(self.progress.solution(w, stop), certificate)
+
+    def _from_memory(self, w: Array, losses_gradient: Array) -> tuple[Array, Certificate | None]:
+        """One step with no pass before it, and no line search unless it proves too little."""
+        objective = self.objective
+        gradient = losses_gradient / objective.total_weight + objective.penalty.ridge * w
+        if not np.isfinite(gradient).all():
+            return w, None
+        _, target, decrease = self._step(w, w, gradient, TIGHT, SLOW_SOLVE)
+        if not decrease < FAR * objective.ceiling():
+            self.memory = Memory(columns=self.memory.columns)
+            return w, None
+        certificate = certify(objective, target)
+        if certificate.gap <= self.goal.gap or objective.value(target) <= objective.value(w):
+            return target, certificate
+        return w, None
+
+    def _step(
+        self, w: Array, start: Array, gradient: Array, forcing: float, limit: int = MAX_PRODUCTS
+    ) -> tuple[Array, Array, float]:
+        """From ``start`` to the minimum of the expansions at ``w`` plus the penalty, roughly.
+
+        Also the weights there, which have lost the step's last digits, and how much lower that is.
+        """
+        objective, penalty = self.objective, self.objective.penalty
+        enough = penalty.small_subgradient(self.goal.gap / 2, objective.ceiling())
+        limit = int(min(limit, (self.goal.budget - objective.n_evals) // objective.size))
+        hessian = Hessian.sampled(objective, w) if self.samples else Hessian(objective, w)
+        roots = self.outliers and self.outliers.roots(w)
+        solver = ConjugateGradients(hessian, self._preconditioner(w), roots, forcing, enough, limit)
+        if penalty.is_smooth:
+            step = solver.solve(-gradient)
+            target, decrease = start + step, -float(np.vdot(step, gradient)) / 2
+        else:
+            target, slope = _constrained(solver, start, gradient)
+            step = target - start
+            decrease = float(np.vdot(step, slope - gradient)) / 2
         if solver.n_products > SLOW_SOLVE:
-            kept = None
-        if is_stuck:
-            exact = certify(objective, w, target - w)
-            if exact.gap <= goal.gap:
-                stop = progress.record(exact.w, exact.gap, decrease, is_far=False)
-                break
-        length, w = line_search(objective, w, target)
-        objective.loss = objective.loss.after_step(length)
-        is_cold = length != 1 or decrease > 0.02 * objective.value(w)
-        certificate, decrease = certify(objective, w), decrease * min(length, 1)
-        stop = progress.record(certificate.w, certificate.gap, decrease, is_far=False)
-    if (
-        stop is None or stop is Stop.NO_MINIMUM
-    ):  # with no penalty, this solver has no proof either way
-        stop = Stop.STALLED
-    return Outcome(progress.solution(w, stop), kept)
+            self.memory = Memory(columns=self.memory.columns)
+            self._take_care()
+        return step, target, decrease
+
+    def _preconditioner(self, w: Array) -> Preconditioner:
+        objective, memory = self.outliers.rest if self.outliers else self.objective, self.memory
+        if self.rotates:
+            rotation = memory.rotation or preconditioners.rotated(objective, w)
+            self.memory = memory._replace(rotation=rotation)
+            return rotation
+        moments = memory.moments
+        if moments is None:
+            moments = preconditioners.moments(objective, w)
+            self.memory = memory._replace(moments=moments, n_changed=0)
+        return preconditioners.diagonal(objective, moments)
+
+    def _take_care(self) -> None:
+        """Progress is slow, so use every row's curvature, and treat outliers apart."""
+        self.samples = False
+        if not self.has_sought_outliers:
+            self.outliers, self.has_sought_outliers = Outliers.of(self.objective), True
+            if self.outliers:
+                self.memory = Memory(columns=self.memory.columns)
+                self.progress.renew()
+
+    def _outcome(self, solution: Solution, last: Certificate) -> Outcome:
+        objective, memory = self.objective, self.memory._replace(gradient=None)
+        if self.outliers:
+            return Outcome(solution, Memory(columns=memory.columns))
+        if solution.w is last.w:
+            memory = memory._replace(gradient=last.losses_gradient)
+        return Outcome(
+            solution, memory if objective.class_weight is None else memory._replace(gradient=None)
+        )
 
 
-def _newton_step(solver: ConjugateGradients, start: Certificate) -> tuple[Array, float]:
-    """The minimum of the expansions plus the penalty, roughly, and how much lower that is."""
-    penalty = solver.objective.penalty
-    if penalty.is_smooth:
-        step = solver.solve(start.gradient)
-        return start.w - step, float(np.vdot(step, start.gradient)) / 2
+def _constrained(solver: ConjugateGradients, start: Array, gradient: Array) -> tuple[Array, Array]:
+    penalty = solver.hessian.objective.penalty
 
     def length(w: Array, gradient: Array) -> float:
         return float(np.linalg.norm(penalty.least_subgradient(w, gradient)))
 
-    wanted = max(solver.forcing * length(start.w, start.gradient), solver.enough)
+    wanted = max(solver.forcing * length(start, gradient), solver.enough)
 
     def is_enough(w: Array, gradient: Array) -> bool:
         return length(w, gradient) <= wanted or solver.n_products >= solver.max_products
 
     solver.forcing = max(solver.forcing, 0.1)
-    w, gradient = active_set.minimise(start.w, start.gradient, solver, penalty, is_enough, 100)
-    return w, float(np.vdot(w - start.w, gradient - start.gradient)) / 2
+    return active_set.minimise(start, gradient, solver, penalty, is_enough, 100)

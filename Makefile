@@ -46,11 +46,12 @@ lint: .venv/installed
 bench: .venv/installed
 	.venv/bin/python -m benchmarks.linear.speed $(BENCH)
 	.venv/bin/python -m benchmarks.linear.scale $(BENCH)
+	.venv/bin/python -m benchmarks.linear.inspection $(BENCH)
 	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.paper.complexity $(BENCH)
 	.venv/bin/python -m benchmarks.networks.overhead
 
 gaps: .venv/installed
-	.venv/bin/python -m benchmarks.linear.gaps $(BENCH)
+	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.linear.gaps $(BENCH)
 
 continual: .venv/installed
 	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.networks.streams $(BENCH)

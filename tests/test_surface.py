@@ -42,6 +42,14 @@ NAMES = {
     "forgetting.RemovalAudit": "lines, score, tolerance, allowed, are_held",
     "forgetting.audit_removal": "estimator, X_removed, y_removed, X_test, y_test, *, before=None",
     "forgetting.certified_release": "estimator, epsilon, delta, random_state=None",
+    "inspection.AlphaPath": "alphas, losses, reliable, best",
+    "inspection.CoefTable": "subject, parts, kind, level",
+    "inspection.LeaveOneOut": "subject, parts, groups",
+    "inspection.RowInfluence": "subject, parts, changes",
+    "inspection.alpha_path": "estimator, alphas=None",
+    "inspection.coef_table": "estimator, *, robust=False, by=None, level=0.95",
+    "inspection.leave_one_out": "estimator, *, by=None",
+    "inspection.row_influence": "estimator, X, y",
     "modules.BertClassifier": (
         "name='google-bert/bert-base-uncased', max_length=128, n_outputs=None"
     ),
@@ -85,6 +93,10 @@ MEMBERS = {
     "OnlineMetaRegressor": {"fit(X, y, tasks=None)", "partial_fit(X, y, *, query=None)", *ADAPTS},
     "forgetting.RemovalAudit": {"to_frame()", "plot()", "forgot", "test_change"},
     "modules.RandomCropFlip": {"padding", "flip"},
+    **{
+        f"inspection.{name}": {"to_frame()", "plot()"}
+        for name in ("AlphaPath", "CoefTable", "LeaveOneOut", "RowInfluence")
+    },
     "modules.FrozenEncoder": {
         "fit(X=None, y=None)",
         "transform(X)",
@@ -117,7 +129,7 @@ def test_the_modules_export_these_names_and_the_reference_has_them_all():
             inner = pkgutil.iter_modules(getattr(module, "__path__", []))
             assert all(one.name.startswith("_") for one in inner)
     reference = (Path(__file__).parent.parent / "docs" / "api.md").read_text()
-    assert exported == set(NAMES) == set(re.findall(r":: cfsm_sklearn\.(\S+)", reference))
+    assert exported == set(NAMES) == set(re.findall(r":: cfsm_sklearn\.([\w.]+)", reference))
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -37,7 +37,9 @@ def real(data: Dataset, rng: Rng) -> Case:
 def line(name: str, make: Callable[[Rng], Case], n_calls: int) -> tuple[list[str], list[int]]:
     """Cells for the table, and the numbers of calls, misses and warnings."""
     counts, of_bound, of_tol = np.zeros(3, int), 0.0, 0.0
-    for seed in itertools.takewhile(lambda _: counts[0] < n_calls, itertools.count()):
+    for seed in itertools.count():
+        if counts[0] >= n_calls:
+            break
         case = make(rng := np.random.default_rng(seed))
         for number, call in enumerate(checked_calls(case, rng)):
             counts += 1, is_a_miss(call, case.tol), call.warned

@@ -48,7 +48,9 @@ def targets(loss: str, scores: np.ndarray, rng: Rng) -> np.ndarray:
     return draws[loss]()
 
 
-def _data(X: Any, rng: Rng, losses: tuple[str, ...] = LOSSES, scores: Any = None, **params: Any) -> Dataset:
+def _data(
+    X: Any, rng: Rng, losses: tuple[str, ...] = LOSSES, scores: Any = None, **params: Any
+) -> Dataset:
     if scores is None:
         scores = X @ rng.normal(size=X.shape[1])
         scores = scores / np.median(np.abs(scores - np.median(scores))) / 2

@@ -79,12 +79,14 @@ class Oracle:
             return 0.0
         return (self.value(model) - self.minimum) / self.unit
 
-    def losses(self, scores: np.ndarray) -> np.ndarray:
+    def losses(self, scores: np.ndarray, y: np.ndarray | None = None) -> np.ndarray:
+        """Of its own rows, or of others with the targets ``y``."""
+        y = self.y if y is None else y
         if self.classify:
             scores = np.hstack([0 * scores, scores]) if scores.shape[1] == 1 else scores
-            own = np.arange(len(scores)), np.searchsorted(self.classes, self.y)
+            own = np.arange(len(scores)), np.searchsorted(self.classes, y)
             return -log_softmax(scores, axis=1)[own]
-        y, p = self.y.reshape(len(scores), -1), self.power
+        y, p = y.reshape(len(scores), -1), self.power
         if p is None:
             error = scores - y
             return (huber(self.delta, error) if self.delta else error**2 / 2).sum(axis=1)
@@ -133,8 +135,13 @@ class Oracle:
             model = LogisticRegression(C=C, solver=solver, tol=tol, **options)
         elif self.power is not None:
             solver = "newton-cholesky" if small else "lbfgs"
-            options |= {"alpha": self.alpha, "link": "log", "solver": solver, "tol": 1e-12}
-            model = TweedieRegressor(power=self.power, **options)
+            size = self.share @ self.y if self.fit_intercept else 1.0  # its tol is not relative
+            options |= {"alpha": self.alpha / size ** (2 - self.power), "link": "log", "tol": 1e-11}
+            model = TweedieRegressor(power=self.power, solver=solver, warm_start=True, **options)
+            if near is not None:
+                model.coef_, model.intercept_ = np.copy(near.coef_), near.intercept_ - np.log(size)
+            model.fit(self.X, self.y / size, self.share * self.total).intercept_ += np.log(size)
+            return model
         else:
             solver = "svd" if len(self.y) < 1e5 else "cholesky"
             solver = "lsqr" if sparse.issparse(self.X) else solver

@@ -217,7 +217,8 @@ class CSVRGEstimator(RowHolder):
             served, proven = (one.coefficients(state.targets) for one in (state.model, model))
             if not all(map(np.array_equal, served, proven)):
                 return np.inf
-            return model.optimality_gap(problem, self.tol)
+            gap = model.optimality_gap(problem, self.tol)
+            return min(gap, self._proven_gap(model, problem))
 
     def gradient_norm(self) -> float:
         """The norm of the objective's gradient over all the rows held. Nothing is changed."""

@@ -200,6 +200,13 @@ class RowHolder(Estimator[Fitted]):
             model = model.without_solver_state()
         return model.reshaped(self, problem), problem
 
+    def _proven_gap(self, model: Model, problem: Problem) -> float:
+        """The last call's bound, if what ``_current`` gave is the objective that it was for."""
+        then = self._training().class_weight
+        is_same = np.array_equal(problem.class_weight, then)  # type: ignore[arg-type]
+        is_same &= model is self._fitted().model
+        return model.gap_bound if is_same and isinstance(model, LinearModel) else np.inf
+
     def _predicted(self, X: Any, finish: Callable[[Array, Any], Array]) -> Array:
         """From the scores and targets of one state, even if another thread commits meanwhile."""
         state = self._fitted()

@@ -167,7 +167,7 @@ class LinearModel:
         self, problem: Problem, separately: bool = False
     ) -> list[tuple[LinearObjective, Array]]:
         """Each independent part of the objective, with its lines of the weights. There is none
-        where there is nothing to learn. Targets that can share a Hessian do, unless ``separately``."""
+        where there is nothing to learn. Targets share one if they can, unless ``separately``."""
         if (loss := stages.loss_of(self.family, problem, self.active)) is None:
             return []
         losses = loss.separately() if separately else [loss]

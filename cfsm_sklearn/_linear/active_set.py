@@ -2,7 +2,8 @@
 
 Each round fixes a *face*: the sign of every coefficient, and which ones rest at 0 or at a bound.
 The objective is quadratic there, so one linear solve gives its minimum. The step is projected back
-on the face, which puts coefficients exactly at 0 or at their bounds.
+on the face, which puts coefficients exactly at 0 or at their bounds. Where such steps
+fall short, as they do with more features than rows, coordinate descent finds a better face.
 """
 
 from __future__ import annotations
@@ -14,6 +15,11 @@ import numpy as np
 
 from cfsm_sklearn._linear.penalty import Penalty
 from cfsm_sklearn._typing import Array
+
+#: So many weights can leave the edge of a face in a round, and half as many as are inside it.
+MIN_ENTERING = 10
+#: Rounds before each begins with coordinate descent.
+EASY_ROUNDS = 1
 
 
 class Quadratic(Protocol):
@@ -27,6 +33,9 @@ class Quadratic(Protocol):
     def solve(self, gradient: Array, free: Array) -> Array:
         """The inverse of its ``free`` rows and columns, times ``gradient``. 0 elsewhere."""
 
+    def descended(self, w: Array, gradient: Array) -> Array | None:
+        """The weights after some coordinate descent, if it has a way to run that."""
+
 
 def minimise(
     w: Array,
@@ -37,26 +46,50 @@ def minimise(
     max_rounds: int,
 ) -> tuple[Array, Array]:
     """New weights, and the quadratic's gradient there. ``is_enough`` judges such a pair."""
-    for _ in range(max_rounds):
-        slope = penalty.least_subgradient(w, gradient)
-        lower, upper = penalty.face(w, slope)
-        free = (slope != 0) | ((lower < w) & (w < upper))
-        if not slope.any():
+    is_hard = False
+    for number in range(max_rounds):
+        last = w
+        lower_w = quadratic.descended(w, gradient) if is_hard or number >= EASY_ROUNDS else None
+        if lower_w is not None:
+            w, gradient = lower_w, gradient + quadratic.product(lower_w - w)
+        found = _newton_on_face(w, gradient, quadratic, penalty)
+        if found is not None:
+            w, gradient = found[0], gradient + found[1]
+        if is_enough(w, gradient) or (found is None and is_hard and _is_same(lower_w, last)):
             break
-        direction = -quadratic.solve(slope, free)
-        while quadratic.is_direct:
-            blocked = ((w <= lower) & (direction < 0)) | ((w >= upper) & (direction > 0))
-            if not blocked.any():
-                break
-            free &= ~blocked
-            direction = -quadratic.solve(slope, free)
-        found = _projected_search(w, slope, direction, (lower, upper), quadratic)
-        if found is None:
-            break
-        w, gradient = found[0], gradient + found[1]
-        if is_enough(w, gradient):
-            break
+        is_hard |= found is None
     return w, gradient
+
+
+def _is_same(new: Array | None, old: Array) -> bool:
+    return new is None or np.allclose(new, old, 1e-15, 0)
+
+
+def entering(push: Array, is_in: Array) -> Array:
+    """Those that are in, and those of the rest with the most push. Too many at once would make
+    the Hessian singular, where there are more features than rows."""
+    push, most = np.where(is_in, 0, push), np.count_nonzero(is_in) // 2 + MIN_ENTERING
+    if np.count_nonzero(push) <= most:
+        return is_in | (push > 0)
+    return is_in | (push >= np.partition(push[push > 0], -most)[-most])
+
+
+def _newton_on_face(
+    w: Array, gradient: Array, quadratic: Quadratic, penalty: Penalty
+) -> tuple[Array, Array] | None:
+    slope = penalty.least_subgradient(w, gradient)
+    if not slope.any():
+        return None
+    lower, upper = penalty.face(w, slope)
+    free = entering(np.abs(slope), (lower < w) & (w < upper))
+    direction = -quadratic.solve(slope, free)
+    while quadratic.is_direct:
+        blocked = ((w <= lower) & (direction < 0)) | ((w >= upper) & (direction > 0))
+        if not blocked.any():
+            break
+        free &= ~blocked
+        direction = -quadratic.solve(slope, free)
+    return _projected_search(w, slope, direction, (lower, upper), quadratic)
 
 
 def _projected_search(

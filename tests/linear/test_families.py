@@ -123,7 +123,7 @@ def test_a_coefficient_enters_and_leaves_the_support_exactly(loss, solver):
     telling = np.zeros((80, 6))
     telling[:, 4] = 2 * rng.normal(size=80)
     labels = targets(loss, telling[:, 4], rng)
-    model = model_of(loss, l1_ratio=1.0, alpha=0.06).fit(X, y)
+    model = model_of(loss, l1_ratio=1.0, alpha=0.09).fit(X, y)
     assert not model.coef_[..., 4].any()
     assert model.partial_fit(telling, labels).coef_[..., 4].any()
     assert not model.partial_unfit(telling, labels).coef_[..., 4].any()

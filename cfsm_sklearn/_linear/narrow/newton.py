@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import lapack
 
-from cfsm_sklearn._linear import active_set
+from cfsm_sklearn._linear import active_set, coordinate_descent
 from cfsm_sklearn._linear.narrow import kernels
 from cfsm_sklearn._linear.narrow.expansion import Expansion
 from cfsm_sklearn._linear.narrow.sums import Sums
@@ -27,6 +27,7 @@ SHIFT = 1e-12
 MIN_PIVOT = 1e-10
 #: Sums are made afresh once a diagonal entry is this much smaller than the terms that made it.
 MAX_CANCELLATION = 1e3
+MAX_SWEEPS = 100
 
 
 class Step(NamedTuple):
@@ -95,7 +96,7 @@ class System:
         if count > 1:
             ridge = np.tile(ridge, count)
             matrix = _with_gauge(matrix, ridge, count, objective)
-        self.matrix, self.gradient = matrix, sums.gradient + pull
+        self.matrix, self.gradient, self._objective = matrix, sums.gradient + pull, objective
         self.diagonal, gross = np.empty(len(matrix)), sums.gross_gradient.reshape(-1, len(matrix))
         length, ratio = kernels.assemble(matrix, ridge, gross, sums.gross_diagonal, self.diagonal)
         #: The most that rounding has added to the gradient, in the scaling to a unit diagonal.
@@ -113,6 +114,22 @@ class System:
             factor = Factor(self.matrix.take(places, 0).take(places, 1), self.diagonal[places])
             solution.put(places, factor.solve(gradient.take(places)))
         return solution
+
+    def descended(self, w: Array, gradient: Array) -> Array:
+        penalty, w = self._objective.penalty, w.copy()
+        lasso = penalty.lasso * self._objective.total_weight
+        lasso, lower, upper = (np.tile(part, len(w)) for part in (lasso, *penalty.box))
+        coordinate_descent.on_matrix(
+            self.matrix,
+            self.diagonal,
+            w.ravel(),
+            gradient.flatten(),
+            lasso,
+            lower,
+            upper,
+            MAX_SWEEPS,
+        )
+        return w
 
 
 def newton_step(objective: LinearObjective, expansion: Expansion, goal: float) -> Step | None:

@@ -11,6 +11,10 @@ from cfsm_sklearn._linear.wide.outliers import Corrected
 from cfsm_sklearn._linear.wide.preconditioner import Preconditioner
 from cfsm_sklearn._typing import Array
 
+#: On a face of the L1 penalty the Hessian may be singular, and the face soon changes. So this
+#: share of the diagonal is added, and a rough solve takes at most so many products.
+DAMPING, FACE_PRODUCTS = 1e-7, 40
+
 
 @dataclass
 class ConjugateGradients:
@@ -36,6 +40,9 @@ class ConjugateGradients:
         base = self.preconditioner
         corrected = None if self.roots is None else Corrected(base, self.roots, *options)
         residual = gradient.copy() if free is None else gradient * free
+        limit = self.max_products
+        if free is not None and self.forcing >= 0.1:
+            limit = min(limit, self.n_products + FACE_PRODUCTS)
         solution, direction, last, first = np.zeros_like(gradient), None, 0.0, None
         while True:
             step = corrected(residual) if corrected else base.solve(residual, *options)
@@ -45,13 +52,18 @@ class ConjugateGradients:
                 return solution
             direction = step if direction is None else step + size / last * direction
             product, last = self.product(direction), size
+            if free is not None:
+                product = product + DAMPING / base.inverse * direction
             curvature = np.vdot(direction, product)
             if not curvature > 1e-14 * size:  # flat, so the caller's search decides how far to go
                 return solution if solution.any() else direction
             solution += size / curvature * direction
             residual -= size / curvature * (product if free is None else product * free)
-            if self.n_products >= self.max_products:
+            if self.n_products >= limit:
                 return solution
+
+    def descended(self, w: Array, gradient: Array) -> Array | None:
+        return None
 
     def _is_short(self, residual: Array, size: float, first: float) -> bool:
         """Even a call that needs no step takes most of one, so that every change takes effect."""

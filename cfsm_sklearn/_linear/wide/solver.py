@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cfsm_sklearn._linear import active_set
 from cfsm_sklearn._linear.line_search import better_start, line_search
 from cfsm_sklearn._linear.objective import LinearObjective
 from cfsm_sklearn._linear.progress import Goal, Progress, Solution, Stop
 from cfsm_sklearn._linear.wide import preconditioner as preconditioners
 from cfsm_sklearn._linear.wide.certificate import Certificate, certify
 from cfsm_sklearn._linear.wide.conjugate_gradients import ConjugateGradients
+from cfsm_sklearn._linear.wide.constrained import constrained_step
 from cfsm_sklearn._linear.wide.hessian import Hessian
 from cfsm_sklearn._linear.wide.memory import Memory
 from cfsm_sklearn._linear.wide.outliers import Outliers
@@ -25,7 +25,7 @@ from cfsm_sklearn._typing import Array
 ROTATION_LIFE, SLOW_SOLVE = 1.5, 40
 MAX_PRODUCTS = 500
 #: How far a solve shrinks its residual: far from the minimum, near it, and when nothing else helps.
-LOOSE, TIGHT, EXACT = 0.25, 0.03, 1e-6
+LOOSE, TIGHT, EXACT = 0.25, 0.03, 1e-10
 #: A step that is predicted to gain more than this share of the objective is far from the minimum.
 FAR = 0.02
 
@@ -118,6 +118,7 @@ class _Iteration:
         """
         objective, penalty = self.objective, self.objective.penalty
         enough = penalty.small_subgradient(self.goal.gap / 2, objective.ceiling())
+        enough *= forcing > EXACT or not penalty.is_smooth
         limit = int(min(limit, (self.goal.budget - objective.n_evals) // objective.size))
         hessian = Hessian.sampled(objective, w) if self.samples else Hessian(objective, w)
         roots = self.outliers and self.outliers.roots(w)
@@ -126,7 +127,7 @@ class _Iteration:
             step = solver.solve(-gradient)
             target, decrease = start + step, -float(np.vdot(step, gradient)) / 2
         else:
-            target, slope = _constrained(solver, start, gradient)
+            target, slope = constrained_step(solver, start, gradient)
             step = target - start
             decrease = float(np.vdot(step, slope - gradient)) / 2
         if solver.n_products > SLOW_SOLVE:
@@ -164,18 +165,3 @@ class _Iteration:
         return Outcome(
             solution, memory if objective.class_weight is None else memory._replace(gradient=None)
         )
-
-
-def _constrained(solver: ConjugateGradients, start: Array, gradient: Array) -> tuple[Array, Array]:
-    penalty = solver.hessian.objective.penalty
-
-    def length(w: Array, gradient: Array) -> float:
-        return float(np.linalg.norm(penalty.least_subgradient(w, gradient)))
-
-    wanted = max(solver.forcing * length(start, gradient), solver.enough)
-
-    def is_enough(w: Array, gradient: Array) -> bool:
-        return length(w, gradient) <= wanted or solver.n_products >= solver.max_products
-
-    solver.forcing = max(solver.forcing, 0.1)
-    return active_set.minimise(start, gradient, solver, penalty, is_enough, 100)

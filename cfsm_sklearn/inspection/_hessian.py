@@ -1,0 +1,170 @@
+"""The inverse Hessian of the objective times the total weight, over the weights that are free.
+
+It is held as a root ``T``, with ``T Tᵀ = H⁻¹``. A row times ``T`` is said to be *whitened*.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+
+import numpy as np
+from scipy.linalg import lapack
+
+from cfsm_sklearn._linear.design import Design
+from cfsm_sklearn._linear.narrow.basis import find_basis
+from cfsm_sklearn._linear.objective import Found, LinearObjective
+from cfsm_sklearn._linear.terms import Terms
+from cfsm_sklearn._linear.wide import preconditioner
+from cfsm_sklearn._linear.wide.conjugate_gradients import ConjugateGradients
+from cfsm_sklearn._linear.wide.hessian import Hessian
+from cfsm_sklearn._typing import Array
+from cfsm_sklearn.inspection._optimum import MAX_DIRECT
+
+#: Pivots, as shares of the diagonal: one that calls for a better basis, and one that counts as 0.
+SMALL_PIVOT, ZERO_PIVOT = 1e-9, 1e-13
+#: The most numbers in a root made of probes.
+MAX_PROBE_ENTRIES = 50_000_000
+
+
+def inverse_hessian(objective: LinearObjective, w: Array, n_probes: int) -> InverseHessian:
+    if np.count_nonzero(free := free_weights(objective, w)) <= MAX_DIRECT:
+        return Factored(objective, w, free)
+    if not objective.penalty.is_coercive:
+        raise ValueError(
+            f"With alpha=0, at most {MAX_DIRECT:,} weights can be inspected, and this model has "
+            f"{np.count_nonzero(free):,} in use. Set alpha above 0."
+        )
+    return Probed(objective, w, free, n_probes)
+
+
+def free_weights(objective: LinearObjective, w: Array) -> Array:
+    """Those that rest neither at a bound, nor at 0 under an L1 penalty."""
+    penalty = objective.penalty
+    free = (penalty.box[0] < w) & (w < penalty.box[1]) & ((w != 0) | (penalty.lasso == 0))
+    free[:, : objective.n_features] &= (objective.usage > 0) | (penalty.l2 > 0)
+    return free
+
+
+class InverseHessian(ABC):
+    #: Of shape (columns, outputs, rank).
+    root: Array
+    #: None if the root is exact.
+    n_probes: int | None = None
+
+    def __init__(self, objective: LinearObjective, free: Array) -> None:
+        #: The columns of the weights in which any is free.
+        self.columns = np.flatnonzero(free.any(axis=0))
+        self._shape, self._count = free.shape, len(self.columns) - objective.intercept
+        self._column = np.full(objective.n_features, -1, np.int32)
+        self._column[self.columns[: self._count]] = np.arange(self._count)
+
+    def restricted(self, design: Design) -> Design:
+        """In ``columns``."""
+        is_whole = self._count == len(self._column)
+        return design if is_whole else design.in_columns(self._column, self._count)
+
+    def whitened(self, restricted: Design) -> Array:
+        """Of shape (rows, outputs, rank)."""
+        flat = restricted.transformed(
+            self.root.reshape(len(self.root), math.prod(self.root.shape[1:]))
+        )
+        return flat.dense().reshape(restricted.size, *self.root.shape[1:])
+
+    @abstractmethod
+    def solve(self, gradient: Array) -> Array: ...
+
+
+class Factored(InverseHessian):
+    """By Cholesky's method with pivoting. It drops directions in which the objective is flat."""
+
+    def __init__(self, objective: LinearObjective, w: Array, free: Array) -> None:
+        super().__init__(objective, free)
+        free, loss = free[:, self.columns], objective.loss
+        self.ridge = objective.penalty.ridge[self.columns] * objective.total_weight
+        self.root, basis = self._root(objective, w, free, None, SMALL_PIVOT), None
+        n_shifts = np.count_nonzero(free.all(axis=0) & (self.ridge == 0)) * loss.is_shift_invariant
+        #: Whether ``T Tᵀ`` can be formed without losing digits.
+        self.is_well_conditioned = self.root.shape[2] >= np.count_nonzero(free) - n_shifts
+        if not self.is_well_conditioned:
+            basis = find_basis(objective.on_columns(self.columns[: self._count]))
+            if basis is not None and not basis.only_centres:
+                free = np.ones((len(w), basis.matrix.shape[1]), bool)
+            self.root = self._root(objective, w, free, basis and basis.matrix, ZERO_PIVOT)
+
+    def whiten(self, gradient: Array) -> Array:
+        return np.tensordot(gradient[:, self.columns].T, self.root)
+
+    def solve(self, gradient: Array) -> Array:
+        solution = np.zeros(self._shape)
+        solution[:, self.columns] = (self.root @ self.whiten(gradient)).T
+        return solution
+
+    def whitened_penalty(self) -> Array:
+        """The L2 term's part of the whitened Hessian, which is the identity."""
+        scaled = self.root * np.sqrt(self.ridge)[:, None, None]
+        return np.tensordot(scaled, scaled, ([0, 1], [0, 1]))
+
+    def _root(
+        self, objective: LinearObjective, w: Array, free: Array, basis: Array | None, pivot: float
+    ) -> Array:
+        loss, count = objective.loss, len(w)
+        if not free.any():
+            return np.zeros((len(self.columns), count, 0))
+
+        def block(terms: Terms) -> Found:
+            design = self.restricted(terms.design)
+            design = design if basis is None else design.transformed(basis)
+            return Found([loss.hessian_sum(design, terms.derivatives(loss, w)[1], terms.weight)])
+
+        ridge = np.diag(self.ridge) if basis is None else (basis.T * self.ridge) @ basis
+        matrix = objective.sweep(block).sums[0] + np.kron(np.eye(count), ridge)
+        places = np.flatnonzero(free.ravel() & (matrix.diagonal() > 0))
+        scale = np.sqrt(matrix.diagonal()[places])
+        scaled = matrix[np.ix_(places, places)] / scale / scale[:, None]
+        upper, order, rank, _ = lapack.dpstrf(scaled, tol=pivot)
+        kept, root = order[:rank] - 1, np.zeros((len(matrix), rank))
+        root[places[kept]] = lapack.dtrtri(np.triu(upper[:rank, :rank]))[0] / scale[kept, None]
+        root = root.reshape(count, -1, rank)
+        return np.ascontiguousarray((root if basis is None else basis @ root).transpose(1, 0, 2))
+
+
+class Probed(InverseHessian):
+    """Each probe solves for a gradient whose covariance is ``H``, and so has that of ``H⁻¹``."""
+
+    def __init__(self, objective: LinearObjective, w: Array, free: Array, n_probes: int) -> None:
+        super().__init__(objective, free)
+        self._hessian, self._free = (
+            Hessian(objective, w),
+            None if objective.penalty.is_smooth else free,
+        )
+        if preconditioner.can_rotate(objective):
+            self._preconditioner = preconditioner.rotated(objective, w)
+        else:
+            moments = preconditioner.moments(objective, w)
+            self._preconditioner = preconditioner.diagonal(objective, moments)
+        self.n_probes = max(min(n_probes, MAX_PROBE_ENTRIES // (len(w) * len(self.columns))), 16)
+        root = np.empty((len(self.columns), len(w), self.n_probes))
+        for number in range(self.n_probes):
+            root[..., number] = self.solve(self._noise(number), 0.02)[:, self.columns].T
+        self.root = np.divide(root, math.sqrt(self.n_probes), out=root)
+
+    def solve(self, gradient: Array, forcing: float = 1e-4) -> Array:
+        solver = ConjugateGradients(self._hessian, self._preconditioner, None, forcing, 0.0, 5000)
+        return solver.solve(gradient / self._hessian.objective.total_weight, self._free)
+
+    def _noise(self, seed: int) -> Array:
+        objective, w = self._hessian
+        loss = objective.loss
+
+        def block(terms: Terms) -> Found:
+            roots = terms.kept(
+                w, "roots", lambda: loss.hessian_roots(terms.derivatives(loss, w)[1])
+            )
+            draws = np.random.default_rng([seed, 1, terms.serial[0]]).normal(size=roots.shape[1:])
+            factors = np.einsum("rki,ri->ki", roots, draws * np.sqrt(terms.weight))
+            return Found([terms.design.rmatvec(factors)])
+
+        spread = np.sqrt(objective.penalty.ridge * objective.total_weight)
+        own = np.random.default_rng([seed, 0]).normal(size=w.shape) * spread
+        return objective.sweep(block).sums[0] + own

@@ -1,0 +1,81 @@
+"""An objective in as few columns as it needs, and its optimum to more digits than ``tol``."""
+
+from __future__ import annotations
+
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils.extmath import safe_sparse_dot
+
+from cfsm_sklearn._feedback import warn
+from cfsm_sklearn._frozen import evolved
+from cfsm_sklearn._linear.design import design_of
+from cfsm_sklearn._linear.objective import LinearObjective
+from cfsm_sklearn._linear.penalty import Penalty
+from cfsm_sklearn._linear.progress import Goal, Stop
+from cfsm_sklearn._linear.stage import MAX_EPOCHS, solve
+from cfsm_sklearn._linear.terms import Terms
+from cfsm_sklearn._rows.batch import stacked
+from cfsm_sklearn._typing import Array
+
+#: The most weights whose Hessian is formed.
+MAX_DIRECT = 3000
+#: Gaps in the units of ``tol``: one that is as good as exact, and the most that passes in silence.
+EXACT, TOLERABLE = 1e-13, 1e-6
+
+
+def reduced(objective: LinearObjective, w: Array) -> tuple[LinearObjective, Array]:
+    """The same problem in the columns in use, or in the span of the rows if that is small."""
+    if objective.size <= objective.rows.max_take:
+        objective.blocks()  # one copy costs less than many trips to a cluster
+    used = (objective.usage > 0) | w[:, : objective.n_features].any(axis=0)
+    if 2 * np.count_nonzero(used) <= len(used) or (w.size > MAX_DIRECT and not used.all()):
+        objective = objective.on_columns(np.flatnonzero(used))
+        w = w[:, np.append(used, [True] * objective.intercept).astype(bool)]
+    penalty, is_few = objective.penalty, (objective.size + 1) * len(w) <= MAX_DIRECT
+    if is_few and objective.n_features > 2 * objective.size and penalty.is_smooth and penalty.l2:
+        return _in_row_space(objective, w)
+    return objective, w
+
+
+def polished(objective: LinearObjective, w: Array, gap: float = EXACT) -> Array:
+    unit, solution = objective.null.unit, None
+    if objective.null.is_attained or not objective.intercept:
+        goal = Goal(gap * unit, objective.n_evals + objective.size * MAX_EPOCHS)
+        solution = solve(evolved(objective), w, goal).solution
+    if solution is None or solution.stop is Stop.NO_MINIMUM:
+        raise ValueError(
+            "The loss has no minimum on these rows, so there is no model to inspect. Set alpha "
+            "above 0, or add rows whose target is not 0."
+        )
+    if not solution.gap <= max(gap, TOLERABLE) * unit:
+        warn(
+            f"The optimum was only found to a gap of {solution.gap / unit:.2g}, so these figures "
+            "may be inexact. Raise alpha, or scale the features.",
+            ConvergenceWarning,
+        )
+    return solution.w
+
+
+def _in_row_space(objective: LinearObjective, w: Array) -> tuple[LinearObjective, Array]:
+    """Under an L2 penalty the coefficients are a mixture of the rows, with or without any one."""
+    count, intercept = objective.n_features, objective.intercept
+    rows = stacked([terms.design.table() for terms in objective.blocks()])[:, :count]
+    values, vectors = np.linalg.eigh(safe_sparse_dot(rows, rows.T, dense_output=True))
+    kept = values > 1e-13 * values[-1]
+    mixing = vectors[:, kept] / np.sqrt(values[kept])
+
+    def rotated(x: Array) -> Array:
+        return safe_sparse_dot(x[:, :count], rows.T, dense_output=True) @ mixing
+
+    def view(terms: Terms) -> Terms:
+        return terms.with_design(design_of(rotated(terms.design.table()), intercept))
+
+    rank = mixing.shape[1]
+    penalty, usage = (
+        Penalty(0.0, objective.penalty.l2, None, rank, intercept),
+        np.full(rank, objective.size),
+    )
+    smaller = objective.viewed(
+        view, penalty=penalty, usage=usage, n_features=rank, width=rank + intercept
+    )
+    return smaller, np.hstack([rotated(w), w[:, count:]])

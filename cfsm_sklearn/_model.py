@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol, Self
 
 from cfsm_sklearn._data.inputs import Features
 from cfsm_sklearn._data.targets import Targets
+from cfsm_sklearn._family import Family
 from cfsm_sklearn._paper.stage import Stage
 from cfsm_sklearn._rows import Rows
 from cfsm_sklearn._rows.statistics import TargetStatistics
@@ -46,6 +47,10 @@ class Model(Protocol):
 
     @property
     def features(self) -> Features | None: ...
+
+    @property
+    def family(self) -> Family:
+        """The loss that a regressor was trained under."""
 
     @property
     def net(self) -> Any:

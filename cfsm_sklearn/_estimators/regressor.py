@@ -14,7 +14,6 @@ from cfsm_sklearn._data.blocks import computed
 from cfsm_sklearn._data.targets import Values
 from cfsm_sklearn._estimators.base import CSVRGEstimator, read_only
 from cfsm_sklearn._estimators.params import LOSS_RULES, RULES, Rule
-from cfsm_sklearn._family import Family
 from cfsm_sklearn._rows import Storage
 from cfsm_sklearn._typing import Array
 
@@ -133,7 +132,7 @@ class CSVRGRegressor(MultiOutputMixin, RegressorMixin, CSVRGEstimator):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The R² of :meth:`predict`. Under the log link, D²: the share of deviance explained."""
         y, predicted, weight = computed(y, self.predict(X), sample_weight)
-        if (power := Family.of(self.loss, self.power, self.huber_delta).power) is None:
+        if (power := self._fitted().model.family.power) is None:
             return r2_score(y, predicted, sample_weight=weight)
         columns = (np.asarray(one, float).reshape(len(one), -1).T for one in (y, predicted))
         scores = [

@@ -81,7 +81,16 @@ def test_the_coefficients_are_glums(loss, l1_ratio):
 def test_the_score_under_the_log_link_is_scikit_learns():
     X, y = data("poisson")
     peer = PoissonRegressor(alpha=0.1, tol=1e-10).fit(X, y)
-    assert_allclose(model_of("poisson", alpha=0.1).fit(X, y).score(X, y), peer.score(X, y), 1e-7)
+    model = model_of("poisson", alpha=0.1).fit(X, y).set_params(loss="huber")  # not yet trained
+    assert_allclose(model.score(X, y), peer.score(X, y), 1e-7)
+
+
+def test_a_class_of_no_weight_can_come_under_class_weights(narrow_only):
+    X, y = make_data("binary", 2001)
+    model = make_model("binary", class_weight={0: 3}).fit(X[:2000], y[:2000])
+    model.partial_fit(X[2000:], [2], sample_weight=[0])
+    assert_allclose(model.predict_proba(X)[:, 2], 0)
+    assert model.gap_bound_ <= 1e-4
 
 
 @pytest.mark.parametrize("loss", ["poisson", "tweedie"])

@@ -128,7 +128,8 @@ class Expansion:
             return 0.0
         (quartic, quadratic, largest), growth = self.spread, 1.0
         if (then := self.class_weight) is not None and objective.class_weight is not None:
-            growth = (objective.class_weight[then > 0] / then[then > 0]).max()
+            codes = np.flatnonzero(then)  # a class that has come since has no weight
+            growth = (objective.class_weight[codes] / then[codes]).max()
         root = math.sqrt(growth * quartic) + moved * math.sqrt(growth * quadratic)
         root += (largest + moved) * math.sqrt(max(stiffness, 0))
         factor = gap_factor(largest + moved)

@@ -28,6 +28,8 @@ MIN_PIVOT = 1e-10
 #: Sums are made afresh once a diagonal entry is this much smaller than the terms that made it.
 MAX_CANCELLATION = 1e3
 MAX_SWEEPS = 100
+#: How far the intercepts may be from the model's minimum, so that its deviations stay in range.
+MAX_MOVE = 0.01
 
 
 class Step(NamedTuple):
@@ -44,7 +46,7 @@ class Step(NamedTuple):
 
     def total_gap(self, losses_gap: float) -> float:
         """The duality gap needs the model's exact minimum. This allows for the distance to it."""
-        return (math.sqrt(losses_gap) + 2 * math.sqrt(self.error)) ** 2
+        return (math.sqrt(losses_gap) + 4 * math.sqrt(self.error)) ** 2
 
 
 class Factor:
@@ -138,7 +140,7 @@ def newton_step(objective: LinearObjective, expansion: Expansion, goal: float) -
     system, basis, centre = System(objective, expansion, sums), expansion.basis, expansion.centre
     if not system.is_sound:
         return None
-    negligible, size = goal * total / 400, len(system.matrix)
+    negligible, size = goal * total / 1600, len(system.matrix)
     gradient, is_smooth = system.gradient.reshape(-1, size), objective.penalty.is_smooth
     if is_smooth:
         factor = Factor(system.matrix, system.diagonal)
@@ -193,6 +195,8 @@ def _constrained(
     def by_duality(w: Array, gradient: Array) -> float:
         """With the intercepts minimised out, and the worst that rounding can do to the gradient."""
         move = np.linalg.solve(coupling[:, places], gradient.take(places))
+        if not objective.loss.is_quadratic and not np.abs(move).max(initial=0) < MAX_MOVE:
+            return math.inf
         gain, gradient = (
             move.dot(gradient.take(places)),
             gradient - (move @ coupling).reshape(w.shape),

@@ -137,7 +137,7 @@ class _Iteration:
         objective, moved = self.objective, None
         loss = objective.loss.after_step(1) if goes_on else objective.loss
         # A check that found nothing to refresh has failed by rounding, which new sums may mend.
-        is_stuck = goes_on and not step.error < self.goal.gap / 16
+        is_stuck = goes_on and not step.error < self.goal.gap / 64
         can_move = objective.is_local and math.isfinite(check.spread.quadratic)
         if can_move and loss is objective.loss and not is_stuck:
             moved = self.expansion.recentred(

@@ -1,12 +1,15 @@
-"""How the linear model scales: one-row calls, longer streams, memory, and a full pass."""
+"""How the linear model scales: one-row calls, ``C``, a new process, prediction and memory."""
 
 from __future__ import annotations
 
+import os
+import subprocess
+import sys
+import tempfile
 import time
 import timeit
 import tracemalloc
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,12 +18,11 @@ import numpy as np
 from river.linear_model import LogisticRegression as RiverLogistic
 from scipy import sparse
 from sklearn.linear_model import SGDClassifier
-from threadpoolctl import threadpool_limits
 
 from benchmarks import datasets
 from benchmarks.datasets import Dataset
 from benchmarks.linear import streams
-from benchmarks.linear.harness import Bench, thread_counts
+from benchmarks.linear.harness import Bench
 from benchmarks.linear.methods import Product
 from benchmarks.linear.oracle import Oracle
 from benchmarks.reporting import arguments, table
@@ -66,21 +68,50 @@ def one_row(_: Path | None) -> str:
     return table(["One row", "Median, ms", "Slowest, ms", "Over SGD's", "Gap at the end"], lines)
 
 
-def growth(folder: Path | None) -> str:
-    sets = {"a9a": datasets.a9a(folder), "Synthetic, 50 features": datasets.correlated(500_000)}
+def fixed_C(folder: Path | None) -> str:
+    data = datasets.a9a(folder)
+    stream = streams.adding(len(data.y), 100)
+    bench, times = Bench(data, stream, []), {"alpha": [], "C": []}
+    for _ in range(4):
+        for name, params in (("alpha", {}), ("C", {"C": 1.0})):
+            times[name].append(bench.run(Product(data, stream, **params), 1).seconds)
+    by_alpha, by_C = map(min, times.values())
+    cells = ["a9a", f"{by_alpha:.3f}", f"{by_C:.3f}", f"{by_C / by_alpha:.2f}"]
+    return table(["Calls of 100", "`alpha=1e-4`, s", "`C=1`, s", "Ratio"], [cells])
+
+
+FIRST_CALL = """
+import sys, time, numpy, scipy.sparse
+from cfsm_sklearn import CSVRGClassifier
+X = numpy.random.default_rng(0).normal(size=(1000, 20))
+y, X = X[:, 0] + X[:, 1] ** 3 > 0, scipy.sparse.csr_array(X) if sys.argv[1] == "sparse" else X
+start = time.perf_counter()
+CSVRGClassifier().partial_fit(X, y)
+print(time.perf_counter() - start)
+"""
+
+
+def first_call(_: Path | None) -> str:
     lines = []
-    for name, data in sets.items():
-        runs, sizes = [], (len(data.y) // 10, len(data.y))
-        for stream in (streams.adding(size, 100) for size in sizes):
-            bench = Bench(data, stream, [len(stream.calls) - 1])
-            runs.append(bench.best(partial(Product, data, stream)))
-        seconds = " / ".join(f"{run.seconds:.2f}" for run in runs)
-        calls = f"{1e3 * np.median(runs[1].times):.2f} / {1e3 * max(runs[1].times):.0f}"
-        figures = f"{runs[1].seconds / runs[0].seconds:.1f}", calls, f"{runs[1].worst_gap:.1e}"
-        lines.append([name, "{:,} / {:,}".format(*sizes), seconds, *figures])
-    return table(
-        ["Calls of 100", "Rows", "Seconds", "Ratio", "Median / slowest call, ms", "Gap"], lines
+    for form in ("dense", "sparse"):
+        with tempfile.TemporaryDirectory() as cache:
+            command, env = [sys.executable, "-c", FIRST_CALL, form], {"NUMBA_CACHE_DIR": cache}
+            runs = (subprocess.check_output(command, env=os.environ | env) for _ in range(2))
+            lines.append([form, *(f"{float(seconds):.2f}" for seconds in runs)])
+    return table(["First call of a process", "No cache, s", "With the cache, s"], lines)
+
+
+def predict(_: Path | None) -> str:
+    rng = np.random.default_rng(0)
+    X = sparse.random_array((2000, 2**20), density=3e-5, format="csr", rng=rng)
+    model = CSVRGClassifier().fit(X, rng.integers(4, size=2000))
+    row, peer = X[:1], model.to_sklearn()
+    ours, theirs = (
+        min(timeit.repeat(partial(one.predict, row), number=10, repeat=5)) * 100
+        for one in (model, peer)
     )
+    header = ["Predict one row", "ms", "`LogisticRegression`, ms"]
+    return table(header, [["2^20 features, 4 classes", f"{ours:.2f}", f"{theirs:.2f}"]])
 
 
 def _shapes() -> dict[str, Callable[[], Dataset]]:
@@ -119,6 +150,8 @@ def memory(_: Path | None) -> str:
         ]
         calls = [(X[part], y[part]) for part in (*parts, *(slice(i, None, 50) for i in range(9)))]
         model = CSVRGClassifier(alpha=alpha, random_state=0)
+        few = slice(0, 2000)  # so that the compiler's memory is not counted
+        CSVRGClassifier().fit(X[few], y[few]).partial_unfit(X[:1], y[:1]).partial_fit(X[:9], y[:9])
         tracemalloc.start()
         for call in calls[:4]:
             model.partial_fit(*call)
@@ -133,7 +166,7 @@ def memory(_: Path | None) -> str:
                 f"{size / 1e6:.0f}",
                 f"{peak / 1e6:.0f}",
                 f"{over:.2f}",
-                f"{model.optimality_gap():.0e}",
+                f"{model.gap_bound_:.0e}",
             ]
         )
     header = [
@@ -146,41 +179,8 @@ def memory(_: Path | None) -> str:
     return table(header, lines)
 
 
-def full_pass(folder: Path | None) -> str:
-    def seconds(work: Callable[[], Any], threads: int) -> float:
-        with threadpool_limits(threads):
-            return min(timeit.repeat(work, number=1, repeat=7))
-
-    most, square, lines = thread_counts()[-1], np.ones((2000, 2000)), []
-    rate = 2 * len(square) ** 3 / seconds(lambda: square @ square, most)
-    sets = {
-        "1,000,000 × 50": datasets.correlated(1_000_000),
-        "MNIST": datasets.mnist(folder, 60_000),
-    }
-    for name, (X, y, _, alpha, *_) in sets.items():
-        model = CSVRGClassifier(alpha=alpha, tol=0.1).fit(X, y)
-        with ThreadPoolExecutor(most) as pool:
-            parts = np.array_split(X.ravel(), most)
-            read = seconds(lambda parts=parts: list(pool.map(np.dot, parts, parts)), 1)
-        one, every = (seconds(model.gradient_norm, threads) for threads in (1, most))
-        flops = 4 * len(X) * model.coef_.size / every
-        shares = (
-            f"{read / every:.0%} of {X.nbytes / read / 1e9:.0f} GB/s",
-            f"{flops / rate:.0%} of {rate / 1e9:.0f} GFLOP/s",
-        )
-        lines.append([name, f"{1e3 * one:.0f}", f"{1e3 * every:.0f}", *shares])
-    header = [
-        "A full gradient",
-        "One thread, ms",
-        f"{most} threads, ms",
-        "Of memory's read rate",
-        "Of matrix multiplication's",
-    ]
-    return table(header, lines)
-
-
 def main(argv: list[str] | None = None) -> None:
-    parts = {part.__name__: part for part in (one_row, growth, memory, full_pass)}
+    parts = {part.__name__: part for part in (one_row, fixed_C, first_call, predict, memory)}
     parser = arguments(__doc__)
     parser.add_argument("parts", nargs="*", default=parts, help=f"of {', '.join(parts)}")
     options = parser.parse_args(argv)

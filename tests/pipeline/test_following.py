@@ -394,3 +394,14 @@ def test_going_back_to_auto_catches_up_with_the_rows():
     model.fit(table[:20], y[:20]).partial_fit(table[20:99], y[20:99])
     model.set_params(refit_fraction="auto").partial_fit(table[99:], y[99:])
     assert names(model) == names(fresh([columns()], table, y))
+
+
+@pytest.mark.parametrize("strategy", ["most_frequent", "median"])
+def test_the_last_gap_leaves_as_the_value_that_it_was_filled_with(strategy):
+    model = make_incremental_pipeline(SimpleImputer(strategy=strategy), ONE_HOT, CSVRGRegressor())
+    model.fit(np.c_[[1.0, 1, 1, 2, 2]], range(5), sample_ids=range(5))
+    model.partial_fit(np.c_[[1, np.nan]], [5, 6], sample_ids=[5, 6])
+    # One call fills the gap, and moves the fill value from 1 to 2.
+    model.partial_fit(np.full((4, 1), 2.0), range(4), sample_ids=range(6, 10), if_held="replace")
+    model.partial_unfit(sample_ids=[0, 1, 2, 5])
+    assert model[1].categories_[0].tolist() == [2]

@@ -160,14 +160,13 @@ class NumberImputer:
         if centre and flow.remap is None and _has_same_columns(old, centre.present, centre.missing):
             step = copy.copy(old)
         else:
-            step = (
-                clone(old).set_params(copy=True).fit(native(flow.held())).set_params(copy=old.copy)
-            )
+            step = _learnt(old, flow.held())
         if centre is not None:
             step.statistics_ = np.where(centre.present > 0, centre.fill, step.statistics_)
         remap = _remap(old, step, flow.remap, centre.missing > 0 if centre else True)
         new = replace(self, step=step, centre=centre)
-        return new, new._output(flow, inputs, remap)
+        removed = self._output(flow, inputs, None).removed  # as later steps counted them
+        return new, new._output(flow, inputs, remap)._replace(removed=removed)
 
     def _output(self, flow: Flow, inputs: Flow, remap: ColumnMap | None) -> Flow:
         if gives_frames(self.step):
@@ -220,14 +219,13 @@ class ValueImputer:
                 counts = [total + part if sign > 0 else total - part for total, part in pairs]
         missing = np.array([one[None] for one in counts])
         if flow.remap or not counts or not self._is_current(counts, call.n_held - missing, missing):
-            step = (
-                clone(old).set_params(copy=True).fit(native(flow.held())).set_params(copy=old.copy)
-            )
+            step = _learnt(old, flow.held())
         new = ValueImputer(step, counts or None)
         remap = (
             None if step is old else _remap(old, step, flow.remap, missing > 0 if counts else True)
         )
-        return new, flow.through(new._filled, remap)
+        removed = flow.through(self._filled).removed  # as later steps counted them
+        return new, flow.through(new._filled, remap)._replace(removed=removed)
 
     def _counted(self, column: Column) -> Counter[Any]:
         codes, found = columns.factorized(column)
@@ -272,6 +270,11 @@ class ValueImputer:
                 form = Form("table", "numpy", {}, shape=(len(filled),))
                 return Raw.of(form, {str(place): one for place, one in enumerate(filled)})
         return step.transform(native(data))
+
+
+def _learnt(old: Any, held: Data) -> Any:
+    """scikit-learn's own fit, which must leave the rows as they are."""
+    return clone(old).set_params(copy=True).fit(native(held)).set_params(copy=old.copy)
 
 
 def _is_empty(step: Any) -> Array:

@@ -342,3 +342,32 @@ def test_an_estimator_alone_refuses_times_in_another_unit(form):
     for call in (model.score, model.partial_fit, model.partial_unfit):
         with pytest.raises(ValueError, match=r"units \['ns'\]"):
             call(ns, Y)
+
+
+@pytest.mark.parametrize("zone", ["UTC", "Europe/London", "-03:00"])
+@pytest.mark.parametrize(
+    ("form", "hours"),
+    [
+        (lambda t: t.to_frame(), lambda X: X["t"].dt.hour),
+        (lambda t: t, lambda X: X.dt.hour),
+        (lambda t: pd.DataFrame({"a": Y}, t), lambda X: X.index.hour),
+        (lambda t: pl.from_pandas(t.to_frame()), lambda X: X["t"].dt.hour()),
+        (pl.from_pandas, lambda X: X.dt.hour()),
+    ],
+)
+def test_a_step_reads_the_same_hour_in_predict_as_in_training(form, hours, zone):
+    times = pd.Series(pd.date_range("2024-01-01 12:00", periods=4, freq="2h", tz=zone), name="t")
+    step = FunctionTransformer(lambda X: np.c_[hours(X).to_numpy()].astype(float))
+    model = make_incremental_pipeline(step, CSVRGRegressor(alpha=1e-9, tol=1e-10))
+    elsewhere = form(times.dt.tz_convert("Asia/Tokyo"))
+    model.fit(form(times), Y).partial_fit(elsewhere, Y)
+    assert_allclose(model.predict(elsewhere), Y, atol=1e-3)
+
+
+@pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame, pa.table])
+def test_columns_may_come_in_any_order_also_in_predict(frame):
+    a, b = Y, np.array([5.0, -1, 2, 0])
+    last = CSVRGRegressor(alpha=1e-9, tol=1e-10)
+    model = make_incremental_pipeline(FunctionTransformer(np.asarray), last)
+    model.fit(frame({"a": a, "b": b}), Y).partial_fit(frame({"b": b, "a": a}), Y)
+    assert_allclose(model.predict(frame({"b": b, "a": a})), Y, atol=1e-3)

@@ -1,4 +1,4 @@
-"""Give rows to predict from the types of the rows held, where that changes what they mean."""
+"""Give rows to predict from the form of the rows held, where that changes what they mean."""
 
 from __future__ import annotations
 
@@ -16,12 +16,14 @@ from cfsm_sklearn._pipeline.raw.form import Form, Raw
 
 
 class Conformer:
-    """``X`` itself, unless it has another kind of missing value, unit of time or library."""
+    """``X`` itself, unless it has another library, column order, missing value, unit or zone."""
 
     def __init__(self, held: Form | None) -> None:
         self._held = held
         types = [held.types[field] for field in held.fields] if held else []
         self._types = dict(zip(held.names, types, strict=False)) if held else {}
+        index = held.types.get(form.INDEX) if held else None
+        self._index_zone = index and getattr(index.arrow, "tz", None)
 
     def __call__(self, X: Any) -> Any:
         held = self._held
@@ -31,12 +33,14 @@ class Conformer:
             return self._array(X, held)
         if is_lazy(X) and (hasattr(X, "iloc") or hasattr(X, "to_frame")):
             X = local(X)  # Dask's frames and series
-        if held.library == "pandas" and libraries.is_pandas_series(X) and held.kind == "items":
-            if X.dtype.kind in "mM":
-                return self._pandas(X.to_frame(held.names[0])).iloc[:, 0].rename(X.name)
-            return X
+        if self._index_zone and getattr(getattr(X, "index", None), "tz", None):
+            X = X.tz_convert(self._index_zone)
+        is_series = held.kind == "items" and held.names
+        if is_series and pa.types.is_temporal(held.types["0"].arrow) and not hasattr(X, "columns"):
+            return self._converted(X, held)
         if held.kind != "frame" or not hasattr(X, "columns"):
             return X
+        X = _in_order(X, held.names)
         if held.library == "pandas" and libraries.is_pandas_dataframe(X):
             return self._pandas(X)
         if held.library == "polars" and libraries.is_polars_dataframe(X):
@@ -82,10 +86,19 @@ class Conformer:
         if (parsed := form.labelled(X)) is None:
             return X
         given, named = parsed
-        for place, name in enumerate(given.names):
+        for place, name in enumerate(given.names if given.kind == "frame" else held.names):
             if (kind := self._types.get(name)) is not None:
                 named[str(place)] = _like(kind, named[str(place)])
         return Raw.of(given._replace(library=held.library), named).native()
+
+
+def _in_order(X: Any, held: tuple[Any, ...]) -> Any:
+    """Training puts the columns in the held order, and a step may go by their positions."""
+    is_arrow = isinstance(X, pa.Table | pa.RecordBatch)
+    names = tuple(X.column_names if is_arrow else X.columns)
+    if names == held or set(names) != set(held) or not len(set(held)) == len(held) == len(names):
+        return X
+    return X.select(held) if is_arrow else X[list(held)]
 
 
 def _suits_pandas(kind: ColumnType, dtype: Any) -> bool | None:
@@ -94,6 +107,8 @@ def _suits_pandas(kind: ColumnType, dtype: Any) -> bool | None:
     if is_numpy and dtype.kind in "biuf" and kind.container == "numpy":
         return True
     if dtype.kind in "mM":
+        if str(getattr(dtype, "tz", None)) != str(getattr(kind.arrow, "tz", None)):
+            return False
         return getattr(kind.arrow, "unit", None) == getattr(dtype, "unit", "") or (
             dtype.name == kind.name and not hasattr(kind.arrow, "unit")
         )

@@ -371,3 +371,24 @@ def test_columns_may_come_in_any_order_also_in_predict(frame):
     model = make_incremental_pipeline(FunctionTransformer(np.asarray), last)
     model.fit(frame({"a": a, "b": b}), Y).partial_fit(frame({"b": b, "a": a}), Y)
     assert_allclose(model.predict(frame({"b": b, "a": a})), Y, atol=1e-3)
+
+
+@pytest.mark.parametrize("later", ["int16", "uint8", "uint64", "float64", "Int64"])
+def test_later_numbers_are_not_squeezed_into_the_first_calls_small_integers(later):
+    model = make_incremental_pipeline(
+        FunctionTransformer(np.square), CSVRGRegressor(alpha=1e-9, tol=1e-10)
+    )
+    model.fit(pd.DataFrame({"a": np.int8([1, 2])}), [1, 4])
+    model.partial_fit(pd.DataFrame({"a": [15]}, dtype=later), [225])
+    assert_allclose(model.predict(pd.DataFrame({"a": [10]})), [100], atol=0.01)
+
+
+def test_a_new_ordered_category_takes_the_place_that_was_declared_for_it():
+    def frame(values, order):
+        return pd.DataFrame({"a": pd.Categorical(values, order, ordered=True)})
+
+    ranks = FunctionTransformer(lambda X: X["a"].cat.codes.to_frame("a"))
+    model = make_incremental_pipeline(ranks, CSVRGRegressor(alpha=1e-9, tol=1e-10))
+    order = ["low", "mid", "high"]
+    model.fit(frame(order[::2], order[::2]), [0, 2]).partial_fit(frame(["mid"], order), [1])
+    assert_allclose(model.predict(frame(order, order)), [0, 1, 2], atol=1e-3)

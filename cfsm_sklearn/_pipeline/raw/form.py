@@ -60,7 +60,10 @@ class Form(NamedTuple):
     def dtypes(self) -> list[Any]:
         """Equal where the transformers get the same types. A missing value turns ints to floats."""
         types = (self.types[field] for field in self.fields)
-        described = ((t.arrow, t.container, t.container == "numpy" and t.missing) for t in types)
+        described = (
+            (t.arrow, t.container, t.container == "numpy" and t.missing, t.ordered and t.categories)
+            for t in types
+        )
         return [self.dtype, *described]
 
     def without_categories(self) -> Form:

@@ -38,6 +38,10 @@ def joining(held: ColumnType, column: Column) -> Column | None:
         return _noted(held, given, pa.nulls(len(column.values), held.arrow))
     if held.blank:
         return Column(column.values, _with_missing(given, given.missing))
+    if _is_narrow(held) and is_number(given.arrow) and given.container != "category":
+        # The values may fit, but a step's arithmetic on them would overflow.
+        whole = pa.int64() if pa.types.is_floating(given.arrow) else given.arrow
+        held = held._replace(arrow=_promoted(held.arrow, whole))
     if (values := same_values(column, held.arrow)) is not None:
         return _noted(held, given, values)
     wider = _promoted(held.arrow, given.arrow)
@@ -121,6 +125,10 @@ def _noted(held: ColumnType, given: ColumnType, values: Values) -> Column:
     """With what these values add to the type: a first missing value, or a category."""
     if values.null_count and held.missing is None:
         held = _with_missing(held, given.missing)
+    if held.ordered and given.ordered and given.arrow == held.arrow:
+        known = set(held.categories)
+        if tuple(one for one in given.categories if one in known) == held.categories:
+            held = held._replace(categories=given.categories)  # a new one may lie between others
     if held.container == "category" and (held.categories or held.ordered):
         found = set(factorized(Column(values, held))[1])
         if not found.issubset(held.categories):
@@ -132,6 +140,11 @@ def _noted(held: ColumnType, given: ColumnType, values: Values) -> Column:
             later = [one for one in factorized(Column(values, held))[1] if one in new]
             held = held._replace(categories=(*categories, *later))
     return Column(values, held)
+
+
+def _is_narrow(kind: ColumnType) -> bool:
+    is_quantity = pa.types.is_integer(kind.arrow) and kind.container != "category"
+    return bool(is_quantity and kind.arrow.bit_width < 64)
 
 
 def _with_missing(kind: ColumnType, marker: str | None) -> ColumnType:

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
+from sklearn.base import BaseEstimator
 
 from cfsm_sklearn._estimators.base import CSVRGEstimator
 from cfsm_sklearn._estimators.last_step import LastStep, Mark
@@ -51,15 +52,25 @@ class Followers:
 
 
 def _attributes_of(steps: Iterable[tuple[Any, ...]]) -> Iterator[Any]:
-    """The steps, and what scikit-learn's own hold. Others may change theirs in ``transform``."""
+    """The steps and their parameters, and all that scikit-learn's own have learnt.
+
+    Others may change the rest in ``transform``.
+    """
     for _, step, *_ in steps:
         yield step
-        if type(step).__module__.startswith("sklearn."):
-            for name, value in vars(step).items():
-                if name in _NESTED:
-                    yield from _attributes_of(value)
-                elif name[0] != "_":
-                    yield value
+        is_known = type(step).__module__.startswith("sklearn.")
+        if not (is_known or isinstance(step, BaseEstimator)):
+            continue
+        params = () if is_known else step.get_params(deep=False)
+        for name, value in vars(step).items():
+            if not (name[0] != "_" if is_known else name in params):
+                continue
+            if is_known and name in _NESTED:
+                yield from _attributes_of(value)
+            elif isinstance(value, BaseEstimator):
+                yield from _attributes_of([(name, value)])
+            else:
+                yield value
 
 
 @dataclass(frozen=True)

@@ -113,8 +113,11 @@ class Update:
         return chain, last.remapped(edit, X, flow.remap, names)
 
     def _idle(self) -> Outcome:
-        """No row changes, but the last step may train under new parameters."""
+        """No row changes, but the steps may have new parameters."""
         held, last = self._held, self.last
+        is_current = held.followers and held.followers.follow(self._front)
+        if held.serving or (self._is_followed and held.n_fitted and not is_current):
+            return self._refitted()
         pending = last.advanced(
             self.edit, None, self._names(self._front) if held.n_fitted else None
         )

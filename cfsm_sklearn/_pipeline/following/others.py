@@ -44,6 +44,9 @@ def learns_nothing(step: Any) -> bool:
         {name: value for name, value in vars(one).items() if name not in _ABOUT_THE_COLUMNS}
         for one in (step, clone(step))
     )
+    own = (blank[name] for name in blank.keys() - step.get_params(deep=False).keys())
+    if any(one is None or (isinstance(one, list | set | dict) and not one) for one in own):
+        return False  # its constructor has made a place for what other rows may teach it
     with suppress(Exception):  # what cannot be pickled cannot be compared
         return fitted.keys() == blank.keys() and joblib.hash(fitted) == joblib.hash(blank)
     return False

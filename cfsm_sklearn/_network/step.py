@@ -7,7 +7,7 @@ its ``Inputs``, and what differs from call to call is in tensors that keep their
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,6 +42,9 @@ class Step:
         self.alpha, self.loss_sum = torch.zeros(2, dtype=self.precise, device=net.device)
         self.augment: Callable[[Any], Any] | None = None
         self.mixed_precision = False
+        #: Whether Adam's own weight decay adds the penalty, which saves a pass over the weights.
+        self.fuses_penalty = False
+        self._unpenalised = list(set(self.parameters).difference(self.penalised))
         #: If set, a row of negative weight counts only up to the mean loss of these scores.
         self.blank_scores: Tensor | None = None
         #: For corrected steps, by parameter: the anchor, and the mean loss's gradient there.
@@ -144,7 +147,23 @@ class Step:
         loss, scores = self.backward(self._inputs, self.mixed_precision and not corrected)
         with torch.no_grad():
             self._complete_gradients(corrected)
-        self.update(self._inputs, loss, scores)
+        with self._penalty_fused() if self.fuses_penalty else nullcontext():
+            self.update(self._inputs, loss, scores)
+
+    @contextmanager
+    def _penalty_fused(self) -> Iterator[None]:
+        """The decay covers every parameter, so it is first taken off those with no penalty."""
+        alpha, groups = float(self.alpha), self.net.optimizer_.param_groups
+        for parameter in self._unpenalised:
+            if parameter.grad is not None:
+                parameter.grad.sub_(parameter.detach(), alpha=alpha)
+        try:
+            for group in groups:
+                group["weight_decay"] = alpha
+            yield
+        finally:  # or it would be saved as part of the optimizer's state
+            for group in groups:
+                group["weight_decay"] = 0
 
     def _complete_gradients(self, corrected: bool) -> None:
         """Add the anchor's gradient and the penalty's."""
@@ -157,7 +176,7 @@ class Step:
                 parameter.grad.add_(gradient)
             elif parameter.requires_grad:
                 parameter.grad = gradient.clone()
-        for parameter in self.penalised:
+        for parameter in () if self.fuses_penalty else self.penalised:
             if (own := parameter.grad) is None:  # as in torch, an unused parameter does not decay
                 continue
             if own.is_sparse:  # nor, under SparseAdam, does an unused row

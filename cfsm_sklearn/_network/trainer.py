@@ -101,6 +101,9 @@ class Trainer:
         halves = ours and classify and module._mixed_precision and device.type == "cuda"
         self.step.mixed_precision = bool(halves and torch.cuda.is_bf16_supported(False))
         is_fused = optimizer.defaults.get("fused")
+        # A graph would freeze alpha, and a callback expects the penalty in the gradient.
+        is_plain = device.type not in graphs.DEVICES and not callbacks
+        self.step.fuses_penalty = bool(is_plain and is_fused and setup.is_tuned)
         self._graphs = graphs.Graphs(self.step) if may_replay and is_fused else None
         if is_fused and isinstance(optimizer, torch.optim.SGD) and optimizer.defaults["momentum"]:
             for parameter in self.step.parameters:  # its kernel takes all the buffers, or none

@@ -81,6 +81,17 @@ def test_the_average_predicts_and_a_pickle_goes_on_from_the_iterate():
     assert plain.predict([[0]]) - 0.4 < averaged.predict([[0]]) < plain.predict([[0]]) - 0.05
 
 
+def test_the_default_optimizer_penalises_the_weights_and_not_the_biases():
+    module, params = nn.Linear(5, 3), {"alpha": 5, "lr": 0.01, "n_steps": 30}
+    tuned, plain = (
+        make_model("multiclass", module=module, **params, **more).partial_fit(X, Y)
+        for more in ({}, {"optimizer__eps": 1e-4})
+    )
+    for name, expected in plain.module_.named_parameters():
+        iterate = getattr(tuned.module_, name) + tuned._state.model.offsets[name]
+        torch.testing.assert_close(iterate, expected)
+
+
 def test_only_layers_with_a_random_start_get_longer_steps():
     torch.manual_seed(0)
     layers = [nn.Linear(5, 50), nn.Linear(50, 50, bias=False), nn.BatchNorm1d(50), nn.Linear(50, 3)]

@@ -76,7 +76,7 @@ def _images(name: str, folder: Path | None) -> Split:
 
 
 def _table(name: str, folder: Path | None) -> Split:
-    X, y, classify, _ = getattr(datasets, name)(folder)
+    X, y, classify, *_ = getattr(datasets, name)(folder)
     if name == "a9a":
         X = X.toarray()
     else:

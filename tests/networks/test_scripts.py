@@ -1,5 +1,7 @@
 """The examples and benchmarks of this subject run."""
 
+import gzip
+
 import pytest
 
 from benchmarks.networks import continual, continual_data, gpu_check, overhead, streams, tasks
@@ -19,6 +21,12 @@ def test_the_stream_benchmark_gives_its_table(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(streams, "WINDOW", 10)
     streams.main(["tiny", "--seeds", "1", "--out", str(tmp_path)])
     assert "| tiny |" in capsys.readouterr().out
+
+
+def test_a_table_is_read_as_a_task(tmp_path):
+    (tmp_path / "spambase.csv.gz").write_bytes(gzip.compress(b"a,spam\n1,0\n5,1\n2,1\n"))
+    train, test = tasks.TASKS["spambase-mlp"].split(tmp_path, 0, 2)
+    assert sorted([*train.y, *test.y]) == [0, 1, 1]
 
 
 def test_the_step_benchmark_gives_its_table(capsys, monkeypatch):

@@ -70,6 +70,7 @@ routine: .venv/installed
 forgetting: .venv/installed
 	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.forgetting.tenth $(BENCH)
 	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.forgetting.removal $(BENCH)
+	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.forgetting.rollback $(BENCH)
 	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.forgetting.unlearning $(BENCH)
 	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.forgetting.release $(BENCH)
 

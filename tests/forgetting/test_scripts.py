@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.forgetting import removal, tenth, unlearning
+from benchmarks.forgetting import removal, rollback, tenth, unlearning
 from tests.networks.test_scripts import add_tiny_task
 
 
@@ -15,6 +15,13 @@ def test_a_removal_benchmark_gives_its_tables(script, line, count, tmp_path, cap
     monkeypatch.setattr(tenth, "N_REQUESTS", 2)
     script.main(["tiny", "--seeds", "1", "--out", str(tmp_path)])
     assert capsys.readouterr().out.count(line) == count
+
+
+def test_the_rollback_benchmark_gives_its_table(capsys, monkeypatch):
+    add_tiny_task(monkeypatch)
+    monkeypatch.setattr(rollback, "CALL", 8)
+    rollback.main(["tiny", "--calls", "6"])
+    assert "| 6 |" in capsys.readouterr().out
 
 
 def test_the_papers_protocol_gives_its_table_and_plot(tmp_path, capsys, monkeypatch):

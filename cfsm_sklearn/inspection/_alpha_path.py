@@ -9,7 +9,7 @@ import numpy as np
 from cfsm_sklearn._linear.objective import LinearObjective
 from cfsm_sklearn._linear.penalty import Penalty
 from cfsm_sklearn._typing import Array
-from cfsm_sklearn.inspection._leave_one_out import enough_for_a_step, mean_loss
+from cfsm_sklearn.inspection._leave_one_out import N_PROBES, enough_for_a_step, mean_loss
 from cfsm_sklearn.inspection._left_out import LeftOut
 from cfsm_sklearn.inspection._optimum import polished, reduced
 from cfsm_sklearn.inspection._subject import Subject, inspecting
@@ -18,8 +18,8 @@ from cfsm_sklearn.inspection._tables import Table, new_axes
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-#: The probes' noise mostly cancels in a mean over the rows.
-N_PROBES = 24
+#: Enough to find the best part of the range, though their noise raises the mean loss.
+FEW_PROBES = 24
 #: A mean loss is reliable if rows of at most this share of the weight are not.
 MAX_UNRELIABLE = 0.01
 
@@ -53,27 +53,35 @@ def alpha_path(estimator: Any, alphas: Any = None) -> AlphaPath:
         parts = [reduced(_at(one, 1.0, l1_ratio), w) for one, w in subject.objectives()]
         alphas = _default_alphas(parts, l1_ratio) if alphas is None else _checked(alphas)
         losses, reliable = np.empty(len(alphas)), np.empty(len(alphas), bool)
-        optima, is_final = {}, np.zeros(len(alphas), bool)
+        optima, (is_final, has_few_probes) = {}, np.zeros((2, len(alphas)), bool)
 
         def measure(place: int, starts: list[Array], refines: bool) -> list[Array]:
             left_out = []
             for (objective, _), w in zip(parts, starts, strict=True):
                 objective = _at(objective, alphas[place], l1_ratio)
                 w = w if refines else polished(objective, w, enough_for_a_step(objective))
-                left_out.append(LeftOut(subject, objective, w, None, N_PROBES))
+                n_probes = N_PROBES if refines else FEW_PROBES
+                left_out.append(LeftOut(subject, objective, w, None, n_probes))
                 if refines:
                     left_out[-1].refine()
             losses[place], reliable[place] = _scored(subject, left_out)
-            is_final[place] = refines or not any(part.is_doubtful for part in left_out)
+            has_few_probes[place] = not refines and left_out[0].newton.inverse.n_probes
+            is_rough = has_few_probes[place] or any(part.is_doubtful for part in left_out)
+            is_final[place] = refines or not is_rough
             return [part.newton.w for part in left_out]
 
         starts = [objective.baseline() for objective, _ in parts]
-        for place in np.argsort(-alphas).tolist():
+        for place in (order := np.argsort(-alphas).tolist()):
             starts = optima[place] = measure(place, starts, refines=False)
         # One step flatters a weak penalty, so a value wins only with its doubtful rows refitted.
-        while not is_final[best := int(np.nan_to_num(losses, nan=np.inf).argmin())]:
-            measure(best, optima[best], refines=True)
-        return AlphaPath(alphas, losses, reliable, best)
+        # Few probes do the opposite, so it must also beat the next value down with many.
+        while True:
+            best = int(np.nan_to_num(losses, nan=np.inf).argmin())
+            weaker = order[min(order.index(best) + 1, len(order) - 1)]
+            if is_final[best] and not has_few_probes[weaker]:
+                return AlphaPath(alphas, losses, reliable, best)
+            place = weaker if is_final[best] else best
+            measure(place, optima[place], refines=True)
 
 
 def _at(objective: LinearObjective, alpha: float, l1_ratio: float) -> LinearObjective:
@@ -151,5 +159,7 @@ class AlphaPath(Table):
         notes = []
         if len(self.alphas) > 1 and self.best_alpha in (self.alphas.min(), self.alphas.max()):
             notes.append("That is at an end of the range, so a value beyond it may be better.")
+        if not self.reliable[self._best]:
+            notes.append("The lowest loss is a rough one, so check that value on held-out rows.")
         title = f"The leave-one-out loss is lowest at alpha={self.best_alpha:.3g}."
         return title, np.arange(len(self.alphas)), notes

@@ -36,9 +36,7 @@ def estimates(
     w, is_classical = polished(objective, w), not robust and groups is None
     free, curved = free_weights(objective, w), objective
     free[:, : objective.n_features] &= objective.usage > 0
-    if is_classical and isinstance(
-        loss, Tweedie
-    ):  # with the expected Hessian, and not the observed
+    if is_classical and isinstance(loss, Tweedie):  # the expected Hessian, and not the observed
         curved = objective.viewed(lambda terms: terms.with_target(np.exp(terms.scores(w))))
     inverse = Factored(curved, w, free)
     information = np.eye(inverse.root.shape[2]) - inverse.whitened_penalty()
@@ -102,18 +100,17 @@ def _scatter(
 ) -> Array:
     """The sum of the outer products of the whitened gradients of the rows, or of the groups."""
     loss, rank = objective.loss, inverse.root.shape[2]
+    # Under a penalty the gradients' mean is not 0, and a large group's would pass for variance.
+    mean = inverse.whiten(objective.full_gradient(w)) / objective.total_weight
 
     def block(terms: Terms) -> Found:
-        residual, design = (
-            terms.derivatives(loss, w)[0] * terms.weight,
-            inverse.restricted(terms.design),
-        )
+        residual, design = terms.derivatives(loss, w)[0], inverse.restricted(terms.design)
         total, numbers, sums = np.zeros((rank, rank)), [], []
         step = max((1 << 20) // max(len(w) * rank, 1), 1)
         for span in (slice(start, start + step) for start in range(0, terms.size, step)):
-            slopes = np.einsum(
-                "ikp,ki->ip", inverse.whitened(design.select(span)), residual[:, span]
-            )
+            rows = inverse.whitened(design.select(span))
+            slopes = np.einsum("ikp,ki->ip", rows, residual[:, span]) - mean
+            slopes *= terms.weight[span, None]
             if groups is None:
                 total += slopes.T @ slopes
             else:
@@ -137,10 +134,8 @@ def _by_group(groups: Array, values: Array) -> tuple[Array, Array]:
 
 def _collinear(objective: LinearObjective, columns: Array) -> Array:
     """Whether each column of the weights has a part in a direction that changes no score."""
-    part, is_collinear = (
-        objective.on_columns(columns[: len(columns) - objective.intercept]),
-        np.zeros(objective.width, bool),
-    )
+    part = objective.on_columns(columns[: len(columns) - objective.intercept])
+    is_collinear = np.zeros(objective.width, bool)
     unpenalised = Penalty(0.0, 0.0, None, part.n_features, part.intercept)
     if len(columns) and (basis := find_basis(part.variant(penalty=unpenalised))) is not None:
         is_collinear[columns] = basis.null_space.any(axis=1)

@@ -7,11 +7,14 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 import numpy as np
 from scipy.linalg import lapack
+from sklearn.utils import murmurhash3_32
 
 from cfsm_sklearn._linear.design import Design
+from cfsm_sklearn._linear.losses import Loss
 from cfsm_sklearn._linear.narrow.basis import find_basis
 from cfsm_sklearn._linear.objective import Found, LinearObjective
 from cfsm_sklearn._linear.terms import Terms
@@ -25,6 +28,13 @@ from cfsm_sklearn.inspection._optimum import MAX_DIRECT
 SMALL_PIVOT, ZERO_PIVOT = 1e-9, 1e-13
 #: The most numbers in a root made of probes.
 MAX_PROBE_ENTRIES = 50_000_000
+#: The fewest probes, for each score of a group, that show what is left of its draws.
+PROBES_PER_SCORE = 4
+#: The most residual that a probe's solve may leave, and its share of the root of the mean of
+#: ``1 - leverage``. More would make leverages near 1 too low.
+PROBE_FORCING, FORCING_SHARE = 0.005, 0.03
+#: The squared error of a covariance from one probe, over its squared trace, at a high leverage.
+PROBE_VARIANCE = 4
 
 
 def inverse_hessian(objective: LinearObjective, w: Array, n_probes: int) -> InverseHessian:
@@ -51,6 +61,8 @@ class InverseHessian(ABC):
     root: Array
     #: None if the root is exact.
     n_probes: int | None = None
+    #: With a leverage nearer to 1 than this, rounding has too large a part in a row's step.
+    margin = 1e-8
 
     def __init__(self, objective: LinearObjective, free: Array) -> None:
         #: The columns of the weights in which any is free.
@@ -82,7 +94,7 @@ class Factored(InverseHessian):
         super().__init__(objective, free)
         free, loss = free[:, self.columns], objective.loss
         self.ridge = objective.penalty.ridge[self.columns] * objective.total_weight
-        self.root, basis = self._root(objective, w, free, None, SMALL_PIVOT), None
+        self.root = self._root(objective, w, free, None, SMALL_PIVOT)
         n_shifts = np.count_nonzero(free.all(axis=0) & (self.ridge == 0)) * loss.is_shift_invariant
         #: Whether ``T Tᵀ`` can be formed without losing digits.
         self.is_well_conditioned = self.root.shape[2] >= np.count_nonzero(free) - n_shifts
@@ -123,6 +135,8 @@ class Factored(InverseHessian):
         scale = np.sqrt(matrix.diagonal()[places])
         scaled = matrix[np.ix_(places, places)] / scale / scale[:, None]
         upper, order, rank, _ = lapack.dpstrf(scaled, tol=pivot)
+        if rank:
+            self.margin = float(np.clip(1e-14 / upper[rank - 1, rank - 1] ** 2, 1e-8, 1e-4))
         kept, root = order[:rank] - 1, np.zeros((len(matrix), rank))
         root[places[kept]] = lapack.dtrtri(np.triu(upper[:rank, :rank]))[0] / scale[kept, None]
         root = root.reshape(count, -1, rank)
@@ -134,10 +148,8 @@ class Probed(InverseHessian):
 
     def __init__(self, objective: LinearObjective, w: Array, free: Array, n_probes: int) -> None:
         super().__init__(objective, free)
-        self._hessian, self._free = (
-            Hessian(objective, w),
-            None if objective.penalty.is_smooth else free,
-        )
+        self._hessian = Hessian(objective, w)
+        self._free = None if objective.penalty.is_smooth else free
         if preconditioner.can_rotate(objective):
             self._preconditioner = preconditioner.rotated(objective, w)
         else:
@@ -145,26 +157,92 @@ class Probed(InverseHessian):
             self._preconditioner = preconditioner.diagonal(objective, moments)
         self.n_probes = max(min(n_probes, MAX_PROBE_ENTRIES // (len(w) * len(self.columns))), 16)
         root = np.empty((len(self.columns), len(w), self.n_probes))
+        forcing = min(PROBE_FORCING, FORCING_SHARE * math.sqrt(self._unfitted_share()))
         for number in range(self.n_probes):
-            root[..., number] = self.solve(self._noise(number), 0.02)[:, self.columns].T
+            root[..., number] = self.solve(self._noise(number), forcing)[:, self.columns].T
         self.root = np.divide(root, math.sqrt(self.n_probes), out=root)
 
     def solve(self, gradient: Array, forcing: float = 1e-4) -> Array:
         solver = ConjugateGradients(self._hessian, self._preconditioner, None, forcing, 0.0, 5000)
         return solver.solve(gradient / self._hessian.objective.total_weight, self._free)
 
-    def _noise(self, seed: int) -> Array:
+    def rescaled(self, rows: Array, terms: Terms) -> Array:
+        """Whitened rows, of shape (groups, scores, probes), whose leverages are below 1.
+
+        The step divides by ``1 - h``, which the noise in a leverage ``h`` near 1 swamps. But a
+        row's own draws, less what the probes fit of them, have the covariance ``1 - h``. That gives
+        it with a small relative error.
+        """
+        count, size, _ = rows.shape
+        if size * PROBES_PER_SCORE > self.n_probes:
+            return rows
+        objective, w = self._hessian
+        each = weighted_roots(objective.loss, terms, w).transpose(2, 0, 1)
+        each = each.reshape(count, -1, len(w), len(w))
+        roots = np.einsum("girk,ij->girjk", each, np.eye(each.shape[1])).reshape(count, size, size)
+        draws = _signs(terms.serial, len(w), range(self.n_probes))
+        fitted = roots @ rows
+        left = draws.reshape(rows.shape) / math.sqrt(self.n_probes) - fitted
+        cross = fitted @ rows.mT
+        # Q + QRᵀ(I - RQRᵀ)⁻¹RQ is the Q of the Hessian that lacks the group. Then it is put back.
+        unbiased = 1 - (size + 1) / self.n_probes
+        without = rows @ rows.mT + unbiased * cross.mT @ np.linalg.solve(left @ left.mT, cross)
+        if size == len(w) > 1:
+            without = _shrunk(without, self.n_probes)
+        values, vectors = np.linalg.eigh(without)
+        wide = vectors * np.sqrt(np.maximum(values, 0))[:, None]
+        stiff = roots @ wide
+        return np.linalg.solve(np.linalg.cholesky(np.eye(size) + stiff.mT @ stiff), wide.mT).mT
+
+    def _unfitted_share(self) -> float:
+        """The mean of ``1 - leverage``, from one accurate probe."""
+        (objective, w), solution = self._hessian, self.solve(self._noise(0), 1e-6)
+
+        def block(terms: Terms) -> Found:
+            roots = weighted_roots(objective.loss, terms, w)
+            fitted = np.einsum("rki,ki->ir", roots, terms.design.matvec(solution))
+            return Found([np.square(_signs(terms.serial, len(w), [0])[..., 0] - fitted).sum()])
+
+        return float(objective.sweep(block).sums[0] / objective.size / len(w))
+
+    def _noise(self, probe: int) -> Array:
         objective, w = self._hessian
         loss = objective.loss
 
         def block(terms: Terms) -> Found:
-            roots = terms.kept(
-                w, "roots", lambda: loss.hessian_roots(terms.derivatives(loss, w)[1])
-            )
-            draws = np.random.default_rng([seed, 1, terms.serial[0]]).normal(size=roots.shape[1:])
-            factors = np.einsum("rki,ri->ki", roots, draws * np.sqrt(terms.weight))
-            return Found([terms.design.rmatvec(factors)])
+            roots = terms.kept(w, "roots", lambda: weighted_roots(loss, terms, w))
+            draws = _signs(terms.serial, len(w), [probe])[..., 0]
+            return Found([terms.design.rmatvec(np.einsum("rki,ir->ki", roots, draws))])
 
         spread = np.sqrt(objective.penalty.ridge * objective.total_weight)
-        own = np.random.default_rng([seed, 0]).normal(size=w.shape) * spread
+        own = np.random.default_rng(probe).normal(size=w.shape) * spread
         return objective.sweep(block).sums[0] + own
+
+
+def weighted_roots(loss: Loss, terms: Terms, w: Array) -> Array:
+    """Of each row's Hessian in its scores, of shape (roots, outputs, rows)."""
+    return loss.hessian_roots(terms.derivatives(loss, w)[1]) * np.sqrt(terms.weight)
+
+
+def _shrunk(covariances: Array, n_probes: int) -> Array:
+    """Towards the same variance for every class, as far as the probes' noise explains the rest.
+
+    This is linear shrinkage, for the differences between the classes' scores.
+    """
+    count = covariances.shape[1]
+    centring = np.eye(count) - 1 / count
+    covariances = centring @ covariances @ centring
+    trace = np.linalg.trace(covariances)[:, None, None]
+    excess = covariances - trace / (count - 1) * centring
+    size = np.square(excess).sum(axis=(1, 2), keepdims=True)
+    return covariances - excess * np.fmin(PROBE_VARIANCE * trace**2 / n_probes / size, 1)
+
+
+def _signs(serials: Array, outputs: int, probes: Sequence[int]) -> Array:
+    """Of shape (rows, outputs, probes). They are hashes, so any process can draw a row's again."""
+    keys, seeds = (
+        serials.astype(np.int32),
+        np.multiply(probes, outputs) + np.arange(outputs)[:, None],
+    )
+    bits = np.array([murmurhash3_32(keys, seed) & 1 for seed in seeds.ravel().tolist()], np.int8)
+    return (2 * bits - 1).T.reshape(len(keys), *seeds.shape)

@@ -9,7 +9,7 @@ import numpy as np
 from cfsm_sklearn._linear.objective import Found
 from cfsm_sklearn._linear.terms import Terms
 from cfsm_sklearn._typing import Array
-from cfsm_sklearn.inspection._hessian import Factored
+from cfsm_sklearn.inspection._hessian import Factored, weighted_roots
 from cfsm_sklearn.inspection._leave_one_out import reliability_notes, row_index
 from cfsm_sklearn.inspection._left_out import LeftOut
 from cfsm_sklearn.inspection._optimum import polished, reduced
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 #: Here the probes only correct for a row's leverage.
-N_PROBES = 50
+N_PROBES = 100
 
 
 def row_influence(estimator: Any, X: Any, y: Any) -> RowInfluence:
@@ -66,8 +66,7 @@ def _changes(left_out: LeftOut, test: Terms, serials: Array) -> Array:
     if isinstance(inverse, Factored):
         curvature = np.zeros(inverse.root.shape[2:] * 2)
         for terms, design in newton.chunks(test):
-            roots = loss.hessian_roots(terms.derivatives(loss, w)[1]) * np.sqrt(terms.weight)
-            rows = roots.transpose(2, 0, 1) @ inverse.whitened(design)
+            rows = weighted_roots(loss, terms, w).transpose(2, 0, 1) @ inverse.whitened(design)
             curvature += np.tensordot(rows, rows, ([0, 1], [0, 1]))
         whitened = np.array(list(map(inverse.whiten, newton.gradients)))
 
@@ -78,9 +77,8 @@ def _changes(left_out: LeftOut, test: Terms, serials: Array) -> Array:
             shares = newton.removal.factors(objective, part, part.size).coefficients()[:, 1:]
             change = (part.design.matvec(direction) * own).sum(axis=0) - shares @ slopes[1:]
             if curvature is not None:
-                step = (
-                    np.einsum("ikp,ki->ip", inverse.whitened(design), own) - shares @ whitened[1:]
-                )
+                step = np.einsum("ikp,ki->ip", inverse.whitened(design), own)
+                step -= shares @ whitened[1:]
                 change += np.vecdot(step @ curvature, step) / 2
             changes.append(change)
         return Found([changes])
@@ -102,7 +100,7 @@ class RowInfluence(Table):
         it, less that with it. Negative means that the row does harm. NaN for the last row of a
         class, or where the other rows do not determine the model.
     reliable : ndarray of bool
-        As in :class:`LeaveOneOut`.
+        As in :class:`LeaveOneOut`, but a long step may also be off by a quarter of its length.
 
     Examples
     --------
@@ -115,7 +113,7 @@ class RowInfluence(Table):
 
     def __init__(self, subject: Subject, parts: list[LeftOut], changes: Array) -> None:
         self.changes = np.where(subject.weight > 0, changes, 0.0)
-        self.reliable = np.all([part.reliable for part in parts], axis=0)
+        self.reliable = np.all([part.reliable | part.is_in_proportion for part in parts], axis=0)
         self._n_probes, self._index = parts[0].newton.inverse.n_probes, row_index(subject)
         y = by_target("y", subject.targets.decode(subject.y))
         self._columns = {**y, "change": self.changes, "reliable": self.reliable}

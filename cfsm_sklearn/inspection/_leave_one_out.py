@@ -153,9 +153,7 @@ class LeaveOneOut(Table):
         return axes.figure
 
     def _summary(self) -> tuple[str, Array, list[str]]:
-        way = (
-            "one at a time" if self._n_groups is None else f"in {counted(self._n_groups, 'group')}"
-        )
+        way = f"in {counted(self._n_groups, 'group')}" if self._n_groups else "one at a time"
         title = (
             f"{counted(len(self.losses), 'row')} left out {way}. The mean loss is "
             f"{self.mean_loss:.4g}. The highest losses:"

@@ -12,11 +12,11 @@ from cfsm_sklearn._linear.losses import Huber
 from cfsm_sklearn._linear.objective import Found, LinearObjective
 from cfsm_sklearn._linear.terms import Terms
 from cfsm_sklearn._rows.base import grouped
-from cfsm_sklearn._rows.batch import stacked
 from cfsm_sklearn._typing import Array
 from cfsm_sklearn.inspection._hessian import inverse_hessian
-from cfsm_sklearn.inspection._newton import Newton, Steps
-from cfsm_sklearn.inspection._refit import MAX_REFITS, n_affordable, refitted
+from cfsm_sklearn.inspection._newton import Newton, Steps, magnitudes
+from cfsm_sklearn.inspection._optimum import features_of
+from cfsm_sklearn.inspection._refit import MAX_REFITS, MIN_REFITS, n_affordable, refitted
 from cfsm_sklearn.inspection._removal import Removal
 from cfsm_sklearn.inspection._subject import Subject
 
@@ -35,10 +35,12 @@ class LeftOut:
         groups: Array | None,
         n_probes: int,
     ) -> None:
+        if (objective.size if groups is None else len(np.unique(groups[subject.weight > 0]))) < 2:
+            unit = "row" if groups is None else "id"
+            raise ValueError(f"Only one {unit} has weight, so no model is left without it.")
         removal = Removal(subject.has_C, subject.is_balanced)
-        self.newton = newton = Newton(
-            objective, w, inverse_hessian(objective, w, n_probes), removal
-        )
+        inverse = inverse_hessian(objective, w, n_probes)
+        self.newton = newton = Newton(objective, w, inverse, removal)
         self._subject, self._groups, loss = subject, groups, objective.loss
         #: The objective with the rows that have no weight, which get answers too.
         self.every_row = objective if subject.weight.all() else objective.with_weightless_rows()
@@ -54,7 +56,7 @@ class LeftOut:
                 np.mean(np.minimum(residuals**2, getattr(loss, "delta", np.inf) ** 2))
             )
             self.unit = max(spread, 1e-3 * math.sqrt(objective.null.unit))
-        #: Whether a row's class, or every row that has weight, would leave with it.
+        #: Whether a row's class would leave with it.
         self.is_last = self._is_last()
         self.steps.errors[self.is_last] = np.inf
 
@@ -69,6 +71,11 @@ class LeftOut:
         return self.steps.errors <= RELIABLE * self.unit
 
     @property
+    def is_in_proportion(self) -> Array:
+        """Whether the error is small beside the step, however long that is."""
+        return self.steps.errors < RELIABLE * magnitudes(self.steps.changes)
+
+    @property
     def is_doubtful(self) -> bool:
         return next(self._least_certain(), None) is not None
 
@@ -76,13 +83,13 @@ class LeftOut:
         loss, subject = self.newton.objective.loss, self._subject
         losses = loss.value(self.scores, loss.targets(subject.y))
         if subject.labels is None:
-            return np.where(self.is_last, np.nan, losses)
+            return losses
         return np.where(self.is_last | ~np.isin(subject.y, subject.model.active), np.inf, losses)
 
     def refine(self, each: Callable[[Array, Array], object] | None = None) -> None:
         """Refit without the least certain groups. ``each`` gets their rows and the weights."""
         steps, newton, penalty = self.steps, self.newton, self.newton.objective.penalty
-        budget = n_affordable(newton)
+        budget, misses = n_affordable(newton), []
         for number, rows in enumerate(self._least_certain()):
             is_unknown = np.isinf(steps.errors[rows]).any()
             if number >= (MAX_REFITS if is_unknown and not newton.inverse.n_probes else budget):
@@ -91,11 +98,27 @@ class LeftOut:
                 continue  # these rows alone fix some coefficient, so without them it is arbitrary
             terms = self._terms_of(rows)
             w = refitted(newton, terms, None if is_unknown else steps.duals[:, rows])
-            if w is not None:
-                steps.changes[:, rows] = terms.scores(w) - steps.scores[:, rows]
-                steps.errors[rows] = 0
-                if each is not None:
-                    each(rows, w)
+            if w is None:
+                misses.append(np.inf)
+                continue
+            step, change = steps.changes[:, rows], terms.scores(w) - steps.scores[:, rows]
+            if not is_unknown:
+                misses.append(magnitudes(change - step).max() / magnitudes(step).max())
+            steps.changes[:, rows], steps.errors[rows] = change, 0
+            if each is not None:
+                each(rows, w)
+        if len(misses) >= MIN_REFITS:
+            self._limit_errors(float(np.quantile(misses, 0.9, method="higher")))
+
+    def _limit_errors(self, share: float) -> None:
+        """The steps that were refitted were the least certain, and missed by about this ``share``
+        of their length. The others are taken to do no worse."""
+        errors, lengths = self.steps.errors, magnitudes(self.steps.changes)
+        if self._groups is not None:
+            longest = np.zeros(self._groups.max() + 1)
+            np.fmax.at(longest, self._groups, lengths)
+            lengths = longest[self._groups]
+        np.fmin(errors, share * lengths, out=errors, where=np.isfinite(errors))
 
     def _least_certain(self) -> Iterator[Array]:
         errors = np.where(self.is_last, 0, self.steps.errors)
@@ -117,8 +140,7 @@ class LeftOut:
             )
         order, parts = np.argsort(groups, kind="stable"), []
         by_size = [(size, order[run]) for size, run in grouped(np.bincount(groups)[groups[order]])]
-        blocks = self.every_row.blocks()
-        design = design_of(stacked([terms.design.table() for terms in blocks]), False, False)
+        design = design_of(features_of(self.every_row), self.every_row.intercept, False)
         y, loss = self._subject.y, self.newton.objective.loss
         table = Terms(design, y, loss.targets(y), self._subject.weight, self._subject.serials)
         for size, rows in by_size:
@@ -129,7 +151,9 @@ class LeftOut:
     def _is_last(self) -> Array:
         subject = self._subject
         counts, has_weight = subject.statistics.weighted_count, subject.weight > 0
-        codes = subject.y if subject.labels else np.zeros(len(has_weight), np.intp)
+        if subject.labels is None:
+            return np.zeros_like(has_weight)
+        codes = subject.y
         if self._groups is None:
             return has_weight & (counts[codes] == 1)
         pairs = np.unique(self._groups * len(counts) + codes, return_inverse=True)[1]

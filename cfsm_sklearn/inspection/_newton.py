@@ -20,13 +20,11 @@ from cfsm_sklearn._linear.losses import Huber
 from cfsm_sklearn._linear.objective import LinearObjective
 from cfsm_sklearn._linear.terms import Terms
 from cfsm_sklearn._typing import Array
-from cfsm_sklearn.inspection._hessian import Factored, InverseHessian
+from cfsm_sklearn.inspection._hessian import Factored, InverseHessian, Probed
 from cfsm_sklearn.inspection._removal import Factors, Removal
 
 #: Numbers in the whitened rows that are worked on at once, and the most for one group.
 CHUNK, MAX_GROUP = 1 << 20, 1 << 25
-#: With a leverage nearer to 1 than this, rounding has too large a part in the step.
-SINGULAR = 1e-8
 
 
 class Steps(NamedTuple):
@@ -87,10 +85,8 @@ class Newton:
         restricted = self.inverse.restricted(design)
         forms = restricted.quadratic_forms(self._matrix)
         stiffness, offsets = curvature[0] * terms.weight, self._offsets(design, factors, 1)
-        leverages, residual = (
-            stiffness * forms,
-            residual * terms.weight * factors.of_rows(terms.y).T,
-        )
+        leverages = stiffness * forms
+        residual = residual * terms.weight * factors.of_rows(terms.y).T
         duals = (residual + stiffness * offsets) / (1 - leverages)
         changes = forms * duals + offsets
         errors = self._errors(changes, factors, terms)
@@ -101,22 +97,21 @@ class Newton:
                 restricted.select(rows).quadratic_forms(self._ridge_matrix) if len(rows) else 0
             )
             errors[rows] *= np.clip(1 - penalised / (forms * (1 - leverages))[rows], 0, 1)
-        errors = np.where(leverages < 1 - SINGULAR, errors, np.inf)
+        errors = np.where(leverages < 1 - self.inverse.margin, errors, np.inf)
         return Steps(terms.scores(self.w), changes, duals, leverages, errors)
 
     def _of_groups(self, terms: Terms, design: Design, size: int) -> Steps:
         loss, count, outputs = self.objective.loss, terms.size // size, len(self.w)
-        factors, (residual, curvature) = (
-            self.removal.factors(self.objective, terms, count),
-            terms.derivatives(loss, self.w),
-        )
+        factors = self.removal.factors(self.objective, terms, count)
+        residual, curvature = terms.derivatives(loss, self.w)
         units = np.eye(outputs)[:, :, None] * terms.weight
         hessians = np.stack([loss.hessian_product(curvature, unit).T for unit in units], axis=2)
-        rows = self.inverse.whitened(design)
-        stiff_rows = hessians @ rows
-        leverages = np.einsum("ikp,ikp->i", rows, stiff_rows)
-        shape = count, size * outputs, rows.shape[2]
-        rows, stiff_rows = rows.reshape(shape), stiff_rows.reshape(shape)
+        rows = self.inverse.whitened(design).reshape(count, size * outputs, -1)
+        if isinstance(self.inverse, Probed):
+            rows = self.inverse.rescaled(rows, terms)
+        shape = rows.shape
+        stiff_rows = (hessians @ rows.reshape(terms.size, outputs, -1)).reshape(shape)
+        leverages = np.vecdot(rows, stiff_rows).reshape(-1, outputs).sum(axis=1)
         if self._penalty_shares is None:
             offsets = self._offsets(terms.design, factors, size).T.reshape(count, -1, 1)
         else:
@@ -147,7 +142,7 @@ class Newton:
             spread = np.linalg.norm(rows.reshape(count, size, outputs, -1), axis=3).max(axis=2)
             noise = spread * (np.linalg.norm(step, axis=(1, 2)) / (1 - largest))[:, None]
             errors = errors + math.sqrt(2 / n_probes) * noise.ravel()
-        errors = np.where((largest < 1 - SINGULAR).repeat(size), errors, np.inf)
+        errors = np.where((largest < 1 - self.inverse.margin).repeat(size), errors, np.inf)
         return Steps(terms.scores(self.w), changes, duals, leverages, errors)
 
     def _offsets(self, design: Design, factors: Factors, size: int) -> Array:
@@ -158,7 +153,7 @@ class Newton:
         """The step holds the other rows' curvature, and the free weights, as they are. Those rows
         seldom move further than the group's own, and their curvature changes in proportion."""
         loss, count = self.objective.loss, len(factors.penalty)
-        own = np.ptp(changes, axis=0) if loss.is_shift_invariant else np.abs(changes[0])
+        own = magnitudes(changes)
         largest = np.where(terms.weight > 0, own, 0).reshape(count, -1).max(axis=1, keepdims=True)
         share = 0 * largest if loss.is_quadratic else largest / 2
         if isinstance(loss, Huber):
@@ -167,6 +162,11 @@ class Newton:
             share + (factors.of_rows(terms.y) - 1) + 0.25 * (not self.objective.penalty.is_smooth)
         )
         return np.nan_to_num(own * share.ravel(), nan=np.inf, posinf=np.inf)
+
+
+def magnitudes(changes: Array) -> Array:
+    """Of each row's change in its scores. With several classes, only their differences count."""
+    return np.ptp(changes, axis=0) if len(changes) > 1 else np.abs(changes[0])
 
 
 def _largest_leverage(matrix: Array, total: Array) -> Array:

@@ -15,12 +15,14 @@ from cfsm_sklearn._linear.progress import Goal, Stop
 from cfsm_sklearn._linear.stage import MAX_EPOCHS, solve
 from cfsm_sklearn._linear.terms import Terms
 from cfsm_sklearn._rows.batch import stacked
-from cfsm_sklearn._typing import Array
+from cfsm_sklearn._typing import Array, Table
 
 #: The most weights whose Hessian is formed.
 MAX_DIRECT = 3000
 #: Gaps in the units of ``tol``: one that is as good as exact, and the most that passes in silence.
 EXACT, TOLERABLE = 1e-13, 1e-6
+#: A column is large if its sum of squares is this many times the median.
+LARGE = 1e6
 
 
 def reduced(objective: LinearObjective, w: Array) -> tuple[LinearObjective, Array]:
@@ -44,8 +46,9 @@ def polished(objective: LinearObjective, w: Array, gap: float = EXACT) -> Array:
         solution = solve(evolved(objective), w, goal).solution
     if solution is None or solution.stop is Stop.NO_MINIMUM:
         raise ValueError(
-            "The loss has no minimum on these rows, so there is no model to inspect. Set alpha "
-            "above 0, or add rows whose target is not 0."
+            "The loss has no minimum on these rows, so there is no model to inspect. Either the "
+            "features separate some classes or targets of 0 from the rest, which alpha above 0 "
+            "mends, or every target is 0."
         )
     if not solution.gap <= max(gap, TOLERABLE) * unit:
         warn(
@@ -56,26 +59,37 @@ def polished(objective: LinearObjective, w: Array, gap: float = EXACT) -> Array:
     return solution.w
 
 
+def features_of(objective: LinearObjective) -> Table:
+    """All its rows as one matrix, without the intercept's column."""
+    blocks = [terms.design.table() for terms in objective.blocks()]
+    return stacked(blocks)[:, : objective.n_features]
+
+
 def _in_row_space(objective: LinearObjective, w: Array) -> tuple[LinearObjective, Array]:
     """Under an L2 penalty the coefficients are a mixture of the rows, with or without any one."""
-    count, intercept = objective.n_features, objective.intercept
-    rows = stacked([terms.design.table() for terms in objective.blocks()])[:, :count]
+    rows, intercept = features_of(objective), objective.intercept
+    # Products of rows would lose the other columns beside one such as a timestamp, so it is kept.
+    squares = (rows * rows).sum(axis=0)
+    is_large = squares > LARGE * np.median(squares[squares > 0])
+    large, others = np.flatnonzero(is_large), np.flatnonzero(~is_large)
+    rows = rows[:, others]
     values, vectors = np.linalg.eigh(safe_sparse_dot(rows, rows.T, dense_output=True))
     kept = values > 1e-13 * values[-1]
     mixing = vectors[:, kept] / np.sqrt(values[kept])
 
-    def rotated(x: Array) -> Array:
-        return safe_sparse_dot(x[:, :count], rows.T, dense_output=True) @ mixing
+    def rotated(x: Table) -> Array:
+        mixed = safe_sparse_dot(x[:, others], rows.T, dense_output=True) @ mixing
+        return np.hstack([mixed, x[:, large] @ np.eye(len(large))])
 
     def view(terms: Terms) -> Terms:
         return terms.with_design(design_of(rotated(terms.design.table()), intercept))
 
-    rank = mixing.shape[1]
-    penalty, usage = (
-        Penalty(0.0, objective.penalty.l2, None, rank, intercept),
-        np.full(rank, objective.size),
-    )
+    rank = mixing.shape[1] + len(large)
     smaller = objective.viewed(
-        view, penalty=penalty, usage=usage, n_features=rank, width=rank + intercept
+        view,
+        penalty=Penalty(0.0, objective.penalty.l2, None, rank, intercept),
+        usage=np.full(rank, objective.size),
+        n_features=rank,
+        width=rank + intercept,
     )
-    return smaller, np.hstack([rotated(w), w[:, count:]])
+    return smaller, np.hstack([rotated(w), w[:, objective.n_features :]])

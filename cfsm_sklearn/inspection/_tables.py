@@ -11,8 +11,8 @@ import numpy as np
 from cfsm_sklearn._extras import require
 from cfsm_sklearn._typing import Array
 
-#: A cell is cut to this many characters.
-MAX_CELL = 40
+#: A longer cell keeps its two ends, since a pipeline's feature names differ at the last.
+MAX_CELL = 65
 
 
 class Table(ABC):
@@ -64,7 +64,8 @@ def shown(value: Any) -> str:
     if isinstance(value, float):
         return "" if np.isnan(value) else f"{value:.4g}"
     text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(value))
-    return text if len(text) <= MAX_CELL else f"{text[: MAX_CELL - 1]}…"
+    end = MAX_CELL // 2
+    return text if len(text) <= MAX_CELL else f"{text[:end]}…{text[-end:]}"
 
 
 def counted(count: int, noun: str) -> str:

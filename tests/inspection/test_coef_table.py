@@ -62,6 +62,24 @@ def test_the_errors_are_the_spread_over_new_targets(loss, alpha, robust):
     assert_allclose(errors[:, 1:].mean(axis=0), model.coef_.std(axis=0), rtol=0.13)
 
 
+def test_clustered_errors_under_a_penalty_are_the_spread_over_new_samples():
+    rng, ids = np.random.default_rng(0), np.arange(2000) // 50
+    X = rng.normal(size=(300, 2000))
+    y = 3 * X + rng.normal(size=X.shape)
+    slopes = np.mean(X * y, axis=1) / (np.mean(X**2, axis=1) + 1)
+    model = make_model("regression", alpha=1.0, fit_intercept=False)
+    table = coef_table(model.fit(X[:1].T, y[0], sample_ids=ids), by=True)
+    assert_allclose(table.std_error, slopes.std(), rtol=0.25)
+
+
+def test_long_names_can_be_told_apart():
+    X, y = make_data("regression", 50, 2)
+    frame = pd.DataFrame(X, columns=["pipeline__" * 9 + end for end in ("east", "west")])
+    text = repr(coef_table(make_model("regression").fit(frame, y)))
+    assert "__east " in text
+    assert "__west " in text
+
+
 def test_decayed_rows_count_at_their_true_weights():
     (X, y), times = data("poisson"), 1e4 + np.arange(200)
     model = model_of("poisson", half_life=70).fit(X, y, timestamps=times)

@@ -29,7 +29,7 @@ from cfsm_sklearn.inspection import (
     row_influence,
 )
 from tests.helpers import make_data, make_model
-from tests.inspection.helpers import compared, losses_of, refit_without
+from tests.inspection.helpers import compared, losses_of, predicted, refit_without
 from tests.linear.test_families import model_of
 
 
@@ -103,6 +103,14 @@ def test_whole_ids_are_near_real_refits(loss, storage):
     assert_near_refits(leave_one_out(model, by="customer"), model, X, y, groups)
 
 
+def test_whole_ids_of_sparse_rows_with_some_coefficients_held_in_place():
+    (X, y), ids = data("poisson"), np.arange(200) // 4
+    model = model_of("poisson", bounds=(0, None)).fit(sparse.csr_array(X), y, sample_ids=ids)
+    assert not model.coef_.all()
+    groups = np.arange(40).reshape(10, 4)
+    assert_near_refits(leave_one_out(model, by=True), model, X, y, groups)
+
+
 @pytest.mark.parametrize("options", [{"alpha": 0.1}, {"C": 0.01}])
 @pytest.mark.parametrize("class_weight", [None, "balanced", {0: 4}])
 @pytest.mark.parametrize("loss", ["binary", "multiclass"])
@@ -135,6 +143,16 @@ def test_rows_that_nothing_can_replace_get_no_number():
     result = leave_one_out(model)
     assert (result.predictions[0, 1], result.losses[0], result.reliable[0]) == (0, np.inf, False)
     assert np.isfinite(result.mean_loss)
+
+
+@pytest.mark.parametrize("loss", ["gamma", "squared_error"])
+def test_rounding_does_not_hide_that_a_row_alone_fixes_a_coefficient(loss):
+    X, y = data("gamma", 100)
+    for offset in range(200, 1200, 100):
+        x = np.column_stack([X[:, :3] + offset, X[:, 0] + X[:, 1] + 2 * offset])
+        x[7, 3] += 0.5
+        result = leave_one_out(model_of(loss, alpha=0).fit(x, y))
+        assert np.flatnonzero(np.isnan(result.predictions)).tolist() == [7]
 
 
 def test_decay_and_a_window_weigh_rows_as_training_does():
@@ -183,6 +201,52 @@ def test_a_wide_model_with_few_rows_works_in_their_space(kind):
     assert_near_refits(result, model, X, y, chosen(result, 10))
 
 
+@pytest.mark.parametrize("container", [np.asarray, sparse.csr_array])
+def test_the_space_of_the_rows_keeps_small_features_beside_a_timestamp(container):
+    X, y = make_data("regression", 20, 70)
+    X[:, 9] = 1.7e9 + 1e6 * X[:, 9]
+    model = make_model("regression", alpha=1.0).fit(container(X), y)
+    assert compared(leave_one_out(model), model, X, y, np.arange(6)[:, None])[1] > 0.9999
+
+
+def use_probes(monkeypatch):
+    for module in (_hessian, _optimum):
+        monkeypatch.setattr(module, "MAX_DIRECT", 100)
+
+
+@pytest.mark.parametrize(
+    ("kind", "alpha"), [("multiclass", 1e-4), ("binary", 1e-5), ("squared_error", 1e-7)]
+)
+def test_probes_hold_for_leverages_near_one(kind, alpha, monkeypatch, no_refits):
+    X, y = texts(kind, 200)
+    model = model_of(kind, alpha=alpha).fit(X, y)
+    exact = leave_one_out(model)
+    use_probes(monkeypatch)
+    result = leave_one_out(model)
+    assert_allclose(result.mean_loss, exact.mean_loss, rtol=0.07)
+    change = np.abs(exact.predictions - predicted(model, X)).sum()
+    assert np.abs(result.predictions - exact.predictions).sum() < 0.2 * change
+
+
+def test_refits_show_that_the_other_texts_are_reliable(monkeypatch):
+    X, y = texts("multiclass", 200)
+    model = make_model("multiclass", alpha=5e-4).fit(X, y)
+    monkeypatch.setattr(_left_out, "n_affordable", lambda _: 10)
+    result = leave_one_out(model)
+    assert result.reliable.mean() > 0.9
+    for row in range(5):
+        wanted = refit_without(model, X, y, [row]).predict_log_proba(X[[row]])
+        assert np.ptp(np.log(result.predictions[row]) - wanted) < 0.25
+
+
+def test_the_path_of_a_wide_ridge_picks_as_scikit_learn_does(monkeypatch, no_refits):
+    (X, _), alphas = texts("squared_error", 200), np.array([1e-8, 1e-3, 1e-1])
+    y = X[:, :30].sum(axis=1) + np.random.default_rng(0).normal(0, 0.2, 200)
+    use_probes(monkeypatch)
+    path = alpha_path(make_model("regression").fit(X, y), alphas)
+    assert path.best_alpha * 199 == RidgeCV(alphas * 199).fit(X, y).alpha_
+
+
 @pytest.mark.parametrize("kind", ["multiclass", "squared_error"])
 def test_a_wide_model_with_many_rows_uses_probes_and_gives_their_error(
     kind, monkeypatch, no_refits
@@ -190,8 +254,7 @@ def test_a_wide_model_with_many_rows_uses_probes_and_gives_their_error(
     X, y = texts(kind, 300)
     model = model_of(kind, alpha=3e-3).fit(X, y)
     exact = leave_one_out(model), row_influence(model, X[:99], y[:99])
-    for module in (_hessian, _optimum):
-        monkeypatch.setattr(module, "MAX_DIRECT", 100)
+    use_probes(monkeypatch)
     result = leave_one_out(model)
     assert "200 random probes" in repr(result)
     assert_allclose(result.mean_loss, exact[0].mean_loss, rtol=0.03)
@@ -264,6 +327,7 @@ def test_a_pipeline_is_inspected_by_feature_name_and_nothing_changes():
 def test_what_cannot_be_inspected_is_refused():
     X, y = data("binary")
     model = make_model("binary").fit(X, y, sample_ids={"a": range(200), "b": range(200)})
+    alone = make_model("regression").fit(X, y, sample_ids=[3] * 200)
     for call, error, message in (
         (lambda: leave_one_out(LogisticRegression()), TypeError, "not a LogisticRegression"),
         (lambda: leave_one_out(make_model("binary")), NotFittedError, "not fitted"),
@@ -271,6 +335,8 @@ def test_what_cannot_be_inspected_is_refused():
         (lambda: leave_one_out(model, by=True), ValueError, r"one of \['a', 'b'\]"),
         (lambda: leave_one_out(make_model("binary").fit(X, y), by=True), ValueError, "needs ids"),
         (lambda: leave_one_out(make_model("binary").fit(X, 0 * y)), ValueError, "one class"),
+        (lambda: alpha_path(make_model("regression").fit(X[:1], y[:1])), ValueError, "one row"),
+        (lambda: leave_one_out(alone, by=True), ValueError, "one id"),
         (lambda: row_influence(model, X[:2], [0, 7]), ValueError, "Row 1 of y"),
         (lambda: row_influence(model, X[:2], [0]), ValueError, "inconsistent"),
         (lambda: row_influence(model, X[:0], []), ValueError, "no rows"),

@@ -34,6 +34,10 @@ def arrow(values):
     return pd.arrays.ArrowExtensionArray(pa.array(values))
 
 
+def exact(*steps):
+    return make_incremental_pipeline(*steps, CSVRGRegressor(alpha=1e-9, tol=1e-10))
+
+
 def objects(*values):
     return pd.Series(values, dtype=object)
 
@@ -358,7 +362,7 @@ def test_an_estimator_alone_refuses_times_in_another_unit(form):
 def test_a_step_reads_the_same_hour_in_predict_as_in_training(form, hours, zone):
     times = pd.Series(pd.date_range("2024-01-01 12:00", periods=4, freq="2h", tz=zone), name="t")
     step = FunctionTransformer(lambda X: np.c_[hours(X).to_numpy()].astype(float))
-    model = make_incremental_pipeline(step, CSVRGRegressor(alpha=1e-9, tol=1e-10))
+    model = exact(step)
     elsewhere = form(times.dt.tz_convert("Asia/Tokyo"))
     model.fit(form(times), Y).partial_fit(elsewhere, Y)
     assert_allclose(model.predict(elsewhere), Y, atol=1e-3)
@@ -367,17 +371,14 @@ def test_a_step_reads_the_same_hour_in_predict_as_in_training(form, hours, zone)
 @pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame, pa.table])
 def test_columns_may_come_in_any_order_also_in_predict(frame):
     a, b = Y, np.array([5.0, -1, 2, 0])
-    last = CSVRGRegressor(alpha=1e-9, tol=1e-10)
-    model = make_incremental_pipeline(FunctionTransformer(np.asarray), last)
+    model = exact(FunctionTransformer(np.asarray))
     model.fit(frame({"a": a, "b": b}), Y).partial_fit(frame({"b": b, "a": a}), Y)
     assert_allclose(model.predict(frame({"b": b, "a": a})), Y, atol=1e-3)
 
 
 @pytest.mark.parametrize("later", ["int16", "uint8", "uint64", "float64", "Int64"])
 def test_later_numbers_are_not_squeezed_into_the_first_calls_small_integers(later):
-    model = make_incremental_pipeline(
-        FunctionTransformer(np.square), CSVRGRegressor(alpha=1e-9, tol=1e-10)
-    )
+    model = exact(FunctionTransformer(np.square))
     model.fit(pd.DataFrame({"a": np.int8([1, 2])}), [1, 4])
     model.partial_fit(pd.DataFrame({"a": [15]}, dtype=later), [225])
     assert_allclose(model.predict(pd.DataFrame({"a": [10]})), [100], atol=0.01)
@@ -388,7 +389,20 @@ def test_a_new_ordered_category_takes_the_place_that_was_declared_for_it():
         return pd.DataFrame({"a": pd.Categorical(values, order, ordered=True)})
 
     ranks = FunctionTransformer(lambda X: X["a"].cat.codes.to_frame("a"))
-    model = make_incremental_pipeline(ranks, CSVRGRegressor(alpha=1e-9, tol=1e-10))
+    model = exact(ranks)
     order = ["low", "mid", "high"]
     model.fit(frame(order[::2], order[::2]), [0, 2]).partial_fit(frame(["mid"], order), [1])
     assert_allclose(model.predict(frame(order, order)), [0, 1, 2], atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("first", "is_missing"),
+    [
+        (pl.DataFrame({"a": [1.5, None]}), lambda X: X.select(pl.all().is_null())),
+        (pd.DataFrame({"a": [1.5, None]}, dtype="double[pyarrow]"), pd.isna),
+    ],
+)
+def test_a_nan_from_pandas_is_missing_also_beside_rows_that_have_nulls(first, is_missing):
+    model, later = exact(FunctionTransformer(is_missing)), pd.DataFrame({"a": [np.nan, 2]})
+    model.fit(first, [0, 1]).partial_fit(later, [1, 0])
+    assert_allclose(model.predict(later), [1, 0], atol=1e-3)

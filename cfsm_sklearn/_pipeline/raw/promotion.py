@@ -32,6 +32,8 @@ def first(column: Column) -> Column:
 def joining(held: ColumnType, column: Column) -> Column | None:
     """The column in the held type, which is widened if it must be. None if no type has both."""
     given = column.type
+    if given.container == "numpy" != held.container:  # to Arrow and Polars, NaN is not missing
+        column = column._replace(values=nan_as_null(column.values))
     if given.arrow == held.arrow and not held.blank:
         return _noted(held, given, column.values)
     if is_blank(column.values):

@@ -406,3 +406,39 @@ def test_a_nan_from_pandas_is_missing_also_beside_rows_that_have_nulls(first, is
     model, later = exact(FunctionTransformer(is_missing)), pd.DataFrame({"a": [np.nan, 2]})
     model.fit(first, [0, 1]).partial_fit(later, [1, 0])
     assert_allclose(model.predict(later), [1, 0], atol=1e-3)
+
+
+def pandas_categories(values, declared):
+    return pd.DataFrame({"a": pd.Categorical(list(values), list(declared))})
+
+
+def polars_categories(values, declared):
+    return pl.DataFrame({"a": list(values)}, {"a": pl.Enum(list(declared))})
+
+
+CODES = [
+    (pandas_categories, lambda X: X["a"].cat.codes.to_frame("a")),
+    (polars_categories, lambda X: X.select(pl.all().to_physical())),
+]
+
+
+@pytest.mark.parametrize(("frame", "codes"), CODES)
+def test_a_category_has_the_same_code_in_predict_as_in_training(frame, codes):
+    model = exact(FunctionTransformer(codes), OneHotEncoder())
+    model.fit(frame("ac", "ac"), [0, 2]).partial_fit(frame("b", "abc"), [1])
+    assert_allclose(model.predict(frame("abc", "abc")), [0, 1, 2], atol=1e-3)
+    assert_allclose(model.predict(frame("c", "c")), [2], atol=1e-3)
+
+
+@pytest.mark.parametrize(("frame", "codes"), CODES)
+def test_a_shipped_pipeline_takes_categories_though_it_keeps_none(frame, codes):
+    X = frame(["public", "secret"], ["public", "secret"])
+    shipped = exact(FunctionTransformer(codes)).fit(X, [0, 1]).without_data()
+    assert_allclose(shipped.predict(X), [0, 1], atol=1e-3)
+    assert b"secret" not in pickle.dumps(shipped)
+
+
+def test_a_category_of_booleans_stays_one_when_a_value_leaves():
+    X = pd.DataFrame({"a": [True, True, False, False]}, dtype="category")
+    model = exact(OneHotEncoder(handle_unknown="ignore")).fit(X, Y).partial_unfit(X[2:], Y[2:])
+    assert_allclose(model.predict(X), 0.5, atol=1e-3)

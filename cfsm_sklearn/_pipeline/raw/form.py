@@ -69,7 +69,7 @@ class Form(NamedTuple):
     def without_categories(self) -> Form:
         """Those that a column declared may have come from its rows."""
         types = {
-            field: ColumnType(kind.arrow, "object", "object", "nan") if kind.categories else kind
+            field: ColumnType(kind.arrow, "object", kind.name, "nan") if kind.categories else kind
             for field, kind in self.types.items()
         }
         return self._replace(types=types)

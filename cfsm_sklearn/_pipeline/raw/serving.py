@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import narwhals.dependencies as libraries
@@ -16,7 +17,7 @@ from cfsm_sklearn._pipeline.raw.form import Form, Raw
 
 
 class Conformer:
-    """``X`` itself, unless it has another library, column order, missing value, unit or zone."""
+    """``X`` itself, unless it has another library, order, missing value, code, unit or zone."""
 
     def __init__(self, held: Form | None) -> None:
         self._held = held
@@ -114,7 +115,7 @@ def _suits_pandas(kind: ColumnType, dtype: Any) -> bool | None:
         )
     name = "object" if is_numpy and dtype.kind == "O" else dtype.name
     if name == kind.name and name != "object":
-        return True
+        return name != "category" or _has_same_codes(kind, dtype.categories.tolist())
     if name in ("object", "str") and (columns.is_text(kind.arrow) or kind.name == "object"):
         return None
     return False
@@ -123,14 +124,24 @@ def _suits_pandas(kind: ColumnType, dtype: Any) -> bool | None:
 def _suits_polars(kind: ColumnType, dtype: Any) -> bool:
     if dtype.is_numeric() and columns.is_number(kind.arrow):
         return True
+    if str(dtype.base_type()) == kind.name == "Enum":
+        return _has_same_codes(kind, dtype.categories.to_list())
     same_unit = getattr(dtype, "time_unit", None) in (None, getattr(kind.arrow, "unit", None))
     same_zone = getattr(dtype, "time_zone", None) == getattr(kind.arrow, "tz", None)
     return str(dtype.base_type()) == kind.name and same_unit and same_zone
 
 
+def _has_same_codes(kind: ColumnType, declared: Sequence[Any]) -> bool:
+    """Training gives each category its code in the held type, and a step may read that."""
+    pairs = zip(kind.categories, declared, strict=False)
+    return all(ours is None or ours == theirs for ours, theirs in pairs)
+
+
 def _like(kind: ColumnType, column: Column) -> Column:
     """In the held type if that has room for the values, and otherwise as it is."""
-    if kind.blank or kind.container == column.type.container == "category":
+    given = column.type
+    is_like = given.container == "category" and given.name == kind.name
+    if kind.blank or (is_like and _has_same_codes(kind, given.categories)):
         return column
     joined = promotion.joining(kind, column)
     if joined is None or joined.type.arrow == columns.PICKLED != kind.arrow:

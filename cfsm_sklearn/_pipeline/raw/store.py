@@ -116,10 +116,10 @@ class RawRows:
         return RawRows(self.form, tuple(_packed(self.form, filter(None, chunks))))
 
     def pruned(self, removed: Raw) -> RawRows:
-        """Without the unordered categories whose last rows these were."""
+        """Without the unordered categories whose last rows these were, other than booleans."""
         types = dict(self.form.types)
         for field, kind in self.form.types.items():
-            if not kind.categories or kind.ordered:
+            if not kind.categories or kind.ordered or pa.types.is_boolean(kind.arrow):
                 continue
             gone = set(columns.factorized(removed.column(field))[1])
             for chunk in self.chunks:

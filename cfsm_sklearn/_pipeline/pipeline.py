@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, Literal, Self
 
-from sklearn.compose import ColumnTransformer
 from sklearn.exceptions import NotFittedError
 from sklearn.pipeline import make_pipeline
 from sklearn.utils import Bunch
@@ -166,18 +165,11 @@ class IncrementalPipeline(ServingPipeline):
             if held is None:
                 raw = form.encode(X, metadata)
             else:
-                raw = form.joining(held.raw_rows().form, X, metadata, self._is_unread)
+                raw = form.joining(held.raw_rows().form, X, metadata, self.steps[0][1])
             if not raw.size:
                 raise ValueError("X has 0 samples, and at least 1 is required.")
             edit = last.adding(raw.size, given, method, bool(held and held.n_fitted))
             return Update(self, last, held, edit, raw).apply()
-
-    def _is_unread(self, column: int) -> bool:
-        first = self.steps[0][1]
-        if not (isinstance(first, ColumnTransformer) and hasattr(first, "transformers_")):
-            return False
-        read = (name for name, step, _ in first.transformers_ if step != "drop")
-        return not any(column in first._transformer_to_input_indices[name] for name in read)
 
     def _rows_held(self) -> tuple[Any, Array]:
         """The raw ``X`` and ``y`` of the rows that have weight."""

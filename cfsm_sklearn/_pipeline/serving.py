@@ -41,7 +41,7 @@ class _Snapshot(NamedTuple):
     held: Held | None
 
     def conformed(self, X: Any) -> Any:
-        return X if self.held is None else self.held.conformer(X)
+        return X if self.held is None else self.held.conformer(X, self.steps[0][1])
 
     def transform(self, X: Any) -> Any:
         X = self.conformed(X)

@@ -442,3 +442,13 @@ def test_a_category_of_booleans_stays_one_when_a_value_leaves():
     X = pd.DataFrame({"a": [True, True, False, False]}, dtype="category")
     model = exact(OneHotEncoder(handle_unknown="ignore")).fit(X, Y).partial_unfit(X[2:], Y[2:])
     assert_allclose(model.predict(X), 0.5, atol=1e-3)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("read", [pd.read_csv, pl.read_csv])
+def test_predict_names_a_column_that_has_turned_into_text_if_a_step_reads_it(read):
+    model = exact(make_column_transformer((OneHotEncoder(handle_unknown="ignore"), ["area"])))
+    model.fit(read(io.StringIO("note,area\n1,75\n2,13")), [1, 2])
+    assert_allclose(model.predict(read(io.StringIO("note,area\nlate,13"))), [2], atol=1e-3)
+    with pytest.warns(UserWarning, match="'area' is text here.*'2A'"):
+        model.predict(read(io.StringIO("note,area\n1,75\n2,2A")))

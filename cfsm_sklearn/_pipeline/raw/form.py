@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, cast
 
 import narwhals.dependencies as libraries
 import numpy as np
 import pyarrow as pa
 from scipy import sparse
+from sklearn.compose import ColumnTransformer
 
 from cfsm_sklearn._data.inputs import local
 from cfsm_sklearn._pipeline.raw import columns, promotion
@@ -188,9 +189,7 @@ def encode(X: Any, metadata: Mapping[str, Array] | None = None) -> Raw:
     return Raw.of(form, named)
 
 
-def joining(
-    held: Form, X: Any, metadata: Mapping[str, Array], is_unread: Callable[[int], bool]
-) -> Raw:
+def joining(held: Form, X: Any, metadata: Mapping[str, Array], first_step: Any) -> Raw:
     """More rows in the held form, widened where it must be. An unread column may hold anything."""
     if sorted(metadata) != held.metadata:
         raise ValueError(
@@ -208,18 +207,29 @@ def joining(
     for field, kind in held.types.items():
         given = named[field]
         column = promotion.joining(kind, given)
-        if column is None and (not field.isdigit() or is_unread(int(field))):
+        if column is None and (not field.isdigit() or is_unread(int(field), first_step)):
             column = promotion.mixed(kind, given)
         if column is None:
             name = held.names[int(field)] if held.names else int(field)
-            raise ValueError(
-                f"Column {name!r} is {_described(given.type)} here, but {_described(kind)} in the "
-                f"rows held.{_example(given)} Read every batch with the same column types."
-            )
+            raise ValueError(mismatch(name, given, kind))
         joined[field] = column
     if INDEX in held.types and len(form.index_names) != len(held.index_names):
         held = held._replace(index_names=(None,))
     return Raw.of(held, joined)
+
+
+def is_unread(column: int, first_step: Any) -> bool:
+    if not (isinstance(first_step, ColumnTransformer) and hasattr(first_step, "transformers_")):
+        return False
+    read = (name for name, step, _ in first_step.transformers_ if step != "drop")
+    return not any(column in first_step._transformer_to_input_indices[name] for name in read)
+
+
+def mismatch(name: Any, given: Column, held: ColumnType) -> str:
+    return (
+        f"Column {name!r} is {_described(given.type)} here, but {_described(held)} in the rows "
+        f"held.{_example(given)} Read every batch with the same column types."
+    )
 
 
 def sought(held: Form, X: Any) -> tuple[Raw, Array]:

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from cfsm_sklearn._data.blocks import is_lazy
 from cfsm_sklearn._data.inputs import local
+from cfsm_sklearn._feedback import warn
 from cfsm_sklearn._pipeline.raw import columns, form, promotion
 from cfsm_sklearn._pipeline.raw.columns import Column, ColumnType
 from cfsm_sklearn._pipeline.raw.form import Form, Raw
@@ -26,7 +27,7 @@ class Conformer:
         index = held.types.get(form.INDEX) if held else None
         self._index_zone = index and getattr(index.arrow, "tz", None)
 
-    def __call__(self, X: Any) -> Any:
+    def __call__(self, X: Any, first_step: Any) -> Any:
         held = self._held
         if held is None:
             return X
@@ -38,17 +39,17 @@ class Conformer:
             X = X.tz_convert(self._index_zone)
         is_series = held.kind == "items" and held.names
         if is_series and pa.types.is_temporal(held.types["0"].arrow) and not hasattr(X, "columns"):
-            return self._converted(X, held)
+            return self._converted(X, held, first_step)
         if held.kind != "frame" or not hasattr(X, "columns"):
             return X
         X = _in_order(X, held.names)
         if held.library == "pandas" and libraries.is_pandas_dataframe(X):
-            return self._pandas(X)
+            return self._pandas(X, first_step)
         if held.library == "polars" and libraries.is_polars_dataframe(X):
             pairs = ((self._types.get(name), dtype) for name, dtype in X.schema.items())
             if all(kind is None or _suits_polars(kind, dtype) for kind, dtype in pairs):
                 return X
-        return self._converted(X, held)
+        return self._converted(X, held, first_step)
 
     def _array(self, X: Any, held: Form) -> Any:
         if X.dtype.kind in "mM" and X.dtype.kind == np.dtype(held.dtype).kind:
@@ -61,7 +62,7 @@ class Conformer:
                 return np.where(marks & ~kept, columns.objects([t.missing_value for t in types]), X)
         return X
 
-    def _pandas(self, X: Any) -> Any:
+    def _pandas(self, X: Any, first_step: Any) -> Any:
         changed: list[int] = []
         unsure: list[int] = []
         for place, (name, dtype) in enumerate(
@@ -79,18 +80,34 @@ class Conformer:
         if changed:
             X = X.copy(deep=False)
         for place in changed:
-            column = _like(self._types[X.columns[place]], columns.from_pandas(X.iloc[:, place]))
+            column = self._like(X.columns[place], columns.from_pandas(X.iloc[:, place]), first_step)
             X.isetitem(place, columns.to_pandas(column))
         return X
 
-    def _converted(self, X: Any, held: Form) -> Any:
+    def _converted(self, X: Any, held: Form, first_step: Any) -> Any:
         if (parsed := form.labelled(X)) is None:
             return X
         given, named = parsed
         for place, name in enumerate(given.names if given.kind == "frame" else held.names):
-            if (kind := self._types.get(name)) is not None:
-                named[str(place)] = _like(kind, named[str(place)])
+            if name in self._types:
+                named[str(place)] = self._like(name, named[str(place)], first_step)
         return Raw.of(given._replace(library=held.library), named).native()
+
+    def _like(self, name: Any, column: Column, first_step: Any) -> Column:
+        """In the held type if that has room for the values, and otherwise as it is."""
+        assert self._held is not None
+        kind, given = self._types[name], column.type
+        is_like = given.container == "category" and given.name == kind.name
+        if kind.blank or (is_like and _has_same_codes(kind, given.categories)):
+            return column
+        joined = promotion.joining(kind, column)
+        if joined is None and not form.is_unread(self._held.names.index(name), first_step):
+            warn(form.mismatch(name, column, kind))  # an encoder would know none of its values
+        if joined is None or joined.type.arrow == columns.PICKLED != kind.arrow:
+            return column
+        if pa.types.is_temporal(kind.arrow):  # the transformers have learnt in this unit
+            return Column(joined.values.cast(kind.arrow, safe=False), kind)
+        return joined
 
 
 def _in_order(X: Any, held: tuple[Any, ...]) -> Any:
@@ -135,17 +152,3 @@ def _has_same_codes(kind: ColumnType, declared: Sequence[Any]) -> bool:
     """Training gives each category its code in the held type, and a step may read that."""
     pairs = zip(kind.categories, declared, strict=False)
     return all(ours is None or ours == theirs for ours, theirs in pairs)
-
-
-def _like(kind: ColumnType, column: Column) -> Column:
-    """In the held type if that has room for the values, and otherwise as it is."""
-    given = column.type
-    is_like = given.container == "category" and given.name == kind.name
-    if kind.blank or (is_like and _has_same_codes(kind, given.categories)):
-        return column
-    joined = promotion.joining(kind, column)
-    if joined is None or joined.type.arrow == columns.PICKLED != kind.arrow:
-        return column
-    if pa.types.is_temporal(kind.arrow):  # the transformers have learnt in this unit
-        return Column(joined.values.cast(kind.arrow, safe=False), kind)
-    return joined

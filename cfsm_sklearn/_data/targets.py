@@ -14,6 +14,7 @@ import numpy as np
 from scipy import sparse
 from sklearn.utils.validation import check_array, column_or_1d
 
+from cfsm_sklearn._data.blocks import named_columns
 from cfsm_sklearn._data.inputs import check_magnitude, is_plain, local
 from cfsm_sklearn._rows.statistics import TargetStatistics
 from cfsm_sklearn._typing import Array
@@ -29,6 +30,8 @@ class Values:
 
     #: The shape of one row's target in the first ``y``; None until then.
     shape: tuple[int, ...] | None = None
+    #: Its columns' names, if it was a frame.
+    names: tuple[str, ...] = ()
     n_codes = 1
     order = np.zeros(1, np.intp)
 
@@ -39,8 +42,13 @@ class Values:
     def learn(self, y: Any, classes: Any = None) -> tuple[Values, Array]:
         if classes is not None:
             raise ValueError("A regressor takes no classes. Pass sample_weight by keyword.")
-        values = self._checked(y)
-        known = self if self.shape is not None else Values(values.shape[1:])
+        values, names = self._checked(y), tuple(map(str, named_columns(y) or ()))
+        if names != self.names and sorted(names) == sorted(self.names):
+            raise ValueError(
+                f"y has the columns {list(names)}. Put them in the order of the targets held: "
+                f"{list(self.names)}."
+            )
+        known = self if self.shape is not None else Values(values.shape[1:], names)
         return known, values.reshape(len(values), -1)
 
     def encode(self, y: Any) -> Array:

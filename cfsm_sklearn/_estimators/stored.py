@@ -81,12 +81,12 @@ def from_plain(plain: Plain, device: object) -> Fitted:
 def targets_to_plain(targets: Targets) -> Plain:
     if isinstance(targets, Labels):
         return {"labels": [list(targets.by_code), list(targets.declared), targets.dtype]}
-    return {"target_shape": targets.shape}
+    return {"target_shape": targets.shape, "target_names": targets.names}
 
 
 def targets_from_plain(plain: Plain) -> Targets:
     if "labels" not in plain:
-        return Values(tuple(plain["target_shape"]))
+        return Values(tuple(plain["target_shape"]), tuple(plain.get("target_names", ())))
     by_code, declared, dtype = plain["labels"]
     return Labels(tuple(by_code), tuple(declared), dtype)
 

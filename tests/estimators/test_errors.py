@@ -6,7 +6,8 @@ import pandas as pd
 import pytest
 from scipy import sparse
 
-from tests.helpers import flat_weights, make_data, make_model
+from cfsm_sklearn import CSVRGRegressor
+from tests.helpers import flat_weights, make_data, make_model, reloaded
 
 X, Y = make_data("binary", 40, 2)
 FRAME = pd.DataFrame(X, columns=["a", "b"])
@@ -129,3 +130,10 @@ def test_a_call_past_a_limit_is_refused_before_it_allocates(n_rows, n_features, 
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 30e6
+
+
+def test_named_targets_in_another_order_are_refused():
+    model = reloaded(CSVRGRegressor().fit(X, FRAME))
+    with pytest.raises(ValueError, match=r"order of the targets held: \['a', 'b'\]"):
+        model.partial_fit(X, FRAME[["b", "a"]])
+    assert model.partial_fit(X, FRAME).partial_fit(X, X).n_samples_ == 120

@@ -150,5 +150,5 @@ def _suits_polars(kind: ColumnType, dtype: Any) -> bool:
 
 def _has_same_codes(kind: ColumnType, declared: Sequence[Any]) -> bool:
     """Training gives each category its code in the held type, and a step may read that."""
-    pairs = zip(kind.categories, declared, strict=False)
-    return all(ours is None or ours == theirs for ours, theirs in pairs)
+    pairs, known = zip(kind.categories, declared, strict=False), set(kind.categories)
+    return all(theirs not in known if ours is None else ours == theirs for ours, theirs in pairs)

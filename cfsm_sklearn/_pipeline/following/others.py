@@ -38,7 +38,7 @@ def learns_nothing(step: Any) -> bool:
     if type(step) in (OneHotEncoder, OrdinalEncoder):
         groups = step.min_frequency is not None or step.max_categories is not None
         return not (isinstance(step.categories, str) or groups)
-    if hasattr(step, "__sklearn_tags__") and not get_tags(step).requires_fit:
+    if _is_tagged_stateless(step):
         return not hasattr(step, "steps")  # a pipeline has only its last step's tags
     fitted, blank = (
         {name: value for name, value in vars(one).items() if name not in _ABOUT_THE_COLUMNS}
@@ -50,6 +50,14 @@ def learns_nothing(step: Any) -> bool:
     with suppress(Exception):  # what cannot be pickled cannot be compared
         return fitted.keys() == blank.keys() and joblib.hash(fitted) == joblib.hash(blank)
     return False
+
+
+def _is_tagged_stateless(step: Any) -> bool:
+    """A tag that it inherits from scikit-learn says nothing of a ``fit`` of its own."""
+    if not hasattr(step, "__sklearn_tags__") or get_tags(step).requires_fit:
+        return False
+    tag, fit = step.__sklearn_tags__, getattr(step, "fit", step)
+    return fit.__module__.startswith("sklearn.") or not tag.__module__.startswith("sklearn.")
 
 
 @dataclass(frozen=True)

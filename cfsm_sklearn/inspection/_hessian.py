@@ -146,6 +146,8 @@ class Factored(InverseHessian):
 class Probed(InverseHessian):
     """Each probe solves for a gradient whose covariance is ``H``, and so has that of ``H⁻¹``."""
 
+    n_probes: int
+
     def __init__(self, objective: LinearObjective, w: Array, free: Array, n_probes: int) -> None:
         super().__init__(objective, free)
         self._hessian = Hessian(objective, w)

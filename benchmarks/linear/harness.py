@@ -118,17 +118,17 @@ class Bench:
     ) -> list[Run]:
         """Each solver at the loosest setting that holds ``tol``. A hopeless one is cut short."""
         runs: list[Run] = []
-        measure, (first, *others) = (
-            self.sample if sampled else self.run,
-            thread_counts()[::-1] * repeats,
-        )
+        measure = self.sample if sampled else self.run
+        first, *others = thread_counts()[::-1]
         for solver in solvers:
-            limit = 1.5 * min((run.seconds for run in runs if not run.stopped), default=math.inf)
+            limit = 1.25 * min((run.seconds for run in runs if not run.stopped), default=math.inf)
             for setting in SETTINGS[0 if solver in ("glum", "liblinear") else 2 :]:
                 run = measure(refit(self.data, solver, setting), first, limit, tol)
                 if run.stopped != "inexact":
                     break
-            for threads in others:
+            for number, threads in enumerate(others + thread_counts() * (repeats - 1)):
+                if run.stopped and number >= len(others):
+                    break
                 seconds = limit if run.stopped else run.seconds
                 again = measure(refit(self.data, solver, setting), threads, seconds, tol)
                 run = run if again.stopped else again

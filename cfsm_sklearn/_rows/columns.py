@@ -16,7 +16,7 @@ from cfsm_sklearn._typing import Array, Table
 # The old and the new buffer are both alive during a move, so slow growth keeps peak memory low.
 GROWTH = 1.2
 #: Places in a buffer. Erasing a row writes zeros to its cells.
-Cells: TypeAlias = tuple[Array, Array | slice]
+Cells: TypeAlias = tuple[Array, Array]
 
 
 def _capacity(count: int) -> int:
@@ -51,12 +51,12 @@ class DenseColumn:
         return column_of(sparse.csr_array(self.buffer[:size])).extended(size, values)
 
     def take(self, slots: Array | slice) -> Array:
-        return self.buffer[slots]
+        return self.buffer[slots] if isinstance(slots, slice) else self.buffer.take(slots, 0)
 
     def view(self, span: slice) -> Array:
         return self.buffer[span]
 
-    def cells(self, slots: Array | slice) -> list[Cells]:
+    def cells(self, slots: Array) -> list[Cells]:
         return [(self.buffer, slots)]
 
     def erase_from(self, size: int) -> None:
@@ -105,8 +105,8 @@ class SparseColumn:
         shape = len(indptr) - 1, self.width
         return CSRView(self.data[entries], self.indices[entries], indptr, shape)
 
-    def cells(self, slots: Array | slice) -> list[Cells]:
-        entries, _ = self._entries(slots)
+    def cells(self, slots: Array) -> list[Cells]:
+        entries = np.asarray(self._entries(slots)[0])
         return [(self.data, entries), (self.indices, entries)]
 
     def erase_from(self, size: int) -> None:

@@ -165,7 +165,7 @@ class MemoryRows(Rows):
             return
         erased = (column for name, column in self.columns.items() if name != "serial")
         cells = [cells for column in erased for cells in column.cells(dropped)]
-        shared.journal = self, [((buffer, places), buffer[places]) for buffer, places in cells]
+        shared.journal = self, [(cell, cell[0].take(cell[1], 0)) for cell in cells]
         for buffer, places in cells:
             buffer[places] = 0
         indexes, times, shared.indexes, shared.times = shared.indexes, shared.times, {}, None

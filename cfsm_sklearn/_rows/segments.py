@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 from scipy import sparse
 
-from cfsm_sklearn._rows.base import grouped
 from cfsm_sklearn._rows.columns import Cells, Column, DenseColumn, column_of
 from cfsm_sklearn._typing import Array, Table
 
@@ -58,17 +57,13 @@ class Segments:
             if slots.stop - start <= self.length:
                 return self.parts[number].take(slice(slots.start - start, slots.stop - start))
             slots = np.arange(slots.start, slots.stop)
-        groups = self._groups(slots)
+        order = slots.argsort(kind="stable") if np.count_nonzero(slots[1:] < slots[:-1]) else None
+        groups = self._groups(slots if order is None else slots[order])
         if len(groups) == 1:
-            return groups[0][0].take(groups[0][2])
-        if isinstance(first := self.parts[0], DenseColumn):
-            taken = np.empty((len(slots), *first.buffer.shape[1:]), first.buffer.dtype)
-            for part, places, own in groups:
-                taken[places] = part.take(own)
-            return taken
-        stacked = sparse.vstack([part.take(own) for part, _, own in groups], "csr")
-        order = np.concatenate([places for _, places, _ in groups])
-        return stacked if (np.diff(order) > 0).all() else stacked[np.argsort(order)]
+            return groups[0][0].take(slots % self.length)
+        pieces = [part.take(own) for part, own in groups]
+        taken = sparse.vstack(pieces, "csr") if self.form[0] else np.concatenate(pieces)
+        return taken if order is None else taken[order.argsort()]
 
     def view(self, span: slice) -> Table:
         """The rows of a span that starts in one segment, as far as its end."""
@@ -78,7 +73,7 @@ class Segments:
         )
 
     def cells(self, slots: Array) -> list[Cells]:
-        return [cells for part, _, own in self._groups(slots) for cells in part.cells(own)]
+        return [cells for part, own in self._groups(np.sort(slots)) for cells in part.cells(own)]
 
     def erase_from(self, size: int) -> None:
         self.parts[-1].erase_from(size - (len(self.parts) - 1) * self.length)
@@ -91,10 +86,12 @@ class Segments:
             return DenseColumn(np.zeros((self.length, *first.buffer.shape[1:]), first.buffer.dtype))
         return column_of(first.take(slice(0, 0)).copy())
 
-    def _groups(self, slots: Array) -> list[tuple[Column, Array | slice, Array]]:
-        """Each segment that has some of ``slots``, their places in ``slots``, and in it."""
+    def _groups(self, slots: Array) -> list[tuple[Column, Array]]:
+        """Each segment that has some of the ascending ``slots``, and their places in it."""
         if len(self.parts) == 1 or len(slots) < 2:
             number = int(slots[0]) // self.length if len(slots) else 0
-            return [(self.parts[number], slice(None), slots - number * self.length)]
-        numbers, own = np.divmod(slots, self.length)
-        return [(self.parts[number], run, own[run]) for number, run in grouped(numbers)]
+            return [(self.parts[number], slots - number * self.length)]
+        own = slots % self.length
+        ends = slots.searchsorted(np.arange(len(self.parts) + 1) * self.length).tolist()
+        spans = zip(self.parts, ends[:-1], ends[1:], strict=True)
+        return [(part, own[start:stop]) for part, start, stop in spans if start < stop]

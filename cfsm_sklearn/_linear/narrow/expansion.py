@@ -203,6 +203,8 @@ class Expansion:
         first, last = serials.searchsorted((serial[0], serial[count - 1]))
         if last - first == count - 1:
             points = self.points[:, first : last + 1]
+        elif last - first == serial[count - 1] - serial[0]:  # no serial between them is missing
+            points = self.points.take(serial[:count] + (first - serial[0]), axis=1)
         else:
             points = self.points[:, first + serials[first : last + 1].searchsorted(serial[:count])]
         if count == terms.size:

@@ -188,6 +188,14 @@ class Rows(ABC):
     def to_plain(self) -> object: ...
 
 
+def grouped(numbers: Array) -> list[tuple[int, Array]]:
+    """Each distinct number, and where it is."""
+    order = np.argsort(numbers, kind="stable")
+    ends = (np.flatnonzero(np.diff(numbers[order])) + 1).tolist()
+    runs = (order[a:b] for a, b in zip([0, *ends], [*ends, len(order)], strict=True) if a < b)
+    return [(int(numbers[run[0]]), run) for run in runs]
+
+
 def evenly(values: Sequence[int] | Array, count: int) -> Array:
     """At most ``count`` of ``values``, evenly spaced."""
     return np.asarray(values[:: len(values) // (count + 1) + 1], np.intp)

@@ -11,6 +11,7 @@ from cfsm_sklearn._linear.design import design_of
 from cfsm_sklearn._linear.losses import Huber
 from cfsm_sklearn._linear.objective import Found, LinearObjective
 from cfsm_sklearn._linear.terms import Terms
+from cfsm_sklearn._rows.base import grouped
 from cfsm_sklearn._typing import Array
 from cfsm_sklearn.inspection._hessian import inverse_hessian
 from cfsm_sklearn.inspection._newton import Newton, Steps, magnitudes
@@ -138,8 +139,7 @@ class LeftOut:
                 "many to copy from the cluster. Leave it out, or fit a copy with storage=None."
             )
         order, parts = np.argsort(groups, kind="stable"), []
-        sizes = np.bincount(groups)[groups[order]]
-        by_size = [(size, order[sizes == size]) for size in np.unique(sizes).tolist()]
+        by_size = [(size, order[run]) for size, run in grouped(np.bincount(groups)[groups[order]])]
         design = design_of(features_of(self.every_row), self.every_row.intercept, False)
         y, loss = self._subject.y, self.newton.objective.loss
         table = Terms(design, y, loss.targets(y), self._subject.weight, self._subject.serials)

@@ -31,7 +31,9 @@ def named_columns(values: Any) -> dict[Any, Any] | None:
 def blocks_of(client: Any, X: Any, **columns: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
     """Each block of ``X`` that has rows, with those rows of each of ``columns``, however split."""
     import dask
+    import pyarrow
 
+    targets = list(map(str, named_columns(columns.get("y")) or ()))
     named = named_columns(columns.get("sample_ids")) or {}
     labels = {name: f"sample_ids[{name!r}]" for name in named}
     if named:
@@ -45,6 +47,8 @@ def blocks_of(client: Any, X: Any, **columns: Any) -> Iterator[tuple[Any, dict[s
             reader.ready = np.asarray(part)
         if x.shape[0]:
             read = {name: reader.read(x.shape[0]) for name, reader in readers.items()}
+            if len(targets) > 1:  # their names say whether they are in the order of those held
+                read["y"] = pyarrow.table(list(read["y"].T), targets)
             ids = {name: read.pop(label) for name, label in labels.items()}
             yield x, read | {"sample_ids": ids} if ids else read
     for reader in readers.values():

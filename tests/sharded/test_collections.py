@@ -95,3 +95,12 @@ def test_a_frame_that_shuffles_itself_keeps_its_rows_and_labels_together(storage
 def test_other_collections_are_refused(on_dask):
     with pytest.raises(ValueError, match="only arrays and frames"):
         make_model("multiclass").fit(dask.delayed(X), Y)
+
+
+def test_named_targets_keep_their_order(on_dask):
+    table, model = dd.from_pandas(FRAME, 2), make_model("multioutput")
+    model.fit(table[list("pqr")], table[["s", "t"]])
+    with pytest.raises(ValueError, match=r"order of the targets held: \['s', 't'\]"):
+        model.partial_fit(table[list("pqr")], table[["t", "s"]])
+    model.partial_unfit(table[list("pqr")].loc[:9], table[["s", "t"]].loc[:9])
+    assert true_gap(model, X[10:, :3], X[10:, 3:]) <= 1e-4

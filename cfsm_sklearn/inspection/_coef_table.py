@@ -128,11 +128,16 @@ class CoefTable(Table):
         columns = self._columns
         lines = np.sort(np.argsort(columns["p_value"], kind="stable")[:MAX_LINES])
         coef, places = columns["coef"][lines], np.arange(len(lines))
-        axes = new_axes(1 + 0.22 * len(lines))
-        axes.errorbar(coef, places, xerr=columns["upper"][lines] - coef, fmt="o", markersize=4)
+        parts = zip(*(column[lines].tolist() for column in self._index.values()), strict=True)
+        names = [": ".join(map(shown, name)) for name in parts]
+        axes = new_axes(1.4 + 0.22 * len(lines), 5 + 0.08 * max(map(len, names)))
+        known = np.isfinite(margin := columns["upper"][lines] - coef)
+        axes.errorbar(coef[known], places[known], xerr=margin[known], fmt="o", markersize=4)
+        if not known.all():  # a bare dot would pass for a very narrow interval
+            axes.plot(coef[~known], places[~known], "x", color="grey", label="no standard error")
+            axes.figure.legend(loc="outside upper right")
         axes.axvline(0, color="grey", linestyle=":")
-        names = zip(*(column[lines].tolist() for column in self._index.values()), strict=True)
-        axes.set_yticks(places, [": ".join(map(shown, name)) for name in names], parse_math=False)
+        axes.set_yticks(places, names, parse_math=False)
         axes.set(xlabel=f"coefficient, with its {100 * self._level:g}% interval")
         axes.set(ylim=(len(lines) - 0.5, -0.5))
         return axes.figure

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.linalg import lapack
+from scipy.linalg import helmert, lapack
 from sklearn.utils import murmurhash3_32
 
 from cfsm_sklearn._linear.design import Design
@@ -33,8 +33,6 @@ PROBES_PER_SCORE = 4
 #: The most residual that a probe's solve may leave, and its share of the root of the mean of
 #: ``1 - leverage``. More would make leverages near 1 too low.
 PROBE_FORCING, FORCING_SHARE = 0.005, 0.03
-#: The squared error of a covariance from one probe, over its squared trace, at a high leverage.
-PROBE_VARIANCE = 4
 
 
 def inverse_hessian(objective: LinearObjective, w: Array, n_probes: int) -> InverseHessian:
@@ -190,11 +188,14 @@ class Probed(InverseHessian):
         unbiased = 1 - (size + 1) / self.n_probes
         without = rows @ rows.mT + unbiased * cross.mT @ np.linalg.solve(left @ left.mT, cross)
         if size == len(w) > 1:
-            without = _shrunk(without, self.n_probes)
-        values, vectors = np.linalg.eigh(without)
+            leverage = np.square(fitted).sum(axis=(1, 2)) / (size - 1)
+            values, vectors = _shrunk(without, self.n_probes / ((1 + leverage) ** 2 + leverage**2))
+        else:
+            values, vectors = np.linalg.eigh(without)
         wide = vectors * np.sqrt(np.maximum(values, 0))[:, None]
         stiff = roots @ wide
-        return np.linalg.solve(np.linalg.cholesky(np.eye(size) + stiff.mT @ stiff), wide.mT).mT
+        lower = np.linalg.cholesky(np.eye(wide.shape[2]) + stiff.mT @ stiff)
+        return np.linalg.solve(lower, wide.mT).mT
 
     def _unfitted_share(self) -> float:
         """The mean of ``1 - leverage``, from one accurate probe."""
@@ -226,18 +227,20 @@ def weighted_roots(loss: Loss, terms: Terms, w: Array) -> Array:
     return loss.hessian_roots(terms.derivatives(loss, w)[1]) * np.sqrt(terms.weight)
 
 
-def _shrunk(covariances: Array, n_probes: int) -> Array:
-    """Towards the same variance for every class, as far as the probes' noise explains the rest.
+def _shrunk(covariances: Array, sample_sizes: Array) -> tuple[Array, Array]:
+    """Eigenvalues and eigenvectors, for the differences between the classes' scores.
 
-    This is linear shrinkage, for the differences between the classes' scores.
+    For text the eigenvalues are nearly equal, and their spread is the probes' noise. So they are
+    drawn together as far as Mauchly's test of sphericity finds no more than that. Each matrix is as
+    noisy as the covariance of a sample of the given size.
     """
-    count = covariances.shape[1]
-    centring = np.eye(count) - 1 / count
-    covariances = centring @ covariances @ centring
-    trace = np.linalg.trace(covariances)[:, None, None]
-    excess = covariances - trace / (count - 1) * centring
-    size = np.square(excess).sum(axis=(1, 2), keepdims=True)
-    return covariances - excess * np.fmin(PROBE_VARIANCE * trace**2 / n_probes / size, 1)
+    contrasts = helmert(covariances.shape[1])
+    values, vectors = np.linalg.eigh(contrasts @ covariances @ contrasts.T)
+    mean, count = values.mean(axis=1, keepdims=True), len(contrasts)
+    ratios = np.fmax(values / mean, 1e-12)
+    noise = (count * (count + 1) / 2 - 1) / sample_sizes[:, None]
+    share = noise / np.maximum(-np.log(ratios).sum(axis=1, keepdims=True), noise)
+    return mean * ratios ** (1 - share**2), contrasts.T @ vectors
 
 
 def _signs(serials: Array, outputs: int, probes: Sequence[int]) -> Array:

@@ -150,7 +150,7 @@ class LeftOut:
 
     def _is_last(self) -> Array:
         subject = self._subject
-        counts, has_weight = subject.statistics.weighted_count, subject.weight > 0
+        counts, has_weight = subject.problem.statistics.weighted_count, subject.weight > 0
         if subject.labels is None:
             return np.zeros_like(has_weight)
         codes = subject.y

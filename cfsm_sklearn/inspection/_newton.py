@@ -106,11 +106,12 @@ class Newton:
         residual, curvature = terms.derivatives(loss, self.w)
         units = np.eye(outputs)[:, :, None] * terms.weight
         hessians = np.stack([loss.hessian_product(curvature, unit).T for unit in units], axis=2)
-        rows = self.inverse.whitened(design).reshape(count, size * outputs, -1)
+        rows = self.inverse.whitened(design)
+        rows = rows.reshape(count, size * outputs, rows.shape[2])
         if isinstance(self.inverse, Probed):
             rows = self.inverse.rescaled(rows, terms)
         shape = rows.shape
-        stiff_rows = (hessians @ rows.reshape(terms.size, outputs, -1)).reshape(shape)
+        stiff_rows = (hessians @ rows.reshape(terms.size, outputs, shape[2])).reshape(shape)
         leverages = np.vecdot(rows, stiff_rows).reshape(-1, outputs).sum(axis=1)
         if self._penalty_shares is None:
             offsets = self._offsets(terms.design, factors, size).T.reshape(count, -1, 1)

@@ -34,7 +34,8 @@ def reduced(objective: LinearObjective, w: Array) -> tuple[LinearObjective, Arra
         objective = objective.on_columns(np.flatnonzero(used))
         w = w[:, np.append(used, [True] * objective.intercept).astype(bool)]
     penalty, is_few = objective.penalty, (objective.size + 1) * len(w) <= MAX_DIRECT
-    if is_few and objective.n_features > 2 * objective.size and penalty.is_smooth and penalty.l2:
+    is_wide = objective.n_features > 2 * objective.size or w.size > MAX_DIRECT
+    if is_few and is_wide and penalty.is_smooth and penalty.l2:
         return _in_row_space(objective, w)
     return objective, w
 

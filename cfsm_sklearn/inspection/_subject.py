@@ -24,7 +24,6 @@ from cfsm_sklearn._linear.objective import LinearObjective
 from cfsm_sklearn._pipeline.pipeline import IncrementalPipeline
 from cfsm_sklearn._rows import Batch
 from cfsm_sklearn._rows.ids import id_field
-from cfsm_sklearn._rows.statistics import TargetStatistics
 from cfsm_sklearn._typing import Array
 
 
@@ -77,10 +76,6 @@ class Subject:
     def weight(self) -> Array:
         weight, by_class = self.rows.values("weight"), self.problem.class_weight
         return weight if by_class is None else weight * by_class[self.y]
-
-    @property
-    def statistics(self) -> TargetStatistics:
-        return self.problem.statistics
 
     def ids(self) -> dict[str, Array]:
         """Each column of ids, under the name that a table gives it."""

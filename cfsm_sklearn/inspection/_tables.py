@@ -72,8 +72,8 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def new_axes(height: float = 3.6) -> Any:
-    return require("matplotlib.pyplot").subplots(figsize=(7, height), layout="constrained")[1]
+def new_axes(height: float = 3.6, width: float = 7) -> Any:
+    return require("matplotlib.pyplot").subplots(figsize=(width, height), layout="constrained")[1]
 
 
 def by_target(name: str, values: Array) -> dict[str, Array]:

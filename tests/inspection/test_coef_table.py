@@ -97,6 +97,8 @@ def test_collinear_columns_are_named_and_the_others_keep_their_errors(alpha):
     assert table.collinear == ["intercept", "a", "up", "down", "twice"]
     assert_allclose(table.to_frame().dropna(), wanted.loc[["b", "c"]], rtol=1e-4)
     assert "Collinear, so without standard errors: intercept, a, up" in repr(table)
+    (crosses,), _ = table.plot().axes[0].get_legend_handles_labels()
+    assert crosses.get_ydata().tolist() == [0, 1, 4, 5, 6, 7]
 
 
 def test_coefficients_that_are_held_in_place_have_no_error():

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 from scipy.stats import spearmanr
 from sklearn.compose import make_column_transformer
-from sklearn.datasets import load_breast_cancer
+from sklearn.datasets import load_breast_cancer, load_digits
 from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import LogisticRegression, LogisticRegressionCV, Ridge, RidgeCV
 from sklearn.metrics import log_loss
@@ -155,6 +155,14 @@ def test_rounding_does_not_hide_that_a_row_alone_fixes_a_coefficient(loss):
         assert np.flatnonzero(np.isnan(result.predictions)).tolist() == [7]
 
 
+@pytest.mark.parametrize("loss", ["squared_error", "multiclass"])
+def test_a_model_with_no_free_weight_predicts_as_it_did(loss):
+    X, y = data(loss)
+    model = model_of(loss, alpha=100, l1_ratio=1.0, fit_intercept=False).fit(X, y)
+    assert_allclose(leave_one_out(model).predictions, predicted(model, X))
+    assert not row_influence(model, X, y).changes.any()
+
+
 def test_decay_and_a_window_weigh_rows_as_training_does():
     (X, y), times = data("poisson"), np.arange(200)[::-1]
     model = model_of("poisson", C=1.0, half_life=50, max_age=150).fit(X, y, timestamps=times)
@@ -226,6 +234,14 @@ def test_probes_hold_for_leverages_near_one(kind, alpha, monkeypatch, no_refits)
     assert_allclose(result.mean_loss, exact.mean_loss, rtol=0.07)
     change = np.abs(exact.predictions - predicted(model, X)).sum()
     assert np.abs(result.predictions - exact.predictions).sum() < 0.2 * change
+
+
+def test_probes_keep_real_differences_between_the_classes(monkeypatch, no_refits):
+    X, y = load_digits(n_class=6, return_X_y=True)
+    model = make_model("multiclass", alpha=1e-3).fit(X[:200] / 16, y[:200])
+    exact = leave_one_out(model)
+    use_probes(monkeypatch)
+    assert_allclose(leave_one_out(model).leverages.sum(), exact.leverages.sum(), rtol=0.05)
 
 
 def test_refits_show_that_the_other_texts_are_reliable(monkeypatch):

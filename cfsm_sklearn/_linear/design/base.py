@@ -36,7 +36,7 @@ class Design(ABC):
 
     def chunks(self, repeats: int = 1) -> Iterator[tuple[Array, slice]]:
         """``dense`` in pieces, small enough to be made ``repeats`` times wider."""
-        step = max(SCRATCH // (self.width * repeats), min(self.width, 512), 32)
+        step = max(SCRATCH // max(self.width * repeats, 1), min(self.width, 512), 32)
         if self.size <= step:
             yield self.dense(), slice(None)
             return

@@ -39,13 +39,14 @@ def scaled(X: np.ndarray) -> np.ndarray:
     return StandardScaler().fit_transform(X)
 
 
+def first(data: Dataset, count: int, **params: Any) -> Dataset:
+    return data._replace(X=data.X[:count], y=data.y[:count], params=params)
+
+
 def _sets(folder: Path | None) -> dict[str, Callable[[], Dataset]]:
     def houses(**params: Any) -> Dataset:
         X, y, *_ = datasets.california(folder)
         return Dataset(scaled(X)[::8], y[::8] / 1e5, False, params=params)
-
-    def first(data: Dataset, count: int, **params: Any) -> Dataset:
-        return data._replace(X=data.X[:count], y=data.y[:count], params=params)
 
     (cancer, is_benign), (pixels, digit) = (
         load_breast_cancer(return_X_y=True),
@@ -79,14 +80,15 @@ def _against_refits(data: Dataset, count: int, size: int) -> list[str]:
     order = np.argsort(-np.bincount(ids, result.leverages))
     chosen = np.r_[order[: count // 2], rng.choice(order[count // 2 :], count // 2, replace=False)]
 
+    # A column that no row has changes no optimum, and most hashed ones are such.
+    X = data.X[:, np.flatnonzero(abs(data.X).sum(axis=0))]
+
     def oracle(some: np.ndarray, near: Any) -> Oracle:
         options = {"alpha": data.alpha, "weight": data.weight_of(some), **data.params}
-        return Oracle(
-            data.X[some], data.y[some], classify=data.classify, near=near, precision=1e-9, **options
-        )
+        return Oracle(X[some], data.y[some], classify=data.classify, near=near, **options)
 
     def predicted(fit: Any, some: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        scores = data.X[some] @ np.atleast_2d(fit.coef_).T + fit.intercept_
+        scores = X[some] @ np.atleast_2d(fit.coef_).T + fit.intercept_
         losses = whole.losses(scores, data.y[some])
         if not data.classify:
             return (scores if whole.power is None else np.exp(scores))[:, 0], losses
@@ -94,9 +96,9 @@ def _against_refits(data: Dataset, count: int, size: int) -> list[str]:
             np.hstack([0 * scores, scores]) if scores.shape[1] == 1 else scores, 1
         ), losses
 
-    whole, error, change, losses, influence = oracle(rows, model), 0.0, 0.0, [], []
+    whole, error, change, losses, influence = oracle(rows, None), 0.0, 0.0, [], []
     for one in chosen:
-        refit, own = oracle(rows[ids != one], model).model, rows[ids == one]
+        refit, own = oracle(rows[ids != one], whole.model).model, rows[ids == one]
         wanted, loss = predicted(refit, own)
         error += np.abs(result.predictions[ids == one] - wanted).sum()
         change += np.abs(predicted(whole.model, own)[0] - wanted).sum()
@@ -113,7 +115,9 @@ def _against_refits(data: Dataset, count: int, size: int) -> list[str]:
 
 def accuracy(folder: Path | None) -> str:
     lines = []
-    for name, load in _sets(folder).items():
+    sets = _sets(folder)
+    sets = {"a9a, 10,000 rows": partial(first, sets.pop("a9a")(), 10_000), **sets}
+    for name, load in sets.items():
         data, count = load(), 40 if "AG News" in name else 200
         lines.append(
             [name, *_against_refits(data, count, 1), *_against_refits(data, count // 5, 5)]

@@ -7,7 +7,7 @@ small request, undoes what it can find of those rows. ``docs/deletion.md`` gives
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import reduce
 
 import numpy as np
@@ -85,13 +85,18 @@ def deep(
     removed: Batch | None,
     first: dict[str, Tensor],
     has_default_steps: bool,
+    normalised: Collection[str],
 ) -> None:
-    """``first`` is the state that retraining would start from. No step sees a removed row."""
+    """``first`` is the state that retraining would start from. No step sees a removed row.
+
+    ``normalised`` names the weights whose scale a normalisation undoes.
+    """
     size, batch_size = objective.size, stage.settings.batch_size or BATCH_SIZE
     n_statistics = _statistics_rows(objective, DEEP_STATISTICS)
     work = max(DEEP_WORK, removed_share(objective, removed)) * _retraining(objective, stage)
     most = _most_kept(objective, first, stage.rng)
     kept = None if removed is None else _kept_shares(objective, removed, work, stage.rng)
+    _limit_norms(objective, {name: first[name] for name in normalised if name in first})
     _rewind(objective, first, most if kept is None else kept.clamp(max=most))
     for name, buffer in objective.net.module_.named_buffers():
         if name in first:
@@ -202,6 +207,16 @@ def _sensitivity(objective: NetworkObjective, batches: Iterable[Batch]) -> Tenso
             total += objective.flat_gradient().square_()
             objective.count(batch.size)
     return total
+
+
+@torch.no_grad()
+def _limit_norms(objective: NetworkObjective, first: dict[str, Tensor]) -> None:
+    """A repair has no decay, and leaves weights so long that they would outweigh their start."""
+    for name, parameter in objective.net.learnable().items():
+        if name in first and parameter.requires_grad:
+            limit, norm = float(first[name].norm()), float(parameter.norm())
+            if norm > limit:
+                parameter.mul_(limit / norm)
 
 
 @torch.no_grad()

@@ -256,7 +256,8 @@ def _scrubbed(
     is_due = scrub.is_due(share, stage.settings.refresh_fraction)
     if removed is None or is_due or scrub.ends_a_class(objective, removed):
         is_set = stage.settings.lr is not None or callable(stage.settings.lr_schedule)
-        scrub.deep(objective, stage, removed, first, trainer.setup.is_tuned and not is_set)
+        has_default_steps = trainer.setup.is_tuned and not is_set
+        scrub.deep(objective, stage, removed, first, has_default_steps, trainer.tuning.normalised)
         share, is_deep = 0.0, True
     else:
         scrub.quick(objective, stage, removed, first, model.family)

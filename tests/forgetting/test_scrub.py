@@ -199,6 +199,18 @@ def deep_calls(model):
     return [line["call"] for line in model.history_[1:] if line["anchor_moved"]]
 
 
+def test_long_weights_in_front_of_batch_norm_do_not_outweigh_their_start():
+    images, cosines = X[:100].reshape(-1, 1, 8, 8), []
+    for scale in (1, 100):
+        model = CSVRGClassifier(Conv4, module__width=4, max_epochs=1, random_state=0)
+        weight = model.fit(images, Y[:100], sample_ids=range(100)).module_.body[0].weight.data
+        learnt = torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
+        weight.copy_(learnt * scale * weight.norm() / learnt.norm())
+        after = model.partial_unfit(sample_ids=range(10)).module_.body[0].weight.data
+        cosines.append(float(torch.cosine_similarity(after.flatten(), learnt.flatten(), 0)))
+    assert cosines[1] < cosines[0] + 0.1 < 0.9
+
+
 def test_small_requests_add_up_to_a_deep_scrub_also_across_pickles():
     model = make_model("multiclass", module=MLP, max_epochs=2).fit(
         X[:500], Y[:500], sample_ids=range(500)

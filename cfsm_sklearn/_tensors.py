@@ -92,6 +92,11 @@ def check_batch_independent(module: nn.Module) -> None:
         )
 
 
+def numbers_of(layer: nn.Module) -> dict[str, Any]:
+    """Its numbers and flags, such as a count of steps or a dropout rate."""
+    return {k: v for k, v in vars(layer).items() if type(v) in (bool, int, float)}
+
+
 def copy_module(module: nn.Module, copies: dict[int, Any] | None = None) -> nn.Module:
     """A deep copy, also of a module that is lazy or keeps a tensor from its last forward pass.
 
@@ -193,7 +198,9 @@ def as_rows(X: Any) -> Any:
     if rows.dtype.kind not in "OUT":
         return rows
     texts = rows.ravel().astype(object)
-    if rows.shape[1:] not in ((), (1,)) or not is_text(texts):
+    if not is_text(texts):  # a frame of nullable or categorical numbers gives objects
+        return np.array(rows.tolist()) if hasattr(X, "columns") else rows
+    if rows.shape[1:] not in ((), (1,)):
         return rows
     for row, text in enumerate(texts):
         if not isinstance(text, str):

@@ -68,6 +68,12 @@ def check_rows(
     if kind == "images":
         return _check_images(rows, known)
     table = X if hasattr(X, "columns") else rows
+    for name, kind_of_value in _kinds_of_categories(X).items():
+        if kind_of_value not in "biuf":
+            raise ValueError(
+                f"The categories of the column {name!r} are not numbers. For an embedding, give "
+                "each a fixed integer id, as a fitted OrdinalEncoder(dtype=int) does."
+            )
     x, features = check_table(table, known and known.features, owner, dtype="numeric")
     if known is not None:
         numbers = known.pixels
@@ -76,6 +82,11 @@ def check_rows(
     else:
         numbers = "floats" if x.dtype.kind == "f" else ""
     return _as_first_given(x, numbers), Layout(kind, features, pixels=numbers)
+
+
+def _kinds_of_categories(X: Any) -> dict[Any, str]:
+    columns = X.dtypes.items() if hasattr(X, "iloc") and X.ndim == 2 else ()
+    return {k: one.categories.dtype.kind for k, one in columns if hasattr(one, "categories")}
 
 
 def _has_integer_columns(frame: Any) -> bool:

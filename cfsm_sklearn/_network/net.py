@@ -62,9 +62,7 @@ class Net(NeuralNet):
         return rebuild
 
     def learnable(self) -> dict[str, nn.Parameter]:
-        """The parameters of the module and of the criterion, frozen or not."""
-        named = dict(self.module_.named_parameters())
-        return named | dict(self.criterion_.named_parameters(CRITERION))
+        return learnable(*self.modules())
 
     def snapshot(self) -> Self:
         """A copy that shares nothing which training changes, at a fraction of a new net's cost."""
@@ -158,6 +156,16 @@ def evaluating(layers: Sequence[nn.Module]) -> Iterator[None]:
     finally:
         for layer in training:
             layer.training = True
+
+
+def learnable(module: nn.Module, criterion: nn.Module) -> dict[str, nn.Parameter]:
+    """The parameters of both, frozen or not."""
+    return dict(module.named_parameters()) | dict(criterion.named_parameters(CRITERION))
+
+
+def of_module(named: dict[str, Any]) -> dict[str, Any]:
+    """Without the entries for the criterion's parameters."""
+    return {name: value for name, value in named.items() if not name.startswith(f"{CRITERION}.")}
 
 
 def copied_state(state: dict[str, Any]) -> dict[str, Any]:

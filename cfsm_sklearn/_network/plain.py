@@ -16,6 +16,7 @@ from cfsm_sklearn._family import Family
 from cfsm_sklearn._network import parts, start
 from cfsm_sklearn._network.parts import Tuning
 from cfsm_sklearn._network.state import AnyNetwork, Network
+from cfsm_sklearn._network.structure import check_structure, structure_of
 from cfsm_sklearn._network.trainer import Momentum
 from cfsm_sklearn._paper.objective import Anchor
 from cfsm_sklearn._typing import Plain
@@ -31,6 +32,7 @@ def learnt_by(model: Network) -> Plain:
     """All but the recipes, the layout and the checkpoints, and what could reveal a removed row."""
     net, anchor = model.serving, model.anchor
     module, loose = net.module_, start.loose_tensors(net.module_)
+    check_structure(module, model.structure)
     safe = model.without_history() if model.remembers_removed else model
     tensors = {
         "weights": dict(module.state_dict()),
@@ -53,7 +55,7 @@ def learnt_by(model: Network) -> Plain:
             for name, part in module.named_modules()
             if isinstance(part, SelfSizing) and part._blueprint
         },
-        "attributes": {path: _scalars(layer) for path, layer in module.named_modules()},
+        "attributes": {path: _tensors.numbers_of(layer) for path, layer in module.named_modules()},
         "requires_grad": [p.requires_grad for p in module.parameters()],
         "ending": net.ending_,
         "history": [{**epoch, "batches": []} for epoch in net.history],
@@ -88,6 +90,8 @@ def restored(blank: AnyNetwork, plain: Plain, classify: bool, device: torch.devi
         family=family,
         tuning=Tuning(*plain.get("tuning", ())),
         loose_tensors=loose,
+        # A layer that a forward pass makes is not there yet.
+        structure=dict.fromkeys(plain.get("attributes", ())) | structure_of(module),
         momentum=Momentum(plain["optimizer"], saved["moments"], list(saved["groups"].values())),
         offsets=saved["offsets"],
         anchor=anchor,
@@ -107,11 +111,18 @@ def _load(module: nn.Module, saved: dict[str, Any], plain: Plain) -> None:
     Entering the mode may fold some weights into others, or compute something from them. So it is
     entered once with the right weights, and they are then written over whatever that did.
     """
+    for path, layer in module.named_modules():  # training may have filled or resized a buffer
+        for name, like in layer._buffers.items():
+            value = saved["weights"].get(f"{path}.{name}".lstrip("."))
+            if value is None or nn.parameter.is_lazy(like):
+                continue
+            if like is None or like.shape != value.shape:
+                layer._buffers[name] = value.to(value if like is None else like.dtype, copy=True)
     for _ in range(2):
         module.train().eval().load_state_dict(saved["weights"])
-        for path, scalars in plain.get("attributes", {}).items():
-            own = _scalars(layer := module.get_submodule(path))
-            vars(layer).update({k: v for k, v in scalars.items() if k in own})
+        for path, layer in module.named_modules():
+            own, numbers = _tensors.numbers_of(layer), plain.get("attributes", {}).get(path, {})
+            vars(layer).update({k: v for k, v in numbers.items() if k in own})
         for name, value in saved["loose"].items():
             path, _, attribute = name.rpartition(".")
             layer = module.get_submodule(path)
@@ -119,11 +130,6 @@ def _load(module: nn.Module, saved: dict[str, Any], plain: Plain) -> None:
                 setattr(layer, attribute, value.to(like.dtype))
     for parameter, flag in zip(module.parameters(), plain["requires_grad"], strict=True):
         parameter.requires_grad_(flag)
-
-
-def _scalars(layer: nn.Module) -> dict[str, Any]:
-    """Numbers and flags, such as a count of steps or a dropout rate. Text may come from rows."""
-    return {k: v for k, v in vars(layer).items() if type(v) in (bool, int, float)}
 
 
 def _is_state(tensor: Tensor | None) -> bool:

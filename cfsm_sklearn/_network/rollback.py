@@ -13,7 +13,9 @@ import numpy as np
 
 from cfsm_sklearn._model import Problem, Report
 from cfsm_sklearn._network import start, training
-from cfsm_sklearn._network.plain import learnt_by, restored
+from cfsm_sklearn._network.net import of_module
+from cfsm_sklearn._network.parts import Recipe
+from cfsm_sklearn._network.plain import learnt_by, mapped, restored
 from cfsm_sklearn._network.state import AnyNetwork, Checkpoint
 from cfsm_sklearn._network.training import Call
 from cfsm_sklearn._paper import algorithms as paper
@@ -28,32 +30,46 @@ SPACING = 1.75
 
 
 def advance(model: AnyNetwork, call: Call) -> tuple[AnyNetwork, Report]:
-    withdrawn, serial = (
-        call.stage.change and call.stage.change.withdrawn,
-        call.problem.rows.next_serial,
-    )
-    if not withdrawn:
+    change, rows = call.stage.change, call.problem.rows
+    if change and change.added and change.added.size and model.serving is not None:
+        model = _with_checkpoint(model, int(change.added.serial[0]), call.stage.number - 1)
+    if not model.criterion.matches(Recipe.of(call.estimator, "criterion")):
+        model = replace(model, checkpoints=tuple(map(_without_criterion, model.checkpoints)))
+    if change and change.withdrawn:
+        model, report = _rolled_back(model, call, change.withdrawn.serial.min())
+    else:
         model, report = training.advance(model, call)
-        return _with_checkpoint(model, serial, call.stage.number), report
+    if call.stage.removes:
+        # Of the checkpoints from before every row held, only the last can ever be gone back to.
+        oldest = rows.take(np.arange(1)).serial[0]
+        n_before = sum(one.serial <= oldest for one in model.checkpoints)
+        model = replace(model, checkpoints=model.checkpoints[max(n_before - 1, 0) :])
+    return model, report
 
-    clean = tuple(one for one in model.checkpoints if one.serial <= withdrawn.serial.min())
+
+def _rolled_back(old: AnyNetwork, call: Call, earliest: int) -> tuple[AnyNetwork, Report]:
+    """``earliest`` is the lowest serial number of the removed rows."""
+    end = call.problem.rows.next_serial
+    clean = tuple(one for one in old.checkpoints if one.serial <= earliest)
     # Each checkpoint that has seen a removed row is made again, so that later removals are cheap.
-    marks = [one[:2] for one in model.checkpoints[len(clean) :] if one.serial < serial]
+    marks = [one[:2] for one in old.checkpoints[len(clean) :] if one.serial < end]
     done, number = clean[-1][:2] if clean else (0, 0)
-    old, model = model, replace(model.restarted(), criterion=model.criterion)
+    model = replace(old.restarted(), criterion=old.criterion)
     if clean:
         model = restored(model, clean[-1].learnt, old.classifies, start.device_of(call.estimator))
         model.serving.callbacks, model.serving.callbacks_ = None, []
     model = replace(model, checkpoints=clean, has_warned_of_scale=old.has_warned_of_scale)
     serials, n_evals = call.problem.rows.values("serial"), 0
-    for stop, last in [*marks, (serial, call.stage.number)]:
+    for stop, last in [*marks, (end, call.stage.number)]:
         first_rank, n_rows = np.searchsorted(serials, [done, stop]).tolist()
-        if first_rank < n_rows or stop == serial:
+        if first_rank < n_rows or stop == end:
             part = _call_on(call, serials, first_rank, n_rows, last - number, last)
             if model.serving is None:
                 part = part._replace(stage=replace(call.stage, number=1, change=None))
             model, report = training.advance(model, part, trains=first_rank < n_rows)
-            model, n_evals = _with_checkpoint(model, stop, last), n_evals + report.n_evals
+            n_evals += report.n_evals
+            if stop < end:
+                model = _with_checkpoint(model, stop, last)
         done, number = stop, last
     return model, Report(n_evals)
 
@@ -80,10 +96,20 @@ def _call_on(
 
 def _with_checkpoint(model: AnyNetwork, serial: int, stage: int) -> AnyNetwork:
     """And without those that the spacing can spare, so that their number grows as a logarithm."""
-    kept = [Checkpoint(serial, stage, learnt_by(model))]
+    # An anchor is a sum over rows that may expire or be weighed anew before anyone comes back. And
+    # the arrays are views of a module that the user may hold.
+    learnt = mapped(learnt_by(replace(model, anchor=None)), np.ndarray, np.copy)
+    kept = [Checkpoint(serial, stage, learnt)]
     older = [one for one in model.checkpoints if one.serial < serial]
     for place in reversed(range(len(older))):
         before = older[place - 1].serial if place else 0
         if serial - before > SPACING * (serial - kept[-1].serial):
             kept.append(older[place])
     return replace(model, checkpoints=tuple(reversed(kept)))
+
+
+def _without_criterion(checkpoint: Checkpoint) -> Checkpoint:
+    """What one criterion has learnt, or was given, must not be loaded into another."""
+    learnt = checkpoint.learnt
+    kept = {name: of_module(learnt[name]) for name in ("moments", "offsets")}
+    return checkpoint._replace(learnt={**learnt, **kept, "criterion_weights": {}})

@@ -20,6 +20,7 @@ from cfsm_sklearn._network.losses import linked
 from cfsm_sklearn._network.net import evaluating
 from cfsm_sklearn._network.objective import NetworkObjective, split
 from cfsm_sklearn._network.replay import BATCH_SIZE, fit_epochs, shuffled
+from cfsm_sklearn._network.start import First
 from cfsm_sklearn._network.step import computing_with
 from cfsm_sklearn._network.tuning import began_at_random
 from cfsm_sklearn._paper.schedules import step_sizes
@@ -83,24 +84,19 @@ def deep(
     objective: NetworkObjective,
     stage: Stage,
     removed: Batch | None,
-    first: dict[str, Tensor],
+    first: First,
     has_default_steps: bool,
     normalised: Collection[str],
 ) -> None:
-    """``first`` is the state that retraining would start from. No step sees a removed row.
-
-    ``normalised`` names the weights whose scale a normalisation undoes.
-    """
+    """No step sees a removed row. A normalisation undoes the scale of the ``normalised``."""
     size, batch_size = objective.size, stage.settings.batch_size or BATCH_SIZE
     n_statistics = _statistics_rows(objective, DEEP_STATISTICS)
     work = max(DEEP_WORK, removed_share(objective, removed)) * _retraining(objective, stage)
-    most = _most_kept(objective, first, stage.rng)
+    most = _most_kept(objective, first.weights, stage.rng)
     kept = None if removed is None else _kept_shares(objective, removed, work, stage.rng)
-    _limit_norms(objective, {name: first[name] for name in normalised if name in first})
-    _rewind(objective, first, most if kept is None else kept.clamp(max=most))
-    for name, buffer in objective.net.module_.named_buffers():
-        if name in first:
-            buffer.copy_(first[name])
+    _limit_norms(objective, {k: v for k, v in first.weights.items() if k in normalised})
+    _rewind(objective, first.weights, most if kept is None else kept.clamp(max=most))
+    first.reset_the_rest(objective.net)
     count = max(int((work - objective.n_evals - n_statistics) / batch_size), MIN_DEEP_STEPS)
     lrs = _step_sizes(objective, stage, count, DEEP_LR if has_default_steps else 1)
     objective.descend(None, shuffled(size, batch_size, count, stage.rng), lrs)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
 
 from cfsm_sklearn import _tensors
 from cfsm_sklearn._data.targets import Labels
@@ -15,8 +16,9 @@ from cfsm_sklearn._feedback import warn
 from cfsm_sklearn._model import Problem
 from cfsm_sklearn._network import parts, tuning
 from cfsm_sklearn._network.losses import linked
-from cfsm_sklearn._network.net import CRITERION, Net
+from cfsm_sklearn._network.net import Net, learnable
 from cfsm_sklearn._network.state import AnyNetwork, Network
+from cfsm_sklearn._network.structure import structure_of
 from cfsm_sklearn._typing import Array, Table
 from cfsm_sklearn.modules import Linear
 from cfsm_sklearn.modules._base import SelfSizing
@@ -69,35 +71,79 @@ def started(
         )
     outputs = () if resizes or not classify else (None,) * max(width, 2)
     fixed: dict[str, Any] = {"resizes": resizes, "outputs": outputs, "loose_tensors": loose}
+    fixed["structure"] = structure_of(module)
     return replace(model, serving=net, seed=seed, n_averaged=0, spare=[], **fixed)
 
 
-def first_state(model: Network, now: Net, problem: Problem) -> dict[str, Tensor]:
-    """The parameters and buffers that retraining would start from, in the shapes of ``now``."""
+class First(NamedTuple):
+    """What retraining would start from."""
+
+    #: By name, in the shapes that the parameters have now.
+    weights: dict[str, Tensor]
+    #: The layers of a new module, by path.
+    layers: dict[str, nn.Module]
+
+    def reset_weights(self, net: Net) -> None:
+        named = net.learnable()
+        _tensors.assign([named[name] for name in self.weights], list(self.weights.values()))
+
+    def reset_the_rest(self, net: Net) -> None:
+        """All that layers keep beside their parameters, since it may describe the rows."""
+        for path, layer in net.module_.named_modules():
+            if path in self.layers:
+                _reset_layer(layer, self.layers[path], net.device)
+
+
+def first_state(model: Network, now: Net, problem: Problem) -> First:
     x, target_mean = first_rows(problem)
     try:
         with _tensors.seeded(model.seed, _CPU):
             module, criterion, _ = _built(model, x, target_mean)
-            if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
+            if any(map(_is_unbuilt, module.modules())):
                 net = parts.make_net(module.eval(), model.classifies, _CPU, criterion)
                 net.records_ = now.records_
                 net.output(net.to_input(x))
     except OSError as error:  # a saved text model works without its files, and so must a deletion
         warn(f"The first weights cannot be loaded, so this scrub forgets less: {error}")
-        return {}
+        return First({}, {})
     module.train(now.module_.training)
-    first, present = _tensors_of(module, criterion), _tensors_of(*now.modules())
+    first = learnable(module, criterion)
     # A head that has changed its outputs since counts as having begun with zeros.
-    return {
+    weights = {
         name: own.detach() if own.shape == like.shape else own.new_zeros(like.shape)
-        for name, like in present.items()
-        if (own := first.get(name)) is not None
+        for name, like in now.learnable().items()
+        if (own := first.get(name)) is not None and not nn.parameter.is_lazy(own)
     }
+    return First(weights, dict(module.named_modules()))
 
 
-def reset(net: Net, first: dict[str, Tensor]) -> None:
-    present = _tensors_of(*net.modules())
-    _tensors.assign([present[name] for name in first], list(first.values()))
+def _is_unbuilt(layer: nn.Module) -> bool:
+    """Whether it waits for its first rows, as a lazy layer does, or one of ours in a user's."""
+    tensors = (*layer.parameters(False), *layer.buffers(False))
+    return any(map(nn.parameter.is_lazy, tensors)) or (
+        isinstance(layer, SelfSizing) and layer._blueprint is None
+    )
+
+
+@torch.no_grad()
+def _reset_layer(layer: nn.Module, new: nn.Module, device: torch.device) -> None:
+    """Its tensors, and with them the numbers and flags that may say whether they are filled."""
+    has_tensors = False
+    for own, first in ((layer._buffers, new._buffers), (vars(layer), vars(new))):
+        for name in own.keys() & first.keys():
+            now, value = own[name], first[name]
+            if not isinstance(now, Tensor):
+                continue
+            has_tensors = True
+            if not isinstance(value, Tensor):
+                own[name] = value
+            elif own is layer._buffers and value.shape == now.shape:
+                now.copy_(value)  # a CUDA graph knows its address
+            else:
+                own[name] = value.to(device)
+    if has_tensors and not isinstance(layer, _NormBase | SelfSizing):
+        for name in (_tensors.numbers_of(layer).keys() & vars(new).keys()) - {"training"}:
+            vars(layer)[name] = vars(new)[name]
 
 
 def loose_tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -109,15 +155,6 @@ def loose_tensors(module: nn.Module) -> dict[str, Tensor]:
         }
         found |= {f"{path}.{k}": v for k, v in own.items() if isinstance(v, Tensor)}
     return found
-
-
-def _tensors_of(module: nn.Module, criterion: nn.Module) -> dict[str, Tensor]:
-    named = (
-        module.named_parameters(),
-        module.named_buffers(),
-        criterion.named_parameters(CRITERION),
-    )
-    return {name: tensor for pairs in named for name, tensor in pairs}
 
 
 def _built(model: Network, x: Table, mean: Array | None) -> tuple[nn.Module, nn.Module, bool]:
@@ -136,15 +173,19 @@ def _tried(net: Net, rows: Table) -> Tensor:
     x = net.to_input(rows)
     try:
         return net.output(x)
-    except RuntimeError as error:
+    except (RuntimeError, AttributeError, TypeError) as error:
         loose = loose_tensors(net.module_).items()
         if strays := [k.lstrip(".") for k, v in loose if v.device.type != net.device.type]:
             raise ValueError(
                 f"The module's tensor {strays[0]!r} is neither a parameter nor a buffer, so it "
                 f"was not moved to {net.device}. Use register_buffer for it, or set device='cpu'."
             ) from error
-        if isinstance(x, Tensor):
+        if isinstance(x, list):
+            error.add_note("The module was given a list of strings. An embedding needs integers.")
+        elif isinstance(x, Tensor):
             hint = "For an embedding, pass only integers, or a dict of arrays."
+            if x.ndim > 2:
+                hint = "Conv2d takes images as (n, C, H, W): X[:, None] gives grey ones a channel."
             hint = hint if x.is_floating_point() else "Integers stay integers."
             error.add_note(f"The module was given {x.dtype} of shape {tuple(x.shape)}. {hint}")
         raise

@@ -16,6 +16,7 @@ from cfsm_sklearn._network.layout import Layout
 from cfsm_sklearn._network.net import ClassifierNet
 from cfsm_sklearn._network.outputs import Outputs, output_of
 from cfsm_sklearn._network.parts import Recipe, Tuning
+from cfsm_sklearn._network.structure import Structure
 from cfsm_sklearn._network.trainer import Momentum, Trainer
 from cfsm_sklearn._paper.objective import Anchor
 from cfsm_sklearn._typing import Array, Plain, Table
@@ -23,7 +24,7 @@ from cfsm_sklearn.modules import Linear
 
 
 class Checkpoint(NamedTuple):
-    """For ``forget="rollback"``: the network as one call left it."""
+    """For ``forget="rollback"``: the network as a call that added rows found it."""
 
     #: It has seen no row of this serial number or a later one.
     serial: int
@@ -45,6 +46,8 @@ class Network:
     tuning: Tuning = field(default_factory=Tuning)
     #: The tensors that a new module has outside its ``state_dict``, by name.
     loose_tensors: tuple[str, ...] = ()
+    #: That of the module as ``recipe`` builds it.
+    structure: Structure = field(default_factory=dict)
     outputs: Outputs = ()
     #: The labels of positive weight. For a regressor, ``(0,)`` if any row has weight.
     active: tuple[Any, ...] = ()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -37,6 +38,9 @@ def from_plain(plain: Plain, classify: bool, device: Any) -> NetworkModel:
         device = _tensors.resolve_device(device)
     except ValueError:  # saved on a GPU, and there is none here
         device = torch.device("cpu")
+    # Format 1 names the optimizer's kernel too, on which its state does not depend.
+    name = re.sub(r", '(foreach|fused|capturable)': \w+", "", plain["optimizer"])
+    plain = {**plain, "optimizer": name}
     blank = NetworkModel(recipe, layout, criterion=Recipe(*plain["criterion"]))
     checkpoints = tuple(Checkpoint(*one) for one in plain.get("checkpoints", ()))
     return replace(restored(blank, plain, classify, device), checkpoints=checkpoints)

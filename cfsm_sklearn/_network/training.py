@@ -18,11 +18,13 @@ from cfsm_sklearn._model import Problem, Report
 from cfsm_sklearn._network import parts, replay, scrub, settings, start, tuning
 from cfsm_sklearn._network.averaging import SETTLED, Average, Decay
 from cfsm_sklearn._network.hooks import Hooks
+from cfsm_sklearn._network.net import of_module
 from cfsm_sklearn._network.objective import NetworkObjective
 from cfsm_sklearn._network.outputs import assigned, mixing
 from cfsm_sklearn._network.parts import Recipe, Tuning
 from cfsm_sklearn._network.state import AnyNetwork, Network
 from cfsm_sklearn._network.step import Step
+from cfsm_sklearn._network.structure import check_structure
 from cfsm_sklearn._network.trainer import Setup, Trainer
 from cfsm_sklearn._paper import algorithms as paper
 from cfsm_sklearn._paper.stage import Solver, Stage
@@ -70,7 +72,9 @@ def advance(model: AnyNetwork, call: Call, trains: bool = True) -> tuple[AnyNetw
         added, report = None if is_new or not stage.change else stage.change.added, Report()
         if model.has_nothing_to_learn:
             if scrubs:
-                start.reset(trainer.net, start.first_state(model, trainer.net, problem))
+                first = start.first_state(model, trainer.net, problem)
+                first.reset_weights(trainer.net)
+                first.reset_the_rest(trainer.net)
                 model = replace(model, lightly_scrubbed=0.0, n_averaged=0)
             model = replace(model, anchor=None)
         elif trains:
@@ -142,7 +146,10 @@ def _with_trainer(
     criterion = renews and parts.make_criterion(setup.criterion, model.classifies, setup.family)
     if criterion and not same_loss:
         settings.warn_of_criterion(criterion)
+        momentum = model.momentum._replace(state=of_module(model.momentum.state))
+        model = replace(model, momentum=momentum, offsets=of_module(model.offsets))
     if trainer is None or head is not None or not trainer.setup.matches(setup):
+        check_structure(old.module_, model.structure, only_shapes=True)
         module = _tensors.copy_module(old.module_).eval()
         if head is not None and isinstance(module, SelfSizing):
             module._mix_outputs(torch.from_numpy(head))
@@ -237,7 +244,7 @@ def _equip(trainer: Trainer, objective: NetworkObjective, call: Call) -> Hooks:
 def _pull_back(model: Network, trainer: Trainer, problem: Problem, share: float) -> None:
     """Move the weights that began at random this share of the way back there."""
     if not model.first:
-        first = start.first_state(model, trainer.net, problem)
+        first = start.first_state(model, trainer.net, problem).weights
         model.first.update({k: first[k] for k in trainer.tuning.restarting if k in first})
     for name, parameter in trainer.net.learnable().items():
         if name in model.first and parameter.requires_grad:
@@ -260,7 +267,7 @@ def _scrubbed(
         scrub.deep(objective, stage, removed, first, has_default_steps, trainer.tuning.normalised)
         share, is_deep = 0.0, True
     else:
-        scrub.quick(objective, stage, removed, first, model.family)
+        scrub.quick(objective, stage, removed, first.weights, model.family)
         is_deep = False
     if change.added is not None and change.added.size:
         learn = replay.replay if model.solver == "auto" else paper.sgd

@@ -158,9 +158,9 @@ class RemovalAudit:
             bands[name] = (ours - margin - 1e-9, ours + margin + 1e-9)
         # Removed rows of a kind of their own may stand out under a retrained model too.
         typical = min(first.attack_auc, second.attack_auc)
-        return bands | {
-            "attack_auc": (50, max(typical + allowed.attack_auc, first[-1], second[-1]))
-        }
+        bands["attack_auc"] = 50, max(typical + allowed.attack_auc, first[-1], second[-1])
+        lowest = {"removed": 0 if self._score == "accuracy" else -math.inf}
+        return {k: (max(a, lowest.get(k, 0)), min(b, 100 + 1e-9)) for k, (a, b) in bands.items()}
 
     def _table(self) -> dict[str, dict[str, float]]:
         lines, bands = {name: Line(*values) for name, values in self._lines.items()}, self._bands()

@@ -163,3 +163,50 @@ def test_checkpoints_are_few_and_a_recent_batch_is_cheap_to_undo_again_and_again
     assert (
         not model.set_params(forget="scrub").partial_unfit(sample_ids=[2])._state.model.checkpoints
     )
+
+
+def test_it_can_be_turned_on_just_before_a_doubtful_batch_and_keeps_an_edit_from_before_that():
+    X, y = make_data("multiclass", 60)
+    model = make_model("multiclass", module=noisy, max_epochs=1).fit(X[:40], y[:40])
+    held = model.module_
+    held[0].requires_grad_(False).bias.fill_(0.5)
+    before = model.predict_proba(X)
+    model.set_params(forget="rollback").partial_fit(X[40:], y[40:])
+    held.load_state_dict(model.module_.state_dict())  # which must not reach the checkpoint
+    np.testing.assert_array_equal(model.partial_unfit(X[40:], y[40:]).predict_proba(X), before)
+    assert not model.module_[0].bias.requires_grad
+
+
+@pytest.mark.parametrize("params", [{"max_samples": 4 * SIZE}, {"half_life": 1}])
+def test_the_anchor_is_that_of_the_rows_and_weights_now_held(params):
+    X, y = make_data("multiclass", 5 * SIZE)
+    model = make_model("multiclass", module=nn.Linear(5, 3).double(), forget="rollback", **params)
+    model.set_params(solver="csvrg-pl", refresh_fraction=9, n_steps=2)
+    for day, rows in enumerate(np.split(np.arange(len(y)), 5)):
+        model.partial_fit(X[rows], y[rows], timestamps=day)
+    state = model.partial_unfit(X[-3:], y[-3:])._state
+    (point, gradient, *_), held = state.model.anchor, model.held_rows()
+    point = point.clone().requires_grad_()
+    scores = torch.tensor(held.X) @ point[:15].view(3, 5).T + point[15:]
+    losses = nn.functional.cross_entropy(scores, torch.tensor(held.y), reduction="none")
+    losses.backward(torch.tensor(state.training.rows.values("weight")))
+    torch.testing.assert_close(gradient, point.grad)
+
+
+class Weighted(nn.CrossEntropyLoss):
+    pass
+
+
+def test_it_does_not_bring_back_an_earlier_criterions_state():
+    model = make_model("multiclass", module=noisy, forget="rollback", n_steps=2)
+    stream(model.set_params(criterion=Weighted(torch.ones(3))), "multiclass", 2)
+    model.set_params(criterion=Weighted(torch.arange(3.0)))
+    model.partial_fit(*make_data("multiclass", 9)).partial_unfit(sample_ids=[1])
+    assert model.net_.criterion_.weight.tolist() == [0, 1, 2]
+
+
+def test_a_window_keeps_one_checkpoint_from_before_its_oldest_row():
+    model = make_model("multiclass", module=MLP, forget="rollback", n_steps=1, max_samples=3 * SIZE)
+    serials = [one.serial for one in stream(model, "multiclass", 12)._state.model.checkpoints]
+    assert serials[0] <= 9 * SIZE < serials[1]
+    assert model.partial_unfit(sample_ids=[9]).history_[-1]["n_grad_evals"] <= 3 * 32

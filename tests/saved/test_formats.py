@@ -66,3 +66,11 @@ def test_a_later_version_may_add_a_parameter_and_change_the_solvers_state(monkey
 @pytest.mark.parametrize("name", models())
 def test_what_is_saved_today_names_no_private_module(name):
     assert not re.search(rb"cfsm_sklearn[\w.]*\._", pickle.dumps(trained(name, models()[name])))
+
+
+def test_a_released_network_goes_on_with_its_optimizers_state():
+    model = pickle.loads((HERE / "format-1/image-network.pkl").read_bytes())
+    X, y = rows("image-network")
+    name, before = next(iter(model._state.model.momentum.state.items()))
+    model.set_params(n_steps=1).partial_fit(X[SAVED:], y[SAVED:])
+    assert model._state.model.momentum.state[name]["step"] == before["step"] + 1

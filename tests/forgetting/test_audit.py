@@ -169,3 +169,11 @@ def test_the_attack_catches_a_scrub_that_only_lowers_the_removed_rows_scores():
     assert frame.attack_auc["before"] > 60 > 55 > frame.attack_auc["estimator"]
     assert frame.forgot.tolist() == [1, 0, 1, 1]
     assert audit.plot().get_suptitle() == f"forgot: True, test_change: {audit.test_change:+.1f}"
+
+
+def test_what_chance_explains_stays_within_the_figures_range():
+    X, y = make_data("binary", 60)
+    model = make_model("binary").fit(X[1:50], y[1:50])
+    assert "attack_auc from 50.0 to 100.0" in str(
+        audit_removal(model, X[:1], y[:1], X[50:], y[50:])
+    )

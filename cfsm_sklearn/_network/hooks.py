@@ -18,8 +18,8 @@ from cfsm_sklearn._network.net import Net
 HISTORY_LENGTH = 1000
 _REFUSED = {
     "LRScheduler": "use lr_schedule",
-    "Checkpoint": "pickle the estimator between calls",
-    "TrainEndCheckpoint": "pickle the estimator between calls",
+    "Checkpoint": "save the estimator between calls",
+    "TrainEndCheckpoint": "save the estimator between calls",
     "LoadInitState": "pass a module instance that has the weights",
     "InputShapeSetter": "use a module that sizes its own input",
     "ProgressBar": "use verbose=1",

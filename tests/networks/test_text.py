@@ -130,6 +130,7 @@ def saved_encoder(folder, kind, words, pad, **sizes):
         folder
     )
     config = transformers.AutoConfig.for_model(kind, vocab_size=len(words), **sizes)
+    torch.manual_seed(0)
     transformers.AutoModel.from_config(config).save_pretrained(folder)
 
 
@@ -145,9 +146,10 @@ ENCODERS = {
 @pytest.mark.parametrize("kind", ENCODERS)
 def test_other_encoders_train_and_reload(kind, tmp_path):
     saved_encoder(tmp_path, kind, WORDS, "[PAD]", **ENCODERS[kind])
-    model = CSVRGClassifier(BertClassifier, module__name=tmp_path, lr=0.01, n_steps=30)
+    model = CSVRGClassifier(BertClassifier, module__name=tmp_path, lr=0.003, n_steps=60)
     model.set_params(random_state=0).partial_fit(TEXTS, LABELS)
-    assert reloaded(model).predict(TEXTS).tolist() == LABELS
+    assert model.predict(TEXTS).tolist() == LABELS
+    assert_allclose(reloaded(model).predict_proba(TEXTS), model.predict_proba(TEXTS), atol=1e-6)
     assert not any("decoder" in name for name in model.module_.state_dict())
 
 

@@ -103,7 +103,9 @@ def copy_module(module: nn.Module, copies: dict[int, Any] | None = None) -> nn.M
     ``copies`` receives the copy of each part, by the part's id.
     """
     copies = {} if copies is None else copies
-    queue: list[Any] = [vars(layer) for layer in module.modules()]
+    layers = list(module.modules())
+    has_script = any(isinstance(layer, torch.jit.ScriptModule) for layer in layers)
+    queue: list[Any] = list(map(vars, layers))
     seen = set()
     while queue:
         value = queue.pop()
@@ -121,21 +123,25 @@ def copy_module(module: nn.Module, copies: dict[int, Any] | None = None) -> nn.M
             copies[id(value)] = nn.UninitializedBuffer().to(value.device, value.dtype)
         elif isinstance(value, Tensor) and not value.is_leaf:
             copies[id(value)] = value.detach().clone()
-    return copy.deepcopy(module, copies)
+    twin = copy.deepcopy(module, copies)
+    if has_script:  # which copies its parameters itself
+        copies.update(zip(map(id, module.parameters()), twin.parameters(), strict=True))
+    return twin
 
 
 @contextmanager
 def buffers_kept(*modules: nn.Module) -> Iterator[None]:
     """Undo what forward passes do to buffers, such as batch norm's running statistics."""
     layers = [layer for module in modules for layer in module.modules() if layer._buffers]
-    named = [(layer, dict(layer._buffers)) for layer in layers]
+    named = [(layer, dict(layer._buffers.items())) for layer in layers]
     buffers = [one for _, own in named for one in own.values() if one is not None]
     values = [buffer.clone() for buffer in buffers]
     try:
         yield
     finally:
         for layer, own in named:
-            layer._buffers.update(own)
+            for name, buffer in own.items():
+                layer._buffers[name] = buffer
         assign(buffers, values)
 
 

@@ -103,12 +103,18 @@ def takes_text(recipe: Recipe) -> bool:
 
 
 def make_module(recipe: Recipe) -> nn.Module:
-    if isinstance(recipe.maker, nn.Module):
-        return _tensors.copy_module(recipe.maker)
-    recipe.check_arguments("module", recipe.maker)
-    module = recipe.maker(**recipe.arguments)
+    module = recipe.maker
+    if not isinstance(module, nn.Module):
+        recipe.check_arguments("module", module)
+        module = module(**recipe.arguments)
     if not isinstance(module, nn.Module):
         raise ValueError(f"module must give a torch.nn.Module, got {type(module).__name__}.")
+    scripted = (part for part in module.modules() if isinstance(part, torch.jit.ScriptModule))
+    if any(parameter.requires_grad for part in scripted for parameter in part.parameters()):
+        raise ValueError(
+            "A TorchScript module cannot be trained, since a copy of it does not own its weights. "
+            "Pass the module that it was made from, or set requires_grad=False on its parameters."
+        )
     # A factory may hand out a module, or parts of one, that its owner still uses.
     return _tensors.copy_module(module)
 

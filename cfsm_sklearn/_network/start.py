@@ -130,7 +130,7 @@ def _reset_layer(layer: nn.Module, new: nn.Module, device: torch.device) -> None
     """Its tensors, and with them the numbers and flags that may say whether they are filled."""
     has_tensors = False
     for own, first in ((layer._buffers, new._buffers), (vars(layer), vars(new))):
-        for name in own.keys() & first.keys():
+        for name in set(own.keys()).intersection(first.keys()):
             now, value = own[name], first[name]
             if not isinstance(now, Tensor):
                 continue

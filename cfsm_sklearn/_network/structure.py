@@ -17,7 +17,8 @@ def structure_of(module: nn.Module) -> Structure:
     found: Structure = {}
     for path, layer in module.named_modules():
         kind = parametrize.type_before_parametrizations(layer)
-        found[path] = getattr(kind, "cls_to_become", None) or kind
+        kind = getattr(kind, "cls_to_become", None) or kind
+        found[path] = f"{kind.__module__}.{kind.__qualname__}"  # torch.fx gives each copy its own
     for name, parameter in module.named_parameters():
         grows = isinstance(module, SelfSizing) and name.startswith("head.")
         found[name] = None if grows or nn.parameter.is_lazy(parameter) else parameter.shape

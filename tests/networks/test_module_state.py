@@ -1,5 +1,6 @@
 """What a module keeps beside its weights, and what users do to ``module_``."""
 
+import copy
 import pickle
 
 import numpy as np
@@ -74,6 +75,25 @@ def test_a_deep_scrub_rewinds_one_of_our_modules_inside_the_users():
     before = model.module_[1].head.weight.norm()  # which began at 0
     model.set_params(lr=1e-9).partial_unfit(sample_ids=range(9))
     assert model.module_[1].head.weight.norm() <= 0.31 * before
+
+
+def test_a_module_from_torch_fx_is_saved_although_each_copy_has_its_own_class():
+    model = trained(torch.fx.symbolic_trace(plain()))
+    np.testing.assert_array_equal(reloaded(model).predict_proba(X), model.predict_proba(X))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_torchscript_must_be_frozen():
+    with pytest.raises(ValueError, match="TorchScript"):
+        trained(torch.jit.script(plain()))
+    backbone = nn.Sequential(nn.Linear(5, 5), nn.BatchNorm1d(5)).requires_grad_(False)
+    head, ends = nn.Linear(5, 3), []
+    for part in (backbone, torch.jit.script(backbone)):
+        model = trained(nn.Sequential(part, head), solver="sgd")
+        ends.append(model.predict_proba(X))
+    np.testing.assert_allclose(*ends, atol=1e-6)
+    model = trained(lambda: nn.Sequential(part, head)).partial_unfit(sample_ids=range(9))
+    np.testing.assert_array_equal(copy.deepcopy(model).predict_proba(X), model.predict_proba(X))
 
 
 EDITS = {

@@ -174,16 +174,21 @@ class LinearObjective(Objective):
         return float(total / self.total_weight + self.penalty.value(w))
 
     def baseline(self) -> Array:
-        """The weights of the null model, or the nearest that are allowed."""
+        """The weights of the null model, or the nearest that are allowed with its mean score."""
         w = np.zeros((self.loss.n_outputs, self.width))
         if self.intercept:
             w[:, -1] = self.null.scores
-        return self.penalty.clipped(w)
+        if self.penalty.allows_zero:
+            return w
+        w = self.penalty.clipped(w)
+        if self.intercept:
+            total = self.sweep(lambda terms: Found([terms.design.matvec(w) @ terms.weight])).sums[0]
+            w[:, -1] += self.null.scores - total / self.total_weight
+        return w
 
     def ceiling(self) -> float:
         """The objective at the ``baseline``, which is at least its minimum."""
-        at_zero = self.penalty.bounds is None or not self.baseline()[:, : self.n_features].any()
-        if at_zero and (self.intercept or not self.null.scores.any()):
+        if self.penalty.allows_zero and (self.intercept or not self.null.scores.any()):
             return self.null.loss
         if "_ceiling" not in vars(self):
             self._ceiling = self.value(self.baseline())

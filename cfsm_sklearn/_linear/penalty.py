@@ -39,6 +39,10 @@ class Penalty:
         return Penalty(l1, l2, self.bounds, self.n_features, self.intercept)
 
     @cached_property
+    def allows_zero(self) -> bool:
+        return self.bounds is None or bool(self.bounds[0].max() <= 0 <= self.bounds[1].min())
+
+    @cached_property
     def ridge(self) -> Array:
         """The L2 term's curvature in each column of the weights."""
         return self._by_column(self.l2, 0)

@@ -88,7 +88,8 @@ class Progress:
         if best is not None and stop is Stop.PROVEN:
             return best
         value = objective.value(w)
-        if best is not None and not value < objective.value(best.w):
+        # A fall by more than the proven gap can only be rounding error in the two values.
+        if best is not None and not 0 < objective.value(best.w) - value <= best.gap:
             return best._replace(stop=stop)
         # No loss or penalty is below 0, so the objective's value is itself a bound on the gap.
         return Solution(w, min(best.gap if best else math.inf, value), stop)

@@ -218,11 +218,11 @@ def _narrow(
     objective: LinearObjective, w: Array, expansion: Expansion | None, goal: Goal, n_changed: int
 ) -> Result:
     solution, expansion, is_rebuilt = narrow.solve(objective, w, expansion, goal)
+    damping = objective.loss.damping if isinstance(objective.loss, Huber) else None
     is_short = solution.gap > max(goal.gap, 1e-13 * objective.null.unit)
     if solution.stop is Stop.STALLED and objective.penalty.is_coercive and is_short:
         other = wide.solve(objective, solution.w, None, goal).solution  # its proof needs no factor
         solution = min(solution, other, key=lambda one: one.gap)
-    damping = objective.loss.damping if isinstance(objective.loss, Huber) else None
     state = State(expansion, damping, n_changed=0 if is_rebuilt else n_changed)
     return Result(solution, state if expansion else None, is_rebuilt)
 

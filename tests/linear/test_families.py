@@ -1,16 +1,20 @@
 """Losses and penalties beyond ridge and logistic regression, against independent optima."""
 
+from unittest import mock
+
 import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse
+from sklearn.datasets import load_diabetes
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import Lasso, LogisticRegression, PoissonRegressor, Ridge
 from sklearn.preprocessing import OneHotEncoder
 
 from benchmarks.linear.hard import LOSSES, targets
 from cfsm_sklearn import make_incremental_pipeline
+from cfsm_sklearn._linear.objective import LinearObjective
 from tests.helpers import make_data, make_model, reloaded, true_gap
 
 pytestmark = pytest.mark.usefixtures("storage")
@@ -217,6 +221,64 @@ def test_an_optimum_that_does_not_exist_warns_until_it_does():
 def test_bad_bounds_are_refused(bounds, message):
     with pytest.raises(ValueError, match=message):
         model_of("poisson", bounds=bounds).fit(*data("poisson"))
+
+
+def test_bounds_that_may_mean_something_else_are_refused():
+    X, y = data("poisson")
+    frame, lower = pd.DataFrame(X[:, :2], columns=["a", "b"]), pd.Series({"a": 0.0, "b": 1.0})
+    assert model_of("poisson", bounds=(lower, None)).fit(frame, y).coef_[1] == 1
+    with pytest.raises(ValueError, match="in their order"):
+        model_of("poisson", bounds=(lower[::-1], None)).fit(frame, y)
+    with pytest.raises(ValueError, match="a pair for each feature"):
+        model_of("poisson", bounds=[(0, None), (0, None)]).fit(frame, y)
+
+
+@pytest.mark.parametrize("loss", ["poisson", "gamma", "binary"])
+def test_a_bound_can_keep_a_years_coefficient_away_from_zero(loss, solver):
+    X, y = data(loss)
+    model = model_of(loss, bounds=([None, 0.5, *[None] * 4], None))
+    model.fit(X + np.array([0, 2020, 0, 0, 0, 0]), y)
+    centred = model_of(loss, bounds=model.bounds, tol=1e-9).fit(X, y)
+    assert model.coef_.ravel()[1] == 0.5
+    assert_allclose(model.coef_, centred.coef_, atol=0.03)
+
+
+def test_bounds_that_overflow_the_link_warn():
+    model = model_of("poisson", bounds=(1e6, None), max_epochs=20)
+    with pytest.warns(ConvergenceWarning):
+        model.fit(*load_diabetes(return_X_y=True))
+
+
+def test_a_fixed_coefficient_is_an_offset_and_costs_no_pass(narrow_only):
+    (X, _), rng = data("poisson", 5001), np.random.default_rng(0)
+    y, free = rng.poisson(np.exp(X[:, 0] + 0.3 * X[:, 1])), [None] * 5
+    model = model_of("poisson", bounds=([1, *free], [1, *free]), storage=None).fit(X[1:], y[1:])
+    with mock.patch.object(LinearObjective, "sweep", side_effect=AssertionError):
+        model.partial_fit(X[:1], y[:1])
+    years = np.exp(X[:, 0])
+    peer = PoissonRegressor(alpha=0, tol=1e-9).fit(X[:, 1:], y / years, years)
+    assert_allclose(model.coef_, [1, *peer.coef_], atol=0.01)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("weight", [1e-3, 1e-20])
+@pytest.mark.parametrize("loss", ["binary", "multiclass"])
+@pytest.mark.parametrize("l1_ratio", [0, 1])
+def test_a_class_of_next_to_no_weight_is_proven(l1_ratio, loss, weight, solver):
+    X, y = data(loss)
+    weights = np.where(y == y[0], weight, 1)
+    model = model_of(loss, l1_ratio=l1_ratio, alpha=0.01, tol=1e-7).fit(X, y, weights)
+    assert_proven(model, X, y, weights)
+
+
+def test_a_step_that_stays_at_its_bounds_leaves_the_sums_right(narrow_only):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(300, 1))
+    y, far = 0.3 * X[:, 0] + rng.normal(size=300), (np.full((1, 1), 900.0), [-1e4])
+    model = model_of("huber", bounds=(0, None), fit_intercept=False, tol=1e-9).fit(X, y)
+    assert model.partial_fit(*far).coef_ == 0
+    assert model.history_[-1]["n_grad_evals"] < 10 * 300
+    assert_proven(model.partial_unfit(*far), X, y)
 
 
 def test_bounds_by_name_follow_a_pipelines_columns(storage):

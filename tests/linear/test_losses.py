@@ -81,6 +81,13 @@ def test_the_remainder_bounds_the_exact_fenchel_young_gap(name):
     assert max(ratios) > 0.25  # and it is no loose bound
 
 
+def test_hubers_dual_is_not_called_feasible_where_rounding_hides_it():
+    scores = np.full((1, 1), 1e13)  # whose last digit is worth 0.002
+    for delta, is_hidden in ((0.002, True), (1.0, False)):
+        found = Huber(delta=delta).remainder(scores, np.ones((1, 1)), scores, scores, np.ones(1))
+        assert (found.overshoot > 0) == is_hidden
+
+
 def test_the_lemmas_factor_rises_from_an_eighth_and_ends_before_one():
     factors = [gap_factor(r) for r in np.linspace(0, 0.9, 50)]
     assert 1 / 8 < factors[0] < 0.13

@@ -2,6 +2,7 @@
 
 import threading
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,6 +11,9 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 from benchmarks.datasets import Dataset
 from benchmarks.linear import streams
+from cfsm_sklearn._linear.narrow import solver as narrow
+from cfsm_sklearn._linear.narrow.expansion import Expansion
+from cfsm_sklearn._linear.progress import Solution, Stop
 from cfsm_sklearn._linear.wide import solver as wide
 from cfsm_sklearn._rows import memory, segments, threads
 from tests.helpers import KINDS, flat_weights, make_data, make_model, reloaded, true_gap
@@ -63,6 +67,24 @@ def test_the_sums_are_those_of_each_rows_own_expansion(class_weight):
     sums = expansion.sums.weighted(np.ones(2) if class_weight else None)
     np.testing.assert_allclose(sums.gradient[0], slopes[held] @ rows[held], atol=1e-11)
     np.testing.assert_allclose(sums.hessian, (rows.T * curvature)[:, held] @ rows[held])
+
+
+def test_hubers_sums_keep_their_damping_when_the_wide_solver_takes_over(monkeypatch):
+    def stalled(objective, w, expansion, goal):
+        objective.loss = replace(objective.loss, damping=0.5)
+        solution = Solution(objective.baseline(), np.inf, Stop.STALLED)
+        return narrow.Outcome(solution, Expansion.at(objective, solution.w), True)
+
+    X, y = make_data("regression")
+    model = make_model("regression", loss="huber", huber_delta=0.3, tol=1e-9)
+    with monkeypatch.context() as patch:
+        patch.setattr(narrow, "solve", stalled)
+        model.fit(X, y)
+    state = model._state.model.state[0].state
+    size = np.abs(state.expansion.centre[0, -1] - y)
+    curvature = np.where(size > 0.3, state.damping * 0.3 / size, 1)
+    assert state.expansion.sums[0].hessian[-1, -1] == pytest.approx(curvature.sum())
+    assert true_gap(model.partial_unfit(X[:5], y[:5]), X[5:], y[5:]) <= model.gap_bound_ + 1e-13
 
 
 @pytest.mark.parametrize("kind", ["binary", "multiclass", "regression"])

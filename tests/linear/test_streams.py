@@ -1,6 +1,8 @@
 """Streams of ordinary and of extreme data, under each solver."""
 
 import tracemalloc
+from fractions import Fraction
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -180,6 +182,25 @@ def test_a_timestamp_feature_is_no_obstacle(kind, regime):
     weights[:, -1] += weights[:, :-1] @ shift
     object.__setattr__(unshifted._state.model, "weights", weights)
     assert true_gap(unshifted, X, y) <= 1e-4
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.long
+@pytest.mark.parametrize("offset", [10**10, 10**12])
+@pytest.mark.parametrize("kind", ["binary", "regression"])
+def test_the_bound_allows_for_an_intercept_that_cancels_a_huge_feature(kind, offset, solver):
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        X = 3 * rng.normal(size=(200, 3)) + [offset, 0, 0]
+        centred = X - [offset, 0, 0]
+        y = centred @ [0.5, 0.3, 0.1] + rng.logistic(size=200)
+        y = y > 0 if kind == "binary" else y
+        model = make_model(kind, alpha=0.01, tol=1e-9).fit(X, y)
+        first, *_, intercept = map(Fraction, flat_weights(model)[0])
+        exact = SimpleNamespace(coef_=model.coef_, intercept_=float(intercept + first * offset))
+        gap = Oracle(centred, y, classify=kind == "binary", alpha=0.01).gap(exact)
+        assert gap <= model.gap_bound_
+        assert model.n_grad_evals_ < 300 * len(X)  # it does not chase rounding error
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -23,6 +23,11 @@ from cfsm_sklearn._typing import Array
 
 #: The lemma needs a deviation below 1. This leaves room for rounding.
 MAX_DEVIATION = 0.9
+#: The relative error allowed for in a sum or a product.
+ROUNDING = 2e-15
+#: Added to the diagonal of the intercepts' Hessian, relatively. It is of the size of rounding
+#: error, which otherwise makes that singular where a class has next to no curvature.
+JITTER = 1e-14
 
 
 def gap_factor(deviation: float) -> float:

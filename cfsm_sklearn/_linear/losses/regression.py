@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 from scipy.optimize import brentq
 
-from cfsm_sklearn._linear.losses.base import Loss, Remainder
+from cfsm_sklearn._linear.losses.base import ROUNDING, Loss, Remainder
 from cfsm_sklearn._typing import Array
 
 #: The range of ``Huber.damping``.
@@ -136,7 +136,8 @@ class Huber(RegressionLoss):
         residual = error.clip(-delta, delta)
         gaps = np.maximum((residual - dual) * (error - (residual + dual) / 2), 0)
         crossed = np.sign(error - residual) != np.sign(before - before.clip(-delta, delta))
-        overshoot = max(np.abs(dual).max(initial=0) / delta - 1, 0)
+        reach = np.abs(dual) + ROUNDING * curvature[0] * np.abs(scores[0])
+        overshoot = max(reach.max(initial=0) / delta - 1, 0)
         return Remainder(gaps.dot(weight), overshoot, 1.0 * crossed, np.zeros(len(weight)))
 
     def after_step(self, length: float) -> Self:

@@ -12,14 +12,13 @@ import numpy as np
 from scipy.linalg import lapack
 
 from cfsm_sklearn._linear import active_set, coordinate_descent
+from cfsm_sklearn._linear.losses import JITTER, ROUNDING
 from cfsm_sklearn._linear.narrow import kernels
 from cfsm_sklearn._linear.narrow.expansion import Expansion
 from cfsm_sklearn._linear.narrow.sums import Sums
 from cfsm_sklearn._linear.objective import LinearObjective
 from cfsm_sklearn._typing import Array
 
-#: The relative error allowed for in a sum or a product.
-ROUNDING = 2e-15
 #: The diagonal is lowered by this share before it is factored. If that succeeds, the matrix scaled
 #: to a unit diagonal has no eigenvalue below this, whatever rounding did to its entries.
 SHIFT = 1e-12
@@ -37,7 +36,7 @@ class Step(NamedTuple):
     #: From the centre, in the coordinates of the sums, and its ``eᵀHe``.
     step: Array
     stiffness: float
-    #: How much lower the model is at ``w`` than at the centre, roughly.
+    #: How much lower the model is at ``w`` than at the centre, roughly. 0 if rounding hides it.
     decrease: float
     #: An upper bound on how far the model at ``w`` is above its minimum.
     error: float
@@ -164,7 +163,9 @@ def newton_step(objective: LinearObjective, expansion: Expansion, goal: float) -
     else:
         is_regular, decrease = error <= negligible, float(np.vdot(step, system.product(step))) / 2
     # Rounding in the scores acts as an offset of each row's, which costs its own second order.
-    error = (math.sqrt(error) + ROUNDING * scores) ** 2
+    offset = ROUNDING * scores
+    error = (math.sqrt(error) + offset) ** 2
+    decrease = 0.0 if decrease < offset * offset else decrease
     return Step(w, step, stiffness, decrease / total, error / total, is_regular)
 
 
@@ -185,12 +186,13 @@ def _constrained(
 ) -> tuple[Array, Array, float]:
     """The weights, the step and the error, with an L1 term or bounds. A basis only centres."""
     penalty, total, centre = objective.penalty, objective.total_weight, expansion.centre
-    root, ceiling = np.sqrt(system.diagonal).reshape(centre.shape), objective.ceiling()
+    root = np.sqrt(system.diagonal).reshape(centre.shape)
+    ceiling = objective.ceiling() if penalty.l1 else math.inf  # which may cost a pass
     summed, noise = penalty.scaled(total), system.noise
     places = np.arange(objective.n_features, centre.size, objective.width)[: centre.size]
     places = places if objective.intercept else places[:0]
     coupling = system.matrix[places]
-    coupling[np.arange(len(places)), places] = system.diagonal[places]
+    coupling[np.arange(len(places)), places] = system.diagonal[places] * (1 + JITTER)
 
     def by_duality(w: Array, gradient: Array) -> float:
         """With the intercepts minimised out, and the worst that rounding can do to the gradient."""
@@ -220,12 +222,12 @@ def _constrained(
 
     rounds = 20 + 2 * centre.size
     w, gradient = active_set.minimise(centre, system.gradient, system, summed, is_enough, rounds)
-    step = w - centre
+    # A new array even if it has not moved, or a check would find its results for older sums.
+    w, step = w.copy(), w - centre
     if not error <= negligible and not (is_enough(w, gradient) and error <= negligible):
         length = residual(w, gradient) + noise + SHIFT * np.linalg.norm(step * root)
         error = min(error, _bound(Factor(system.matrix, system.diagonal), length, negligible))
     if expansion.basis is not None:
-        w = w.copy()
         w[:, -1] = centre[:, -1] + step @ expansion.basis.matrix[-1]
     return w, step, error
 

@@ -11,13 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cfsm_sklearn._linear.losses import gap_factor
+from cfsm_sklearn._linear.losses import JITTER, ROUNDING, gap_factor
 from cfsm_sklearn._linear.objective import Found, LinearObjective
 from cfsm_sklearn._linear.terms import Terms
 from cfsm_sklearn._typing import Array
-
-#: The relative change of the features that stands for the rounding in a gradient.
-ROUNDING = 2e-15
 
 
 class Certificate(NamedTuple):
@@ -27,6 +24,8 @@ class Certificate(NamedTuple):
     gradient: Array
     #: The same without the L2 term, as a sum over the rows.
     losses_gradient: Array
+    #: How much the step on the intercepts is predicted to have gained.
+    decrease: float
 
 
 def certify(objective: LinearObjective, w: Array, step: Array | None = None) -> Certificate:
@@ -36,9 +35,10 @@ def certify(objective: LinearObjective, w: Array, step: Array | None = None) -> 
     That dual point is not rounded to what the weights can hold, which extreme features need.
     """
     loss, penalty, total = objective.loss, objective.penalty, objective.total_weight
+    name = object()  # an ``id`` of the step could be an earlier step's too
 
     def moved(terms: Terms) -> Array | float:
-        return 0.0 if step is None else terms.kept(w, id(step), lambda: terms.design.matvec(step))
+        return 0.0 if step is None else terms.kept(w, name, lambda: terms.design.matvec(step))
 
     def dual(terms: Terms, delta: Array | float) -> Array:
         residual, curvature = terms.derivatives(loss, w)
@@ -50,11 +50,13 @@ def certify(objective: LinearObjective, w: Array, step: Array | None = None) -> 
         hessian = loss.intercept_hessian(terms.derivatives(loss, w)[1], terms.weight)
         return Found([dual(terms, moved(terms)).sum(axis=1), hessian])
 
-    shift, second_order = np.zeros((len(w), 1)), 0.0
+    shift, second_order, offset = np.zeros((len(w), 1)), 0.0, 0.0
     if objective.intercept:
         slope, hessian = objective.sweep(on_intercepts).sums
         shift[:, 0] = _intercept_step(slope, hessian)
         second_order = abs(slope @ shift[:, 0])
+        # An intercept that cancels a large feature leaves its rounding error in every row's score.
+        offset = ROUNDING * math.sqrt((hessian.diagonal() * w[:, -1] ** 2).sum() / total)
     # If every row moves alike, the lemma's sum is known already.
     is_uniform = step is None and loss.is_self_concordant and not loss.is_quadratic
 
@@ -90,7 +92,8 @@ def certify(objective: LinearObjective, w: Array, step: Array | None = None) -> 
         price = 2 * (noise * np.abs(new))[:, : objective.n_features]
         gaps = np.minimum(gaps, penalty.gaps(new, nearer, ceiling) + price)
     gap = gap / total + overshoot * ceiling + gaps.sum()
-    return Certificate(new, float(gap) if gap >= 0 else math.inf, gradient, losses_gradient)
+    gap = np.square(math.sqrt(gap) + offset) if gap >= 0 and offset >= 0 else math.inf
+    return Certificate(new, float(gap), gradient, losses_gradient, second_order / total / 2)
 
 
 def _intercept_step(gradient: Array, hessian: Array) -> Array:
@@ -98,5 +101,6 @@ def _intercept_step(gradient: Array, hessian: Array) -> Array:
         return -gradient / hessian[0]
     # The class with the most curvature stays put, which fixes the shift that changes no loss.
     free, step = np.arange(len(hessian)) != hessian.diagonal().argmax(), np.zeros(len(hessian))
+    hessian = hessian + np.diag(np.maximum(JITTER * hessian.diagonal(), 1e-300))
     step[free] = -np.linalg.solve(hessian[free][:, free], gradient[free])
     return step - step.mean()

@@ -79,6 +79,7 @@ class _Iteration:
                 else TIGHT
             )
             step, target, decrease = self._step(w, certificate.w, certificate.gradient, forcing)
+            decrease += certificate.decrease
             if is_stuck:
                 exact = certify(objective, w, certificate.w - w + step)
                 if stop := self.progress.note(exact.w, exact.gap):
@@ -89,7 +90,9 @@ class _Iteration:
             self.samples &= length > 0.3 or decrease > FAR * objective.value(w)
             self.memory = self.memory._replace(moments=None) if is_far else self.memory
             certificate, decrease = certify(objective, w), decrease * min(length, 1)
-            stop = self.progress.record(certificate.w, certificate.gap, decrease, is_far=False)
+            # The intercept of a class with next to no weight has far to go, and gains nothing.
+            is_adrift = objective.penalty.is_coercive and math.isinf(certificate.gap)
+            stop = self.progress.record(certificate.w, certificate.gap, decrease, is_adrift)
         if stop is None or stop is Stop.NO_MINIMUM:  # with no penalty, there is no proof either way
             stop = Stop.STALLED
         return self._outcome(self.progress.solution(w, stop), certificate)

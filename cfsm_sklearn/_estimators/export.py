@@ -21,6 +21,7 @@ from sklearn.utils import get_tags
 from cfsm_sklearn._estimators.calls import problem_of
 from cfsm_sklearn._estimators.linear import LinearModel
 from cfsm_sklearn._estimators.state import Fitted
+from cfsm_sklearn._paper.objective import total_weight
 from cfsm_sklearn._typing import Array
 
 
@@ -67,8 +68,7 @@ def _total_weight(state: Fitted) -> float:
     if (training := state.training) is None:
         return 1.0
     problem = problem_of(state, training)
-    by_class = 1.0 if problem.class_weight is None else problem.class_weight
-    return float((problem.statistics.weight * by_class).sum() * problem.weight_scale) or 1.0
+    return total_weight(problem.statistics, problem.class_weight) * problem.weight_scale or 1.0
 
 
 def _classifier(estimator: Any, model: LinearModel, total: float) -> Any:

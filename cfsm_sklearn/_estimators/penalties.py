@@ -11,6 +11,7 @@ from cfsm_sklearn._data.inputs import Features
 from cfsm_sklearn._feedback import warn
 from cfsm_sklearn._linear.penalty import Penalty
 from cfsm_sklearn._model import Problem
+from cfsm_sklearn._paper.objective import total_weight
 from cfsm_sklearn._typing import Array
 
 
@@ -25,10 +26,9 @@ class Regularisation(NamedTuple):
     def of(cls, estimator: Any, problem: Problem, features: Features) -> Regularisation:
         alpha, bounds = estimator.alpha, estimator.bounds
         if estimator.C is not None:
-            weight, by_class = problem.statistics.weight, problem.class_weight
-            total = weight.sum() if by_class is None else weight @ by_class
+            total = total_weight(problem.statistics, problem.class_weight) * problem.weight_scale
             # Past this, the coefficients are 0 to every digit.
-            alpha = min(1 / estimator.C / max(float(total) * problem.weight_scale, 1e-200), 1e100)
+            alpha = min(1 / estimator.C / max(total, 1e-200), 1e100)
         bounds = None if bounds is None else _by_feature(bounds, features)
         return cls(float(alpha), float(estimator.l1_ratio), bounds)
 
@@ -48,10 +48,11 @@ class Regularisation(NamedTuple):
 
 def _by_feature(bounds: Any, features: Features) -> Array | None:
     table = np.array([[-np.inf], [np.inf]]).repeat(features.width, axis=1)
+    names = features.labels if features.names is None else features.names
     if not isinstance(bounds, Mapping):
+        _check_by_position(bounds, features.width, names)
         table[:] = _pair(bounds, features.width, "bounds")
         return table if np.isfinite(table).any() else None
-    names = features.labels if features.names is None else features.names
     if names is None:
         raise ValueError(
             "bounds is a dict, and the features have no names. Pass X as a data frame, or bounds "
@@ -72,6 +73,22 @@ def _by_feature(bounds: Any, features: Features) -> Array | None:
     return table if np.isfinite(table).any() else None
 
 
+def _check_by_position(bounds: Any, count: int, names: Array | None) -> None:
+    """Refuse what has the shape of ``(lower, upper)``, and may well mean something else."""
+    if count == 2 and isinstance(bounds, list) and all(isinstance(side, tuple) for side in bounds):
+        raise ValueError(
+            f"bounds={bounds!r} looks like a pair for each feature. Pass a tuple of all the lower "
+            "bounds and all the upper ones, or a dict from feature names to pairs."
+        )
+    for side in bounds:
+        keys = list(side.keys()) if hasattr(side, "keys") else []
+        if names is not None and any(isinstance(key, str) for key in keys) and keys != list(names):
+            raise ValueError(
+                f"bounds is labelled {keys[:5]}, and the features begin {names[:5].tolist()}. "
+                "Put it in their order, or pass a dict from feature names to pairs."
+            )
+
+
 def _pair(pair: Any, count: int, name: str) -> Array:
     """As two lines of ``count`` numbers."""
     try:
@@ -81,9 +98,9 @@ def _pair(pair: Any, count: int, name: str) -> Array:
             for side, fill in zip(sides, (-np.inf, np.inf), strict=True)
         )
     except (TypeError, ValueError):
-        each = f" or one number for each of the {count} features" if name == "bounds" else ""
+        each = f", or one number for each of the {count} features" if name == "bounds" else ""
         raise ValueError(
-            f"{name} must be a pair (lower, upper), each None, a number{each}. Got {pair!r}."
+            f"{name} must be a pair (lower, upper), each None or a number{each}. Got {pair!r}."
         ) from None
     if not (valid := (lower <= upper) & (lower < np.inf) & (upper > -np.inf)).all():
         at = int(valid.argmin())

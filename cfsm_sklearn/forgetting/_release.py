@@ -20,6 +20,7 @@ from cfsm_sklearn._estimators.base import CSVRGEstimator
 from cfsm_sklearn._estimators.calls import current_problem
 from cfsm_sklearn._estimators.linear import LinearModel
 from cfsm_sklearn._estimators.params import POSITIVE, RULES, Rule, check_params
+from cfsm_sklearn._estimators.penalties import Regularisation
 from cfsm_sklearn._estimators.state import Fitted
 from cfsm_sklearn._linear.radius import within
 from cfsm_sklearn._model import Problem
@@ -32,7 +33,7 @@ from cfsm_sklearn._typing import Array
 RADII = (1e-7, 1e-4)
 _RULES = {
     "epsilon": POSITIVE,
-    "delta": Rule(lambda v: isinstance(v, Real) and 1e-250 < float(v) < 1, "a number in (0, 1)"),
+    "delta": Rule(lambda v: isinstance(v, Real) and 1e-250 < float(v) < 1, "in (1e-250, 1)"),
     "random_state": RULES["random_state"],
 }
 
@@ -70,7 +71,8 @@ def certified_release(
     Raises
     ------
     ValueError
-        For a network, or where rounding keeps the weights from being proven near the optimum.
+        For a network, a regressor's loss other than squares, ``l1_ratio``, ``bounds``, or where
+        rounding keeps the weights from being proven near the optimum.
 
     Examples
     --------
@@ -115,6 +117,8 @@ def _released(estimator: Any, epsilon: float, delta: float, random_state: Any) -
     release = clone(estimator).set_params(random_state=None, storage=None)
     # How the rows came, and what the solver proved on the way, belong to the model's history.
     model = replace(model, weights=weights, gap_bound=math.inf, compresses=False)
+    if estimator.C is not None:  # so do the last digits of the total weight that alpha came from
+        model = replace(model, regularisation=Regularisation(1 / estimator.C), _penalty=None)
     release._state = _without_history(model, problem)
     return release
 

@@ -5,18 +5,30 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from sklearn.datasets import make_regression
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from sklearn.utils import estimator_checks
+from sklearn.utils import estimator_checks, get_tags
 
 from cfsm_sklearn import CSVRGClassifier, CSVRGRegressor
 from tests.helpers import KINDS, make_data, make_model, true_gap
 
 
-@estimator_checks.parametrize_with_checks([CSVRGClassifier(), CSVRGRegressor()])
-def test_scikit_learns_checks(estimator, check):
+@estimator_checks.parametrize_with_checks(
+    [CSVRGClassifier(), CSVRGRegressor()]
+    + [CSVRGRegressor(loss=loss) for loss in ("poisson", "gamma", "tweedie", "huber")]
+)
+def test_scikit_learns_checks(estimator, check, monkeypatch):
+    def positive_regression(**options):
+        X, y = make_regression(**options)
+        return X, np.exp(y / 100)
+
+    # Alone among the checks, this one gives negative targets to a model whose tags rule them out.
+    is_multioutput = check.func is estimator_checks.check_regressor_multioutput
+    if is_multioutput and get_tags(estimator).target_tags.positive_only:
+        monkeypatch.setattr(estimator_checks, "make_regression", positive_regression)
     check(estimator)
 
 

@@ -1,5 +1,6 @@
 import pickle
 
+import mpmath
 import numpy as np
 import pandas as pd
 import pytest
@@ -89,6 +90,16 @@ def test_the_noise_is_the_least_that_gives_epsilon_and_delta(epsilon, delta):
     assert found == pytest.approx(delta, rel=1e-5)
 
 
+@pytest.mark.parametrize("delta", [0.3, 1e-6, 1e-12, 1e-40])
+@pytest.mark.parametrize("epsilon", [1e-4, 1e-6, 1e-9, 1e-12, 1e-30, 1e-300])
+def test_the_noise_is_enough_at_a_tiny_epsilon(epsilon, delta):
+    with mpmath.workdps(120):
+        scale = mpmath.mpf(noise_scale(epsilon, delta))
+        half, shift = 0.5 / scale, epsilon * scale
+        found = mpmath.ncdf(half - shift) - mpmath.exp(epsilon) * mpmath.ncdf(-half - shift)
+    assert 0.999 * delta < found <= delta
+
+
 @pytest.mark.parametrize("kind", ["binary", "regression"])
 def test_the_noise_is_calibrated_to_twice_the_radius_and_fresh_each_time(kind):
     X, y = make_data(kind, 60)
@@ -115,6 +126,16 @@ def test_a_release_holds_nothing_of_the_models_history():
     assert states[0]["random_state"] is states[0]["_state"]["training"] is None
     np.testing.assert_allclose(*weights, atol=1e-8)
     assert (reloaded(releases[0]).predict(X) == veteran.predict(X)).mean() > 0.99
+
+
+def test_under_C_a_release_does_not_show_how_the_weights_were_summed():
+    (X, y), times = make_data("regression"), np.arange(300.0)
+    veteran = make_model("regression", C=0.3, half_life=70).fit(X[:9], y[:9], timestamps=-123.4)
+    veteran.partial_fit(X, y, timestamps=times).partial_unfit(before=0)
+    fresh = clone(veteran).fit(X, y, timestamps=times)
+    releases = [certified_release(model, 1, 1e-6, 7) for model in (veteran, fresh)]
+    assert [release.to_sklearn().alpha for release in releases] == [1 / 0.3] * 2
+    np.testing.assert_allclose(*map(flat_weights, releases), atol=1e-8)
 
 
 def test_a_removed_label_leaves_no_trace_in_the_type_of_the_classes():
@@ -151,6 +172,11 @@ def test_what_cannot_be_certified_is_refused():
         (make_model("binary", module=Linear), 1, 0.1, "network"),
         (make_model("binary", alpha=0).fit(X, y), 1, 0.1, "alpha > 0"),
         (make_model("binary").fit(X * 1e9, y), 1, 0.1, "Scale the features"),
+        (make_model("binary", C=np.inf).fit(X, y), 1, 0.1, "alpha > 0"),
+        (make_model("binary", l1_ratio=0.1).fit(X, y), 1, 0.1, "no proof for l1_ratio"),
+        (make_model("binary", bounds=(0, None)).fit(X, y), 1, 0.1, "no proof for bounds"),
+        (make_model("regression", loss="poisson").fit(X, y), 1, 0.1, "no proof for loss"),
+        (make_model("regression", loss="huber").fit(X, y), 1, 0.1, "no proof for loss"),
         (model.without_data(), 1, 0.1, "without_data"),
         (TfidfVectorizer(), 1, 0.1, "estimator must be"),
         (model, 0, 0.1, "'epsilon'"),

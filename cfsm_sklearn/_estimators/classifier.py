@@ -80,7 +80,8 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
         number in the call, from 0, to its step size.
     refresh_fraction : float, optional
         Move the anchor once the rows added or removed since it was set reach this share of the
-        rows held: 0.01 for "csvrg-pl", and 0.7 for "auto", which also moves it when ``tol`` asks.
+        rows held: 0.01 for "csvrg-pl". The linear model under "auto" makes its sums afresh instead,
+        and by default only when the proof needs that.
         For a network, also the share of removed rows that brings a deep scrub: 0.02.
     forget : {"auto", "descend", "scrub", "rollback", "retrain"}, default="auto"
         After a removal, "descend" runs one stage on the remaining rows. "scrub", for networks,

@@ -187,11 +187,9 @@ class Probed(InverseHessian):
         # Q + QRᵀ(I - RQRᵀ)⁻¹RQ is the Q of the Hessian that lacks the group. Then it is put back.
         unbiased = 1 - (size + 1) / self.n_probes
         without = rows @ rows.mT + unbiased * cross.mT @ np.linalg.solve(left @ left.mT, cross)
-        if size == len(w) > 1:
-            leverage = np.square(fitted).sum(axis=(1, 2)) / (size - 1)
-            values, vectors = _shrunk(without, self.n_probes / ((1 + leverage) ** 2 + leverage**2))
-        else:
-            values, vectors = np.linalg.eigh(without)
+        leverage = np.square(fitted).reshape(count, -1, len(w) * self.n_probes).sum(axis=2)
+        leverage /= max(len(w) - 1, 1)
+        values, vectors = _denoised(without, self.n_probes / ((1 + leverage) ** 2 + leverage**2))
         wide = vectors * np.sqrt(np.maximum(values, 0))[:, None]
         stiff = roots @ wide
         lower = np.linalg.cholesky(np.eye(wide.shape[2]) + stiff.mT @ stiff)
@@ -225,6 +223,39 @@ class Probed(InverseHessian):
 def weighted_roots(loss: Loss, terms: Terms, w: Array) -> Array:
     """Of each row's Hessian in its scores, of shape (roots, outputs, rows)."""
     return loss.hessian_roots(terms.derivatives(loss, w)[1]) * np.sqrt(terms.weight)
+
+
+def _denoised(covariances: Array, sample_sizes: Array) -> tuple[Array, Array]:
+    """Eigenvalues and eigenvectors of each group's covariance, with less of the probes' noise.
+
+    Two rows of a group often have little to do with each other, so their correlation is mostly
+    noise. It is split into what all the classes share and the rest, and each part is shrunk by the
+    share of its square that noise accounts for (James and Stein's rule).
+    """
+    count, n_rows = sample_sizes.shape
+    outputs, own = covariances.shape[1] // n_rows, np.arange(n_rows)
+    blocks = covariances.reshape(count, n_rows, outputs, n_rows, outputs).swapaxes(2, 3)
+    diagonal = blocks[:, own, own].reshape(-1, outputs, outputs)
+    if outputs > 1:
+        values, vectors = _shrunk(diagonal, sample_sizes.ravel())
+    else:
+        values, vectors = diagonal[:, 0], np.ones_like(diagonal)
+    if n_rows == 1:
+        return values, vectors
+    axes = helmert(outputs).T if outputs > 1 else np.eye(1)
+    rank, shape = axes.shape[1], (count, n_rows, outputs, -1)
+    roots = ((vectors * np.sqrt(np.fmax(values, 0))[:, None]) @ vectors.mT @ axes).reshape(shape)
+    inverses = np.linalg.pinv(roots)
+    correlations = inverses[:, :, None] @ blocks @ inverses[:, None].mT
+    shared = np.linalg.trace(correlations)[..., None, None] * np.eye(rank) / rank
+    noise = (sample_sizes[:, :, None] * sample_sizes[:, None])[..., None, None] ** -0.5
+    kept = np.zeros_like(shared)
+    for part, freedom in ((shared, 1), (correlations - shared, rank**2 - 1)):
+        square = np.square(part).sum(axis=(3, 4), keepdims=True)
+        kept += part * (1 - (freedom * noise / np.fmax(square, freedom * noise + 1e-300)) ** 2)
+    kept[:, own, own] = np.eye(rank)
+    blocks = roots[:, :, None] @ kept @ roots[:, None].mT
+    return np.linalg.eigh(blocks.swapaxes(2, 3).reshape(covariances.shape))
 
 
 def _shrunk(covariances: Array, sample_sizes: Array) -> tuple[Array, Array]:

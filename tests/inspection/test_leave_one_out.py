@@ -236,6 +236,16 @@ def test_probes_hold_for_leverages_near_one(kind, alpha, monkeypatch, no_refits)
     assert np.abs(result.predictions - exact.predictions).sum() < 0.2 * change
 
 
+@pytest.mark.parametrize("copies", [1, 2])
+def test_probes_follow_an_id_of_unrelated_or_repeated_texts(copies, monkeypatch, no_refits):
+    X, y = (part[np.arange(200) // copies] for part in texts("multiclass", 200))
+    model = make_model("multiclass", alpha=3e-3).fit(X, y, sample_ids=np.arange(200) // 8)
+    exact = leave_one_out(model, by=True)
+    use_probes(monkeypatch)
+    error = np.abs(leave_one_out(model, by=True).predictions - exact.predictions).sum()
+    assert error < 0.2 * np.abs(exact.predictions - predicted(model, X)).sum()
+
+
 def test_probes_keep_real_differences_between_the_classes(monkeypatch, no_refits):
     X, y = load_digits(n_class=6, return_X_y=True)
     model = make_model("multiclass", alpha=1e-3).fit(X[:200] / 16, y[:200])

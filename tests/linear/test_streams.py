@@ -203,6 +203,31 @@ def test_the_bound_allows_for_an_intercept_that_cancels_a_huge_feature(kind, off
         assert model.n_grad_evals_ < 300 * len(X)  # it does not chase rounding error
 
 
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize("scale", [1e7, 1e9, 1e11, 1e13])
+def test_the_bound_allows_for_huge_features_that_cancel_each_other(scale, solver):
+    exact = np.vectorize(Fraction, otypes=[object])
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        start, length = scale * rng.normal(size=60), rng.normal(size=60)
+        X, y = np.c_[start, start + length], length + rng.normal(size=60)
+        model = make_model("regression", alpha=0.5, tol=1e-9, fit_intercept=False).fit(X, y)
+        X, w = exact(X), exact(model.coef_)
+        (a, b), (_, c) = X.T @ X / 60 + exact(np.eye(2) / 2)
+        g, h = X.T @ (X @ w - exact(y)) / 60 + w / 2
+        gap = (c * g * g - 2 * b * g * h + a * h * h) / (a * c - b * b) / 2
+        assert float(gap) / y.var() <= model.gap_bound_
+
+
+def test_a_column_of_large_totals_is_dropped_as_dependent():
+    X, y = make_data("regression", 300)
+    model = make_model("regression", storage=None).fit(1e9 * np.c_[X, X.sum(axis=1)], y)
+    assert model.n_grad_evals_ < 20 * len(X)
+    plain = np.c_[X, np.ones(300)]
+    wanted = plain @ np.linalg.lstsq(plain, y)[0]
+    assert_allclose(model.predict(1e9 * np.c_[X, X.sum(axis=1)]), wanted, atol=1e-6)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
 def test_a_pickled_copy_goes_on_exactly(kind, form, regime):

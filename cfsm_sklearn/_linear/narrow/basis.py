@@ -13,6 +13,7 @@ import numpy as np
 from scipy.linalg import lapack, solve_triangular
 
 from cfsm_sklearn._linear.design import Design
+from cfsm_sklearn._linear.losses import ROUNDING
 from cfsm_sklearn._linear.objective import Found, LinearObjective
 from cfsm_sklearn._linear.terms import Terms
 from cfsm_sklearn._typing import Array
@@ -21,6 +22,9 @@ from cfsm_sklearn._typing import Array
 DEPENDENT = 1e-7
 #: Columns that are dependent to this relative error, in every row, count as exactly dependent.
 EXACT = 1e-12
+#: Under an L2 penalty, what they leave must also be mere rounding error, or this small beside the
+#: root of the penalty along it. Dropping it then costs its square times the mean squared residual.
+NEGLIGIBLE = 1e-10
 MAX_ROUNDS = 4
 
 
@@ -32,8 +36,8 @@ class Basis(NamedTuple):
     #: Whether only the intercept's meaning changes, so that L1 and bounds stay as they are.
     only_centres: bool = False
 
-    def holds_for(self, design: Design) -> bool:
-        return not self.null_space.size or bool(_are_null(design, self.null_space).all())
+    def holds_for(self, objective: LinearObjective, design: Design) -> bool:
+        return not self.null_space.size or bool(_are_null(objective, design, self.null_space).all())
 
     def without_null(self, w: Array, n_features: int) -> Array:
         """The weights of least L2 penalty that give the same scores."""
@@ -105,14 +109,17 @@ def _snap_to_null(objective: LinearObjective, matrix: Array, columns: Array, siz
     vectors = matrix[:, columns]
     share = np.abs(vectors) * size[:, None]
     vectors = vectors * (share > 1e-10 * share.max(axis=0))
-    found = objective.sweep(lambda terms: Found([1 * ~_are_null(terms.design, vectors)]))
+    found = objective.sweep(lambda terms: Found([1 * ~_are_null(objective, terms.design, vectors)]))
     is_null, null = found.sums[0] == 0, np.zeros(len(matrix), bool)
     matrix[:, columns[is_null]], null[columns[is_null]] = vectors[:, is_null], True
     return null
 
 
-def _are_null(design: Design, vectors: Array) -> Array:
-    holds = np.ones(vectors.shape[1], bool)
+def _are_null(objective: LinearObjective, design: Design, vectors: Array) -> Array:
+    holds, penalty = np.ones(vectors.shape[1], bool), objective.penalty
+    most = NEGLIGIBLE * np.sqrt(penalty.ridge @ vectors**2) if penalty.l2 else np.inf
     for rows, _ in design.chunks():
-        holds &= (np.abs(rows @ vectors) <= EXACT * (np.abs(rows) @ np.abs(vectors))).all(axis=0)
+        size = np.abs(rows) @ np.abs(vectors)
+        allowed = np.maximum(np.minimum(EXACT * size, most), ROUNDING * size)
+        holds &= (np.abs(rows @ vectors) <= allowed).all(axis=0)
     return holds

@@ -79,7 +79,7 @@ class Expansion:
 
     def adding(self, objective: LinearObjective, terms: Terms) -> Expansion | None:
         """None if the new rows tell apart some columns that were dependent."""
-        if self.basis is not None and not self.basis.holds_for(terms.design):
+        if self.basis is not None and not self.basis.holds_for(objective, terms.design):
             return None
         rows = Expanded(terms, terms.design.matvec(self.centre))
         return evolved(

@@ -31,7 +31,7 @@ class Certificate(NamedTuple):
 def certify(objective: LinearObjective, w: Array, step: Array | None = None) -> Certificate:
     """For ``w``, with its intercepts improved.
 
-    With ``step``, it is for ``w + step`` and allows for rounding, at the cost of two more products.
+    With ``step``, it is for ``w + step`` and allows for rounding, which takes three more products.
     That dual point is not rounded to what the weights can hold, which extreme features need.
     """
     loss, penalty, total = objective.loss, objective.penalty, objective.total_weight
@@ -71,6 +71,7 @@ def certify(objective: LinearObjective, w: Array, step: Array | None = None) -> 
         sums = [gap, terms.design.rmatvec(factors)]
         if step is not None:
             sums.append(terms.design.rmatvec(np.abs(factors), 1))
+            sums.append(terms.design.rmatvec(loss.diagonal(curvature) * terms.weight, 2))
         return Found(sums, [overshoot])
 
     objective.count(objective.size)
@@ -91,6 +92,9 @@ def certify(objective: LinearObjective, w: Array, step: Array | None = None) -> 
         nearer = gradient - penalty.least_subgradient(new, gradient).clip(-noise, noise)
         price = 2 * (noise * np.abs(new))[:, : objective.n_features]
         gaps = np.minimum(gaps, penalty.gaps(new, nearer, ceiling) + price)
+        # Large features, which bring a proof here, may also cancel each other in a score.
+        sizes = (np.sqrt(gross[1] / total) * np.abs(new)).sum(axis=1)
+        offset = ROUNDING * float(np.linalg.norm(sizes))
     gap = gap / total + overshoot * ceiling + gaps.sum()
     gap = np.square(math.sqrt(gap) + offset) if gap >= 0 and offset >= 0 else math.inf
     return Certificate(new, float(gap), gradient, losses_gradient, second_order / total / 2)

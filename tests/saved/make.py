@@ -14,10 +14,12 @@ from cfsm_sklearn import (
     CSVRGRegressor,
     OnlineMetaClassifier,
     make_incremental_pipeline,
+    save,
 )
 from cfsm_sklearn._estimators.stored import FORMAT
 from cfsm_sklearn.modules import MLP, Conv4, PreActResNet18
 from cfsm_sklearn.theory import pl_parameters
+from tests.saved import dated
 
 HERE = Path(__file__).parent
 #: The models are trained on this many of the rows, and the tests add the others.
@@ -77,6 +79,10 @@ def main():
     for name, model in models().items():
         (folder / f"{name}.pkl").write_bytes(pickle.dumps(trained(name, model), 5))
         expected[name] = predictions(name, model)
+    for name, model in dated.models().items():
+        save(dated.added(name, model, 0, dated.SAVED), folder / name)
+        (folder / f"{name}.pkl").write_bytes(pickle.dumps(model, 5))
+        expected[name] = dated.predictions(name, model)
     small = CSVRGClassifier(Conv4, module__width=2, max_epochs=1, random_state=0)
     shipped = trained("image-network", small).without_data()
     (folder / "shipped.pkl").write_bytes(pickle.dumps(shipped, 5))

@@ -7,8 +7,10 @@ import re
 import pytest
 from numpy.testing import assert_allclose
 
+from cfsm_sklearn import load
 from cfsm_sklearn.distributed import load_sharded
 from tests.helpers import true_gap
+from tests.saved import dated
 from tests.saved.make import HERE, SAVED, models, predictions, rows, trained
 
 # The pipeline's encoder is scikit-learn's own.
@@ -16,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.Inconsistent
 
 
 @pytest.mark.parametrize("name", [*models(), "sharded"])
-@pytest.mark.parametrize("number", [1])
+@pytest.mark.parametrize("number", [1, 2])
 def test_it_loads_predicts_as_it_did_and_goes_on_training(number, name, request):
     folder, (X, y) = HERE / f"format-{number}", rows(name)
     if name == "sharded":
@@ -44,12 +46,32 @@ def test_it_loads_predicts_as_it_did_and_goes_on_training(number, name, request)
         assert true_gap(model, X, y, weight) <= 1e-4
 
 
-@pytest.mark.parametrize("number", [1])
+@pytest.mark.parametrize("number", [1, 2])
 def test_a_shipped_model_predicts_as_it_did(number):
     folder = HERE / f"format-{number}"
     model = pickle.loads((folder / "shipped.pkl").read_bytes())
     expected = json.loads((folder / "predictions.json").read_text())["shipped"]
     assert_allclose(predictions("image-network", model), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", dated.models())
+@pytest.mark.parametrize("is_folder", [True, False])
+def test_a_model_with_times_goes_on_as_one_that_was_never_saved(is_folder, name):
+    path = HERE / "format-2" / name
+    model = load(path) if is_folder else pickle.loads(path.with_suffix(".pkl").read_bytes())
+    expected = json.loads(path.with_name("predictions.json").read_text())[name]
+    assert_allclose(dated.predictions(name, model), expected, atol=1e-5)
+
+    unsaved = dated.added(name, dated.models()[name], 0, dated.SAVED)
+    for one in (model, unsaved):
+        dated.added(name, one, dated.SAVED, 60)
+        one.partial_unfit(sample_ids={"customer": ["customer-11"]})
+    first = 0 if name == "rollback" else 24  # 35 days before the last
+    assert model.sample_ids_["row"].tolist() == [*range(first, 33), *range(36, 60)]
+    if name == "rollback":  # its weights depend on torch's version, and its work does not
+        assert model.history_[-1]["n_grad_evals"] == unsaved.history_[-1]["n_grad_evals"]
+    else:
+        assert_allclose(dated.predictions(name, model), dated.predictions(name, unsaved), atol=1e-3)
 
 
 def test_a_later_version_may_add_a_parameter_and_change_the_solvers_state(monkeypatch):

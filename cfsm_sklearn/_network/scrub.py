@@ -43,7 +43,7 @@ DEEP_LR = 2.2
 #: The fewest steps of a deep scrub and of a quick one.
 MIN_DEEP_STEPS, MIN_QUICK_STEPS = 20, 4
 #: Rows that leave together may share a pattern, such as a backdoor. So up to this many, each buys a
-#: quick scrub one step, and its steps are longer.
+#: quick scrub two steps, and its steps are longer.
 MANY_ROWS = 32
 #: The most batches, and the rows in each, that say which weights the kept or the removed rows use.
 PROBES, PROBE_ROWS = 16, 8
@@ -93,9 +93,14 @@ def deep(
     n_statistics = _statistics_rows(objective, DEEP_STATISTICS)
     work = max(DEEP_WORK, removed_share(objective, removed)) * _retraining(objective, stage)
     most = _most_kept(objective, first.weights, stage.rng)
-    kept = None if removed is None else _kept_shares(objective, removed, work, stage.rng)
+    kept: Tensor | float = most
+    if removed is not None:
+        # A weight that the removed rows use more than as many kept rows would keeps less still.
+        usual = (size / (size + removed.size)) ** POWER
+        shares = _kept_shares(objective, removed, work, stage.rng)
+        kept = (shares * min(most / usual, 1)).clamp(max=most)
     _limit_norms(objective, {k: v for k, v in first.weights.items() if k in normalised})
-    _rewind(objective, first.weights, most if kept is None else kept.clamp(max=most))
+    _rewind(objective, first.weights, kept)
     first.reset_the_rest(objective.net)
     count = max(int((work - objective.n_evals - n_statistics) / batch_size), MIN_DEEP_STEPS)
     lrs = _step_sizes(objective, stage, count, DEEP_LR if has_default_steps else 1)
@@ -119,9 +124,9 @@ def quick(
         _rewind(objective, first, _kept_shares(objective, climbed, work, rng))
     n_climbed = max(batch_size // 4, 1)
     count = int((work - objective.n_evals - n_statistics) / (batch_size + CLIMBING * n_climbed))
-    fewest = min(max(climbed.size, MIN_QUICK_STEPS), MANY_ROWS)
-    count = max(count, fewest)
-    scale = math.sqrt(count / LONG * fewest / MIN_QUICK_STEPS)
+    n_together = min(max(climbed.size, MIN_QUICK_STEPS), MANY_ROWS)
+    scale = math.sqrt(max(count, n_together) / LONG * n_together / MIN_QUICK_STEPS)
+    count = max(count, 2 * n_together - MIN_QUICK_STEPS)
     scale = min(scale * (1 if n_statistics else UNNORMALISED), 1)
     lrs = _step_sizes(objective, stage, count, scale)
     n_climbing = math.ceil(CLIMBING * count) if climbed.size else 0

@@ -199,6 +199,17 @@ def deep_calls(model):
     return [line["call"] for line in model.history_[1:] if line["anchor_moved"]]
 
 
+def test_a_deep_scrub_keeps_less_of_a_weight_that_the_removed_rows_use_more():
+    torch.manual_seed(0)
+    module, rows = nn.Linear(4, 10), np.ones((200, 4), np.float32)
+    rows[:10, 0] = 2
+    model = CSVRGClassifier(module, max_epochs=5, random_state=0)
+    way = model.fit(rows, Y[:200], sample_ids=range(200)).module_.weight - module.weight
+    model.set_params(lr=1e-12).partial_unfit(sample_ids=range(10))
+    left = ((model.module_.weight - module.weight) / way).median(0).values
+    assert left[0] < 0.8 * left[1]
+
+
 def test_long_weights_in_front_of_batch_norm_do_not_outweigh_their_start():
     images, cosines = X[:100].reshape(-1, 1, 8, 8), []
     for scale in (1, 100):

@@ -23,7 +23,8 @@ def plot_history(estimator: Any) -> Figure:
     -------
     matplotlib.figure.Figure
         Three panels over the calls in ``estimator.history_``. The last has ``new_loss``, the loss
-        on each call's rows before training on them, which rises when the data drift.
+        on each call's rows before training on them, which rises when the data drift. ``axes`` has
+        the first two, and the last is ``axes[1].child_axes[0]``.
 
     Examples
     --------
@@ -36,7 +37,15 @@ def plot_history(estimator: Any) -> Figure:
     plt = require("matplotlib.pyplot")
     history = estimator.history_
     calls, moves = [one["call"] for one in history], [one for one in history if one["anchor_moved"]]
-    figure, (rows, work, loss) = plt.subplots(3, sharex=True, figsize=(7, 6), layout="constrained")
+    figure = plt.figure(figsize=(7, 6), layout="none")
+    grid = figure.add_gridspec(3, left=0.14, right=0.98, bottom=0.08, top=0.96, hspace=0.15)
+    rows = figure.add_subplot(grid[0])
+    work = figure.add_subplot(grid[1], sharex=rows)
+    # Programs unpack figure.axes as a pair, so the third panel is an inset.
+    bounds = grid[2].get_position(figure).bounds
+    loss = work.inset_axes(bounds, transform=figure.transFigure, sharex=rows)
+    for panel in (rows, work):
+        panel.tick_params(labelbottom=False)
     rows.plot(calls, [one["n_samples"] for one in history], ".-", markersize=3)
     rows.set(ylabel="rows held", ylim=(0, None))
     work.plot(calls, [one["n_grad_evals"] for one in history], ".-", markersize=3)

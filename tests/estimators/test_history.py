@@ -33,7 +33,7 @@ def test_new_loss_is_that_of_the_model_before_the_call(kind, piped):
         model.partial_fit(X[rows], y[rows], sample_weight=weight)
     model.partial_unfit(X[-1:], y[-1:])
     assert [call["new_loss"] for call in model.history_] == pytest.approx([None, *expected, None])
-    calls, losses = plot_history(model).axes[2].lines[0].get_data()
+    calls, losses = plot_history(model).axes[1].child_axes[0].lines[0].get_data()
     assert (list(calls), list(losses)) == ([2, 3, 4], pytest.approx(expected))
 
 

@@ -118,7 +118,7 @@ def test_the_history_plot_shows_the_rows_the_work_and_the_moves():
     model = make_incremental_pipeline(StandardScaler(), CSVRGClassifier(), refit_fraction=None)
     model.fit(X[:290], Y[:290])
     model.partial_fit(X[290:], Y[290:]).partial_unfit(X[:1], Y[:1])
-    rows, work, _ = plot_history(model).axes
+    rows, work = plot_history(model).axes
     assert rows.lines[0].get_ydata().tolist() == [290, 300, 299]
     assert work.lines[0].get_ydata().sum() == model[-1].n_grad_evals_
     assert work.lines[1].get_xdata().tolist() == [1]

@@ -11,6 +11,8 @@ from cfsm_sklearn._jit import kernel
 from cfsm_sklearn._typing import Array
 
 SETTLED = 1e-4
+#: Dependent columns leave slopes that equal the L1 term's but for rounding. Those weights stay 0.
+TIE = 1e-10
 
 
 @kernel
@@ -23,24 +25,31 @@ def on_matrix(
     lower: Array,
     upper: Array,
     n_sweeps: int,
-) -> None:
-    """From the Hessian, whose own diagonal is ignored. This also changes ``gradient``."""
-    total = 0.0
+) -> bool:
+    """From the Hessian, whose own diagonal is ignored. This also changes ``gradient``.
+
+    Returns whether any coefficient changed its sign, or left 0 or a bound.
+    """
+    total, is_new_face = 0.0, False
     for _ in range(n_sweeps):
         gain = 0.0
         for j in range(len(w)):
             pull = diagonal[j] * w[j] - gradient[j]
+            if w[j] == 0 and abs(pull) < (1 + TIE) * lasso[j]:
+                continue
             best = (pull - min(max(pull, -lasso[j]), lasso[j])) / diagonal[j]
             best = min(max(best, lower[j]), upper[j])
             move = best - w[j]
             if move != 0 and diagonal[j] > 1e-200:
+                is_new_face |= (lasso[j] > 0 and best * w[j] <= 0) or not lower[j] < w[j] < upper[j]
                 w[j], gain, own = best, gain + diagonal[j] * move**2, gradient[j]
                 for k in range(len(w)):
                     gradient[k] += move * matrix[j, k]
                 gradient[j] = own + move * diagonal[j]
         total += gain
         if not gain > SETTLED * total:
-            return
+            break
+    return is_new_face
 
 
 @kernel

@@ -15,6 +15,7 @@ from cfsm_sklearn._linear import active_set, coordinate_descent
 from cfsm_sklearn._linear.losses import JITTER, ROUNDING
 from cfsm_sklearn._linear.narrow import kernels
 from cfsm_sklearn._linear.narrow.expansion import Expansion
+from cfsm_sklearn._linear.narrow.face import minimise_on_face
 from cfsm_sklearn._linear.narrow.sums import Sums
 from cfsm_sklearn._linear.objective import LinearObjective
 from cfsm_sklearn._typing import Array
@@ -26,7 +27,10 @@ SHIFT = 1e-12
 MIN_PIVOT = 1e-10
 #: Sums are made afresh once a diagonal entry is this much smaller than the terms that made it.
 MAX_CANCELLATION = 1e3
-MAX_SWEEPS = 100
+#: Sweeps of coordinate descent by itself, and between exact steps.
+MAX_SWEEPS, FACE_SWEEPS = 100, 4
+#: Weights up to which a factorisation is cheap enough to make for each change of a face.
+MAX_EXACT = 200
 #: How far the intercepts may be from the model's minimum, so that its deviations stay in range.
 MAX_MOVE = 0.01
 
@@ -117,20 +121,27 @@ class System:
         return solution
 
     def descended(self, w: Array, gradient: Array) -> Array:
-        penalty, w = self._objective.penalty, w.copy()
-        lasso = penalty.lasso * self._objective.total_weight
-        lasso, lower, upper = (np.tile(part, len(w)) for part in (lasso, *penalty.box))
-        coordinate_descent.on_matrix(
-            self.matrix,
-            self.diagonal,
-            w.ravel(),
-            gradient.flatten(),
-            lasso,
-            lower,
-            upper,
-            MAX_SWEEPS,
-        )
+        w = w.copy()
+        coordinate_descent.on_matrix(*self._problem(w, gradient), MAX_SWEEPS)
         return w
+
+    def minimum(self, w: Array) -> Array:
+        """By turns, sweeps find a face and an exact step its minimum. For a small matrix."""
+        w, size = w.copy(), w.size
+        problem = self._problem(w, self.gradient)
+        scratch = np.empty(size, np.intp), np.empty(size), np.empty((size, size + 1))
+        for number in range(MAX_SWEEPS):
+            if not coordinate_descent.on_matrix(*problem, FACE_SWEEPS) and number:
+                break
+            minimise_on_face(*problem, *scratch)
+        return w
+
+    def _problem(self, w: Array, gradient: Array) -> tuple[Array, ...]:
+        """As the kernels take it, with a view of ``w`` and a copy of ``gradient``."""
+        penalty = self._objective.penalty
+        by_column = penalty.lasso * self._objective.total_weight, *penalty.box
+        by_weight = by_column if len(w) == 1 else (np.tile(part, len(w)) for part in by_column)
+        return self.matrix, self.diagonal, w.ravel(), gradient.flatten(), *by_weight
 
 
 def newton_step(objective: LinearObjective, expansion: Expansion, goal: float) -> Step | None:
@@ -220,8 +231,16 @@ def _constrained(
         floor = noise + ROUNDING * np.vdot(root, np.abs(w - centre))
         return error <= negligible or residual(w, gradient) <= floor
 
-    rounds = 20 + 2 * centre.size
-    w, gradient = active_set.minimise(centre, system.gradient, system, summed, is_enough, rounds)
+    w, gradient, rounds = centre, system.gradient, 20 + 2 * centre.size
+    if centre.size <= MAX_EXACT:
+        exact = system.minimum(centre)
+        change = system.product(exact - centre)
+        rise = np.vdot(exact - centre, gradient + change / 2)
+        rise += summed.l1 * (np.abs(exact) - np.abs(centre))[:, : objective.n_features].sum()
+        if rise <= 0:  # which rounding can spoil, along a flat direction
+            w, gradient = exact, gradient + change
+    if w is centre or not is_enough(w, gradient):
+        w, gradient = active_set.minimise(w, gradient, system, summed, is_enough, rounds)
     # A new array even if it has not moved, or a check would find its results for older sums.
     w, step = w.copy(), w - centre
     if not error <= negligible and not (is_enough(w, gradient) and error <= negligible):

@@ -23,6 +23,8 @@ from cfsm_sklearn._typing import Array
 
 #: Stored entries times outputs from which a pass is worth starting threads for.
 THREADED_WORK = 2_000_000
+#: What passes keep for each other, in bytes for each row and output, and how much is always fine.
+KEPT_BYTES, SMALL_BYTES = 48, 32 << 20
 
 
 class Found(NamedTuple):
@@ -69,6 +71,12 @@ class LinearObjective(Objective):
         """Of the design matrix, that a pass reads."""
         return int(self.usage.sum()) if self.rows.is_sparse else self.size * self.n_features
 
+    @property
+    def keeps_scores(self) -> bool:
+        """From one pass to the next. With many outputs, they would outweigh the rows."""
+        kept = KEPT_BYTES * self.loss.n_outputs * self.size
+        return kept < SMALL_BYTES or kept < 4 * self.n_entries + 100 * self.size
+
     def terms(self, batch: Batch) -> Terms:
         return self._terms(design_of(batch.x, self.intercept), *batch[1:])
 
@@ -82,6 +90,13 @@ class LinearObjective(Objective):
 
     def sweep(self, work: Callable[[Terms], Found]) -> Found:
         """A full pass. ``work`` may run in any thread or process, and gets the blocks in order."""
+        keeps_scores = self.keeps_scores
+
+        def on_block(terms: Terms) -> Found:
+            found = work(terms)
+            if not keeps_scores:
+                terms.forget()
+            return found
 
         def over(blocks: list[Terms], threaded: bool) -> Found | None:
             total: list[Found | None] = [None]
@@ -90,10 +105,10 @@ class LinearObjective(Objective):
                 total[0] = _merged(total[0], found)
 
             if threaded:
-                in_order(work, blocks, keep)
+                in_order(on_block, blocks, keep)
             else:
                 for terms in blocks:
-                    keep(work(terms))
+                    keep(on_block(terms))
             return total[0]
 
         if self.is_local:

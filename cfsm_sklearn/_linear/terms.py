@@ -62,6 +62,9 @@ class Terms:
     def derivatives(self, loss: Loss, w: Array) -> tuple[Array, Array]:
         return self.kept(w, loss, lambda: loss.derivatives(self.scores(w), self.target))
 
+    def forget(self) -> None:
+        self._kept = []
+
     def kept(self, w: Array, name: Any, compute: Callable[[], Result]) -> Result:
         """``compute()``, unless it has run under this name for one of the last two weights."""
         for place, (known, _) in enumerate(self._kept):

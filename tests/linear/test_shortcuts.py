@@ -228,3 +228,31 @@ def test_peak_memory_stays_near_the_rows_own(monkeypatch):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2.5 * X.nbytes + 100 * len(X)
+
+
+def test_the_scores_of_many_classes_are_not_all_kept(monkeypatch):
+    monkeypatch.setattr(memory, "BLOCK_BYTES", 1 << 16)
+    monkeypatch.setattr("cfsm_sklearn._linear.objective.SMALL_BYTES", 0)
+    monkeypatch.setattr("cfsm_sklearn._linear.wide.preconditioner.MIN_ROWS", 300)
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(8000, 46))
+    y = (X + rng.gumbel(size=X.shape)).argmax(axis=1)
+    model = make_model("multiclass", alpha=0.01).fit(X[:300], y[:300])  # compiles the kernels
+    tracemalloc.start()
+    with threadpool_limits(1):
+        model.fit(X[:7000], y[:7000]).partial_fit(X[7000:], y[7000:])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2.5 * X.nbytes + 100 * len(X)
+    assert true_gap(model, X, y) <= 1e-4
+
+
+def test_a_narrow_model_that_keeps_no_scores_takes_the_same_steps(monkeypatch, narrow_only):
+    (X, y), found = make_data("multiclass", 900), []
+    for kept_bytes in (0, 1 << 30):
+        monkeypatch.setattr("cfsm_sklearn._linear.objective.KEPT_BYTES", kept_bytes)
+        model = make_model("multiclass")
+        for rows in np.split(np.arange(900), 30):
+            model.partial_fit(X[rows], y[rows])
+        found.append(flat_weights(model))
+    np.testing.assert_array_equal(*found)

@@ -160,7 +160,7 @@ class Expansion:
         if spread.quartic > allowed:
             threshold = min(math.sqrt(allowed / spread.quadratic), STALE)
         blocks = objective.blocks()
-        found = [self._remainder(loss, terms, w) for terms in blocks]
+        found = objective.sweep(lambda terms: Found([[self._remainder(loss, terms, w)]])).sums[0]
         stale = [np.flatnonzero(remainder.deviation > threshold) for _, remainder in found]
         if sum(map(len, stale)) > MAX_REFRESHED * objective.size:
             return None
@@ -177,6 +177,8 @@ class Expansion:
                 deviation, second_order = deviation.copy(), second_order.copy()
                 deviation[rows] = second_order[rows] = 0
                 objective.count(len(rows))
+                if not objective.keeps_scores:
+                    terms.forget()
             quartic += abs((second_order * deviation).dot(deviation))
             quadratic, largest = quadratic + abs(second_order.sum()), max(largest, deviation.max())
             start += terms.size

@@ -38,7 +38,8 @@ class Hessian(NamedTuple):
             chance = np.minimum(scale * size, 1)
             if len(rows := systematic_sample(chance)):
                 blocks.append(part := terms.select(rows).with_weight((terms.weight / chance)[rows]))
-                part.kept(w, "scores", terms.scores(w).take(rows, axis=1).view)
+                if objective.keeps_scores:
+                    part.kept(w, "scores", terms.scores(w).take(rows, axis=1).view)
         return cls(objective.on_rows(blocks, objective.total_weight) if blocks else objective, w)
 
     def product(self, direction: Array) -> Array:

@@ -15,6 +15,7 @@ from cfsm_sklearn.forgetting import certified_release
 def main(argv: list[str] | None = None) -> None:
     data = a9a(arguments(__doc__).parse_args(argv).data)
     (X, y), test = (data.X[:25_000], data.y[:25_000]), (data.X[25_000:], data.y[25_000:])
+    certified_release(CSVRGClassifier().fit(X, y), 1, 1e-6)  # which compiles the kernels
     start = time.process_time()
     model = CSVRGClassifier().fit(X, y)
     fit, lines = time.process_time() - start, []

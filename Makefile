@@ -9,8 +9,6 @@ TORCH = $(OLDEST_TORCH)
 else
 TORCH = torch==2.14.1 torchvision==0.29.1
 endif
-# s3fs works with only a narrow range of boto3 releases, which pip cannot find by itself.
-S3 = aiobotocore==3.10.0 boto3==1.43.117
 
 .PHONY: demo test test-dask test-oldest test-install lint docs
 .PHONY: bench gaps continual pipelines routine forgetting meta cluster gpu-check
@@ -87,7 +85,7 @@ gpu-check: .venv/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	.venv/bin/python -m pip install -q $(TORCH) $(S3) -e ".[dev]"
+	.venv/bin/python -m pip install -q $(TORCH) -r tests/requirements.txt -e ".[dev]"
 	touch $@
 
 # The demo is linear, so it is spared the gigabytes that torch takes.

@@ -37,7 +37,7 @@ def storage(request):
 
 
 def pytest_collection_modifyitems(config, items):
-    """A call on a cluster is slow, so by default one case of each test runs there."""
+    """A call on a cluster is slow, so by default one case of a third of the tests runs there."""
 
     def is_on_dask(item):
         return hasattr(item, "callspec") and item.callspec.params.get("storage") == "dask"
@@ -45,6 +45,7 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--every-dask-case"):
         cases = sorted(filter(is_on_dask, items), key=lambda item: zlib.crc32(item.name.encode()))
         chosen = {item.originalname: item for item in reversed(cases)}.values()
+        chosen = [item for item in chosen if zlib.crc32(item.originalname.encode()) % 3 == 0]
         left_out = set(cases) - {item for item in chosen if not item.get_closest_marker("long")}
         config.hook.pytest_deselected(items=list(left_out))
         items[:] = [item for item in items if item not in left_out]

@@ -230,6 +230,7 @@ def test_a_column_of_large_totals_is_dropped_as_dependent():
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize("storage", [None])  # rows on a cluster cannot be pickled
 def test_a_pickled_copy_goes_on_exactly(kind, form, regime):
     X, y = make_data(kind, 4000)
     X, weight = form(X), np.random.default_rng(0).uniform(0.5, 2, 4000)

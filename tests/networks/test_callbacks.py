@@ -67,7 +67,9 @@ def test_clipping_acts_on_the_solvers_gradient():
     assert 0 < model.module_.head.weight.norm() <= 1e-3
 
 
-def test_ctrl_c_inside_a_callback_undoes_the_call():
+def test_ctrl_c_inside_a_callback_undoes_the_call(request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     spy = callbacks.Callback()
     model = model_with(spy).partial_fit(X, Y)
     spy.on_epoch_end = lambda *_, **__: signal.raise_signal(signal.SIGINT)

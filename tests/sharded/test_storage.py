@@ -54,7 +54,7 @@ def test_neither_a_pass_nor_a_search_brings_the_other_rows_to_the_client(fetched
     X, y = make_data("binary", 60_000)
     model = make_model("binary").fit(X, y, sample_ids=[f"row {i}" for i in range(60_000)])
     assert model.optimality_gap() <= 1e-4
-    assert max(fetched) <= 60_000 / 8
+    assert max(fetched, default=0) <= 60_000 / 8
     fetched.clear()
     model.partial_unfit(X[:3], y[:3]).partial_unfit(sample_ids=["row 59999"])
     assert fetched == [3, 3, 1, 1]

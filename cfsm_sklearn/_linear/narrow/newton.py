@@ -136,12 +136,14 @@ class System:
             minimise_on_face(*problem, *scratch)
         return w
 
-    def _problem(self, w: Array, gradient: Array) -> tuple[Array, ...]:
+    def _problem(
+        self, w: Array, gradient: Array
+    ) -> tuple[Array, Array, Array, Array, Array, Array, Array]:
         """As the kernels take it, with a view of ``w`` and a copy of ``gradient``."""
         penalty = self._objective.penalty
         by_column = penalty.lasso * self._objective.total_weight, *penalty.box
-        by_weight = by_column if len(w) == 1 else (np.tile(part, len(w)) for part in by_column)
-        return self.matrix, self.diagonal, w.ravel(), gradient.flatten(), *by_weight
+        lasso, lower, upper = (np.tile(part, len(w)) if len(w) > 1 else part for part in by_column)
+        return self.matrix, self.diagonal, w.ravel(), gradient.flatten(), lasso, lower, upper
 
 
 def newton_step(objective: LinearObjective, expansion: Expansion, goal: float) -> Step | None:

@@ -297,7 +297,8 @@ class LinearModel:
         if usage is None:
             return rows.reduce(lambda part: part.sweep(_usage, np.add), np.add)
         for batch, sign in change.signed() if change else ():
-            usage = usage + _usage(batch) if sign > 0 else usage - _usage(batch)
+            counts = _usage(batch)
+            usage = (np.add if sign > 0 else np.subtract)(usage, counts, out=counts)
         return usage
 
 

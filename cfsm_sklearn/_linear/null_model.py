@@ -69,11 +69,13 @@ def _sums(loss: RegressionLoss, score: float, y: Array, weight: Array) -> Array:
 
     Each is summed apart over the rows whose residual is positive, and the others.
     """
-    target = loss.targets(y[weight > 0])
-    scores, weight = np.full(target.shape, score), weight[weight > 0]
+    if np.count_nonzero(weight) < len(weight):
+        y, weight = y[weight > 0], weight[weight > 0]
+    target, scores = loss.targets(y), np.full((1, len(y)), score)
     residual = loss.derivatives(scores, target)[0][0]
-    sides = np.stack([weight * (residual > 0), weight * (residual <= 0)], axis=1)
-    return np.stack([loss.value(scores, target), np.abs(residual)]) @ sides
+    above = weight * (residual > 0)
+    terms = np.array([loss.value(scores, target), np.abs(residual)])
+    return terms.dot(np.array([above, weight - above]).T)
 
 
 def _total(loss: RegressionLoss, score: float, rows: Rows) -> Array:
@@ -89,7 +91,11 @@ def _bounded(
     """Shrink the residuals of one sign by a factor θ, until they add up to 0. That is a feasible
     dual point, and by concavity its value is at least θ times those rows' loss, plus the others'.
     """
-    (losses, residuals), least = sums, sums[1].min()
-    shares = np.divide(least, residuals, out=np.ones(2), where=residuals > least)
-    unit = max(2 * float(losses @ shares) / total_weight, loss.resolution(scores[0]), 1e-280)
-    return NullModel(scores, float(losses.sum()) / total_weight, unit, (sums, gross))
+    losses, residuals = sums.tolist()
+    least = min(residuals)
+    dual = sum(
+        part * (least / size) if size > max(least, 0) else part
+        for part, size in zip(losses, residuals, strict=True)
+    )
+    unit = max(2 * dual / total_weight, loss.resolution(scores[0]), 1e-280)
+    return NullModel(scores, sum(losses) / total_weight, unit, (sums, gross))

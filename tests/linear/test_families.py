@@ -14,7 +14,9 @@ from sklearn.preprocessing import OneHotEncoder
 
 from benchmarks.linear.hard import LOSSES, targets
 from cfsm_sklearn import make_incremental_pipeline
+from cfsm_sklearn._linear import stage
 from cfsm_sklearn._linear.objective import LinearObjective
+from cfsm_sklearn._linear.wide.hessian import Hessian
 from tests.helpers import make_data, make_model, reloaded, true_gap
 
 pytestmark = pytest.mark.usefixtures("storage")
@@ -149,6 +151,28 @@ def test_a_lasso_with_more_features_than_rows_has_scikit_learns_zeros(solver):
     peer = Lasso(0.2, tol=1e-13, max_iter=100_000).fit(X, y)
     assert_allclose(model.partial_fit(X[50:], y[50:]).coef_, peer.coef_, atol=1e-5)
     assert ((model.coef_ == 0) == (peer.coef_ == 0)).all()
+
+
+@pytest.mark.parametrize("l1_ratio", [0.5, 1])
+@pytest.mark.parametrize("loss", ["binary", "multiclass", "poisson", "huber"])
+def test_a_small_support_is_stepped_in_by_itself_and_proven_in_every_column(
+    loss, l1_ratio, monkeypatch
+):
+    widths, product = [], Hessian.product
+    monkeypatch.setattr(stage, "SMALL_HESSIAN", 0)
+    monkeypatch.setattr(stage, "MAX_HESSIAN", 0)
+    monkeypatch.setattr(Hessian, "product", lambda h, e: widths.append(e.shape[1]) or product(h, e))
+    rng = np.random.default_rng(0)
+    X = 1.0 * (rng.random((700, 400)) < np.geomspace(0.3, 0.005, 400))
+    X[500:, -1] = rng.random(200) < 0.5  # a column from far outside the support comes to matter
+    X, y = sparse.csr_array(X), targets(loss, X[:, [0, 3, -1]] @ [1, -1, 2.0] - 0.5, rng)
+    model = model_of(loss, alpha=0.03 / l1_ratio, l1_ratio=l1_ratio, tol=1e-7)
+    model.fit(X[:500], y[:500])
+    for end in range(550, 701, 50):
+        assert_proven(model.partial_fit(X[end - 50 : end], y[end - 50 : end]), X[:end], y[:end])
+    assert model.coef_[..., -1].any()
+    assert_proven(model.partial_unfit(X[:100], y[:100]), X[100:], y[100:])
+    assert 0 < np.median(widths) <= 100
 
 
 @pytest.mark.parametrize("loss", ["poisson", "huber", "squared_error"])

@@ -127,6 +127,8 @@ def test_every_kind_of_design_gives_numpys_products(form, dtype, intercept, n_ou
         for power, raised in enumerate([rows, abs(rows), rows**2]):
             assert_allclose(design.rmatvec(factors, power), factors @ raised, atol=1e-13)
         assert_allclose(design.grams(factors), (rows.T * factors[:, None]) @ rows, atol=1e-13)
+        product = (w @ rows.T * factors[0]) @ rows
+        assert_allclose(design.gram_product(factors[0], w), product, atol=1e-12)
         assert_allclose(design.quadratic_forms(w.T @ w), ((rows @ w.T) ** 2).sum(1), atol=1e-12)
         assert_allclose(design.squared_norms(), (rows**2).sum(axis=1))
         sums = [np.ones(shape) for shape in (rows.shape[1:] * 2, w.shape, w.shape, rows.shape[1])]
@@ -139,3 +141,4 @@ def test_every_kind_of_design_gives_numpys_products(form, dtype, intercept, n_ou
         assert_allclose(design.transformed(w.T).dense(), rows @ w.T, atol=1e-13)
         column = np.where(np.arange(40) % 2, -1, np.arange(40) // 2).astype(np.int32)
         assert_allclose(design.in_columns(column, 20).dense(), rows[:, ::2])
+        assert_allclose(design.in_columns(np.arange(40, dtype=np.int32), 40).dense(), rows)

@@ -44,6 +44,11 @@ class Design(ABC):
             span = slice(start, start + step)
             yield self.select(span).dense(), span
 
+    def gram_product(self, weights: Array, direction: Array) -> Array:
+        """``direction @ X.T @ diag(weights) @ X``."""
+        scores = self.matvec(direction)
+        return self.rmatvec(np.multiply(scores, weights, out=scores))
+
     def grams(self, weights: Array) -> Array:
         """``X.T @ diag(weight) @ X`` for each line of ``weights``, which are not negative."""
         total = None

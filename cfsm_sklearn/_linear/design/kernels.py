@@ -127,6 +127,36 @@ def rmatvec(
 
 
 @kernel
+def gram_product(
+    data: Array,
+    indices: Array,
+    starts: Array,
+    ends: Array,
+    intercept: bool,
+    weights: Array,
+    direction: Array,
+    out: Array,
+) -> None:
+    """Add ``X.T @ (weights * (X @ direction))`` to ``out``. Each row is read from memory once."""
+    total, one = 0.0, np.uint64(1)
+    for row in range(len(starts)):
+        k = start = np.uint64(starts[row])
+        end, even, odd = np.uint64(ends[row]), direction[-1] if intercept else 0.0, 0.0
+        while k + one < end:
+            even += data[k] * direction[np.uint64(indices[k])]
+            odd += data[k + one] * direction[np.uint64(indices[k + one])]
+            k += one + one
+        if k < end:
+            even += data[k] * direction[np.uint64(indices[k])]
+        factor = weights[row] * (even + odd)
+        total += factor
+        for entry in range(start, end):
+            out[np.uint64(indices[entry])] += factor * data[entry]
+    if intercept:
+        out[-1] += total
+
+
+@kernel
 def add_moments(
     data: Array,
     indices: Array,
@@ -196,4 +226,35 @@ def compress(x: Array, data: Array, indices: Array, indptr: Array) -> None:
         for column in range(x.shape[1]):
             data[count], indices[count] = x[row, column], column
             count += np.uint64(x[row, column] != 0)
+        indptr[row + 1] = count
+
+
+@kernel
+def relabel(indices: Array, column: Array, out: Array) -> bool:
+    """Set ``out`` to ``column[indices]``, unless one of those is -1. Return whether none is."""
+    for k in range(len(indices)):
+        out[k] = label = column[np.uint64(indices[k])]
+        if label < 0:
+            return False
+    return True
+
+
+@kernel
+def keep_columns(
+    data: Array,
+    indices: Array,
+    starts: Array,
+    ends: Array,
+    column: Array,
+    kept_data: Array,
+    kept_indices: Array,
+    indptr: Array,
+) -> None:
+    """Write the CSR form of the entries whose ``column`` is not -1, with a spare last entry."""
+    count = np.uint64(0)
+    for row in range(len(starts)):
+        for k in range(np.uint64(starts[row]), np.uint64(ends[row])):
+            label = column[np.uint64(indices[k])]
+            kept_data[count], kept_indices[count] = data[k], label
+            count += np.uint64(label >= 0)
         indptr[row + 1] = count

@@ -63,6 +63,13 @@ class Sparse(Design):
         rows[:, self._n_features :] = 1
         return rows
 
+    def gram_product(self, weights: Array, direction: Array) -> Array:
+        if len(direction) > 1:
+            return super().gram_product(weights, direction)
+        total, line = np.zeros((1, self.width)), np.ascontiguousarray(direction[0])
+        _kernels().gram_product(*self._rows, self._intercept, weights, line, total[0])
+        return total
+
     def grams(self, weights: Array) -> Array:
         if self._is_crowded():
             return super().grams(weights)
@@ -107,12 +114,14 @@ class Sparse(Design):
 
     def in_columns(self, column: Array, n_features: int) -> Design:
         data, indices, starts, ends = self._rows
-        indices = column.take(indices)
-        if len(indices) and indices.min() < 0:
-            kept = np.flatnonzero(indices >= 0)
-            data, indices = data[kept], indices[kept]
-            starts, ends = kept.searchsorted(starts), kept.searchsorted(ends)
-        return Sparse(data, indices, starts, ends, n_features, self._intercept)
+        moved = np.empty(len(indices), np.int32)
+        if _kernels().relabel(indices, column, moved):
+            return Sparse(data, moved, starts, ends, n_features, self._intercept)
+        room, indptr = (ends - starts).sum() + 1, np.zeros(self.size + 1, starts.dtype)
+        data, moved = np.empty(room, data.dtype), np.empty(room, np.int32)
+        _kernels().keep_columns(*self._rows, column, data, moved, indptr)
+        data, moved = data[: indptr[-1]], moved[: indptr[-1]]
+        return Sparse(data, moved, indptr[:-1], indptr[1:], n_features, self._intercept)
 
     def _entries(self) -> tuple[Array, Array]:
         """The place of each entry of these rows, and its row."""

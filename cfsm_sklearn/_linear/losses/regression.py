@@ -79,9 +79,9 @@ class Tweedie(RegressionLoss):
         a, b, positive = 2 - self.power, self.power - 1, target > 0
         log_target = np.log(np.where(positive, target, 1))
         excess = scores - log_target  # in this form, a near fit loses no digits
-        loss = np.exp(a * log_target) * (_integral(a, excess) - _integral(-b, excess))
+        loss = _integral(a, excess) - _integral(-b, excess)
         if a:
-            loss = np.where(positive, loss, _exp(a * scores) / a)
+            loss = np.where(positive, np.exp(a * log_target) * loss, _exp(a * scores) / a)
         return loss.sum(axis=0)
 
     def derivatives(self, scores: Array, target: Array) -> tuple[Array, Array]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -17,38 +17,57 @@ from cfsm_sklearn._linear.wide.hessian import Hessian
 from cfsm_sklearn._rows.batch import stacked
 from cfsm_sklearn._typing import Array
 
-#: Products on all the columns, before the step goes on in a working set of them.
+#: Products before coordinate descent joins in, which needs a copy of the working set's columns.
 QUICK_PRODUCTS = 25
+#: A working set of at most this share of the columns is used from the start.
+SMALL_SET = 0.25
 MAX_SWEEPS, MAX_ROUNDS = 200, 200
 
 
-def constrained_step(solver: ConjugateGradients, w: Array, gradient: Array) -> tuple[Array, Array]:
-    """Weights near the minimum of the expansions plus the penalty, and their gradient there."""
+def constrained_step(solver: ConjugateGradients, w: Array, gradient: Array) -> tuple[Array, float]:
+    """Weights near the minimum of the expansions plus the penalty, and half the step's ``eᵀHe``."""
     objective, at = solver.hessian
-    penalty, limit = objective.penalty, solver.max_products
-    subgradient = penalty.least_subgradient(w, gradient)
+    limit, subgradient = solver.max_products, objective.penalty.least_subgradient(w, gradient)
     wanted = max(solver.forcing * float(np.linalg.norm(subgradient)), solver.enough)
     solver.forcing, solver.max_products = max(solver.forcing, 0.1), min(limit, QUICK_PRODUCTS)
-    w, gradient = _minimised(solver, w, gradient, wanted)
-    subgradient = penalty.least_subgradient(w, gradient)
-    if np.linalg.norm(subgradient) <= wanted or solver.n_products >= limit:
-        return w, gradient
+    columns, new, slope = _working_set(solver.hessian, w, subgradient), w, gradient
+    is_small = len(columns) <= SMALL_SET * objective.width and solver.roots is None
+    if not is_small:
+        new, slope = _minimised(solver, w, gradient, wanted)
+        subgradient = objective.penalty.least_subgradient(new, slope)
+        if np.linalg.norm(subgradient) <= wanted or solver.n_products >= limit:
+            return new, float(np.vdot(new - w, slope - gradient)) / 2
+        columns = _working_set(solver.hessian, new, subgradient)
 
-    is_set = ((w != 0) | (at != 0)).any(axis=0)
-    is_set[objective.n_features :] = True
-    columns = np.flatnonzero(active_set.entering(np.abs(subgradient).max(axis=0), is_set))
-    part = objective.on_columns(columns[: len(columns) - objective.intercept])
+    features = columns[: len(columns) - objective.intercept]
+    if objective.is_local:
+        objective.blocks()  # which the part then starts from
+    part = objective.on_columns(features)
     share = part.n_entries / max(objective.n_entries, 1)
     part.on_progress = lambda n_evals: objective.count(int(n_evals * share))
     hessian = Hessian(part, at.take(columns, axis=1))
-    diagonal = preconditioner.diagonal(part, preconditioner.moments(*hessian))
-    inner = _WorkingSet(hessian, diagonal, None, 0.03, solver.enough, int(limit / max(share, 0.1)))
-    step = np.zeros(w.shape)
-    found = _minimised(inner, w.take(columns, axis=1), gradient.take(columns, axis=1), wanted)[0]
-    step[:, columns] = found - w[:, columns]
-    w = w.copy()
-    w[:, columns] = found
-    return w, gradient + solver.hessian.product(step)
+    found, slope = new.take(columns, axis=1), slope.take(columns, axis=1)
+    if is_small:
+        mean, inverse = solver.preconditioner[:2]
+        diagonal = preconditioner.Preconditioner(mean[features], inverse.take(columns, axis=1))
+        quick = replace(solver, hessian=hessian, preconditioner=diagonal)
+        found, slope = _minimised(quick, found, slope, wanted)
+    if not is_small or np.linalg.norm(part.penalty.least_subgradient(found, slope)) > wanted:
+        diagonal = preconditioner.diagonal(part, preconditioner.moments(*hessian))
+        most = int(limit / max(share, 0.1))
+        inner = _WithDescent(hessian, diagonal, None, 0.03, solver.enough, most)
+        found, slope = _minimised(inner, found, slope, wanted)
+    new = new.copy()
+    new[:, columns] = found
+    step = found - w.take(columns, axis=1)
+    return new, float(np.vdot(step, slope - gradient.take(columns, axis=1))) / 2
+
+
+def _working_set(hessian: Hessian, w: Array, subgradient: Array) -> Array:
+    """The columns with a weight here or at the Hessian, and those that most need one."""
+    is_set = ((w != 0) | (hessian.w != 0)).any(axis=0)
+    is_set[hessian.objective.n_features :] = True
+    return np.flatnonzero(active_set.entering(np.abs(subgradient).max(axis=0), is_set))
 
 
 def _minimised(
@@ -64,8 +83,8 @@ def _minimised(
 
 
 @dataclass
-class _WorkingSet(ConjugateGradients):
-    """Few enough columns to copy, for coordinate descent."""
+class _WithDescent(ConjugateGradients):
+    """For few enough columns to copy, as coordinate descent must."""
 
     def descended(self, w: Array, gradient: Array) -> Array:
         (objective, _), w = self.hessian, w.copy()

@@ -48,6 +48,8 @@ class Hessian(NamedTuple):
 
         def block(terms: Terms) -> Found:
             curvature, design = terms.derivatives(loss, w)[1], terms.design
+            if not loss.is_shift_invariant:
+                return Found([design.gram_product(curvature[0] * terms.weight, direction)])
             product = loss.hessian_product(curvature, design.matvec(direction))
             return Found([design.rmatvec(np.multiply(product, terms.weight, out=product))])
 

@@ -31,9 +31,9 @@ class Memory(NamedTuple):
             return self if old is columns else Memory(columns=columns)
         if np.array_equal(old, columns):
             return self
-        source = np.full(width, len(old))
-        source[old] = np.arange(len(old))
-        source = source[columns]
+        source = np.full(width, len(old), np.int32)
+        source[old] = np.arange(len(old), dtype=np.int32)
+        source = source.take(columns).astype(np.intp)
         is_new = np.flatnonzero(source == len(old))
 
         def moved(sums: Array | None) -> Array | None:

@@ -130,9 +130,8 @@ class _Iteration:
             step = solver.solve(-gradient)
             target, decrease = start + step, -float(np.vdot(step, gradient)) / 2
         else:
-            target, slope = constrained_step(solver, start, gradient)
+            target, decrease = constrained_step(solver, start, gradient)
             step = target - start
-            decrease = float(np.vdot(step, slope - gradient)) / 2
         if solver.n_products > SLOW_SOLVE:
             self.memory = Memory(columns=self.memory.columns)
             self._take_care()

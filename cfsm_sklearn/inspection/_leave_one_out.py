@@ -16,7 +16,8 @@ from cfsm_sklearn.inspection._tables import Table, by_target, counted, new_axes
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-N_PROBES = 200
+#: An id needs more, because every pair of its rows adds its own noise.
+N_PROBES, N_PROBES_BY_ID = 200, 450
 
 
 def leave_one_out(estimator: Any, *, by: str | bool | None = None) -> LeaveOneOut:
@@ -48,11 +49,12 @@ def leave_one_out(estimator: Any, *, by: str | bool | None = None) -> LeaveOneOu
     """
     with inspecting(estimator, "leave_one_out") as subject:
         groups, parts = subject.groups(by), []
+        n_probes = N_PROBES if groups is None else N_PROBES_BY_ID
         for objective, w in subject.objectives():
             objective, w = reduced(objective, w)
             if subject.gap > (gap := enough_for_a_step(objective)):
                 w = polished(objective, w, gap)
-            parts.append(LeftOut(subject, objective, w, groups, N_PROBES))
+            parts.append(LeftOut(subject, objective, w, groups, n_probes))
             parts[-1].refine()
         return LeaveOneOut(subject, parts, groups)
 

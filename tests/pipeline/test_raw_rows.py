@@ -153,7 +153,7 @@ TRIPS = {
     "parquet": lambda X: pd.read_parquet(io.BytesIO(X.to_parquet())),
     "polars csv": lambda X: pl.read_csv(io.StringIO(X.to_csv(index=False))),
     "polars": pl.from_pandas,
-    "nullable": lambda X: X.convert_dtypes(),
+    "nullable": np.errstate(invalid="ignore")(pd.DataFrame.convert_dtypes),  # 2.2 casts infinity
     "objects": lambda X: X.astype(object),
     "reversed": lambda X: X.iloc[:, ::-1],
     "dask": lambda X: dd.from_pandas(X.drop(columns=["decimal", "date"]), 2),

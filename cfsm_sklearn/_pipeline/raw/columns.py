@@ -259,6 +259,8 @@ def to_polars(name: str, column: Column) -> Any:
 
 def factorized(column: Column) -> tuple[Array, list[Any]]:
     """The number of each row's value, or -1 where it is missing, and the distinct values."""
+    if not len(column.values):  # pyarrow 17 cannot join a dictionary column that has no chunks
+        return np.empty(0, np.int32), []
     values = nan_as_null(column.values)
     encoded = values.dictionary_encode()
     encoded = encoded.combine_chunks() if isinstance(encoded, pa.ChunkedArray) else encoded

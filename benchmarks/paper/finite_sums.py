@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -99,6 +100,9 @@ class Tracked(Objective):
     """One stage. It is ``stopped`` once a step has ended within ``epsilon``."""
 
     stopped = False
+    #: The networks' solver runs with no average of the weights, pull to their start or batch norm.
+    average = pull_back = None
+    statistics_within = nullcontext
 
     def __init__(
         self,

@@ -17,7 +17,7 @@ from cfsm_sklearn._estimators.penalties import Regularisation
 from cfsm_sklearn._family import Family
 from cfsm_sklearn._frozen import evolved
 from cfsm_sklearn._linear import stored
-from cfsm_sklearn._linear.design import compressed
+from cfsm_sklearn._linear.design import column_counts, compressed
 from cfsm_sklearn._linear.null_model import NullModel
 from cfsm_sklearn._linear.objective import LinearObjective
 from cfsm_sklearn._linear.penalty import Penalty
@@ -304,10 +304,7 @@ class LinearModel:
 
 def _usage(batch: Batch) -> Array:
     x, weight = batch.x, batch.weight
-    x = x if np.count_nonzero(weight) == len(weight) else x[weight > 0]
-    if not isinstance(x, np.ndarray):
-        return np.bincount(x.indices, minlength=x.shape[1])
-    return (x[0] != 0).astype(np.intp) if len(x) == 1 else np.count_nonzero(x, axis=0)
+    return column_counts(x if np.count_nonzero(weight) == len(weight) else x[weight > 0])
 
 
 def _is_mostly_zero(x: Array) -> bool:

@@ -9,6 +9,8 @@ from cfsm_sklearn._rows.columns import Cells, Column, DenseColumn, column_of
 from cfsm_sklearn._typing import Array, Table
 
 SEGMENT_BYTES = 16 << 20
+#: A large first batch fills at most twice this many, since a removal visits each of them.
+FIRST_SEGMENTS = 6
 
 
 class Segments:
@@ -22,6 +24,7 @@ class Segments:
         """With no rows yet."""
         sample = column_of(values[:1024])
         rows = SEGMENT_BYTES / max(sample.row_bytes(min(values.shape[0], 1024)), 64)
+        rows = max(rows, values.shape[0] / FIRST_SEGMENTS)
         # A power of two, as blocks are, so that a block lies within one segment.
         return cls([column_of(values[:0].copy())], 1 << max(int(rows).bit_length() - 1, 2))
 

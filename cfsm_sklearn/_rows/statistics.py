@@ -80,16 +80,20 @@ class TargetStatistics(NamedTuple):
 
     def _plus(self, y: Array, weight: Array, sign: int) -> TargetStatistics:
         held, counted, total, shift, first, second, gross_weight, gross_second = self
-        codes = y if y.ndim == 1 else np.zeros(len(y), np.intp)
+        count: Array | int
+        positive: Array | np.intp
         if y.ndim == 2:
             offset = y - shift
             squares = weight @ offset**2
             first = first + sign * (weight @ offset)
             second, gross_second = second + sign * squares, gross_second + squares
-        plus, by_class = np.add if sign > 0 else np.subtract, np.bincount(codes, weight, len(held))
-        count = positive = np.bincount(codes, None, len(held))
-        if np.count_nonzero(weight) < len(weight):
-            positive = np.bincount(codes[weight > 0], None, len(held))
+            count, positive, by_class = len(y), np.count_nonzero(weight), weight.sum()
+        else:
+            count = positive = np.bincount(y, None, len(held))
+            by_class = np.bincount(y, weight, len(held))
+            if np.count_nonzero(weight) < len(weight):
+                positive = np.bincount(y[weight > 0], None, len(held))
+        plus = np.add if sign > 0 else np.subtract
         totals = plus(held, count), plus(counted, positive), plus(total, by_class)
         return TargetStatistics(
             *totals, shift, first, second, gross_weight + by_class, gross_second

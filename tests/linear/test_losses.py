@@ -111,7 +111,7 @@ def test_the_penaltys_gap_is_the_most_that_a_linear_loss_could_gain(l1, l2, boun
 
 @pytest.mark.parametrize("form", ["small", "dense", "sparse", "crowded"])
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
-@pytest.mark.parametrize(("intercept", "n_outputs"), [(True, 1), (False, 3), (True, 19)])
+@pytest.mark.parametrize(("intercept", "n_outputs"), [(True, 1), (False, 3), (True, 26)])
 def test_every_kind_of_design_gives_numpys_products(form, dtype, intercept, n_outputs, monkeypatch):
     for module in (designs.base, designs.dense):
         monkeypatch.setattr(module, "SCRATCH", 1 << (20 if form == "small" else 11))
@@ -119,6 +119,8 @@ def test_every_kind_of_design_gives_numpys_products(form, dtype, intercept, n_ou
     X = sparse.random_array((600, 40), density=density, rng=rng, format="csr", dtype=dtype)
     X.data -= dtype(0.5)
     whole = designs.design_of(X if form in ("sparse", "crowded") else X.toarray(), intercept)
+    for block in (X, X.toarray()):
+        assert (designs.column_counts(block) == np.count_nonzero(X.toarray(), axis=0)).all()
     for which in (slice(None), slice(7, 300), np.arange(5, 600, 17), np.r_[:100, 110:600]):
         design = whole.select(which)
         rows = np.column_stack([X.toarray(), np.ones((600, int(intercept)))])[which]

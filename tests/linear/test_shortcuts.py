@@ -7,10 +7,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from scipy import sparse
+from sklearn.linear_model import Ridge
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from benchmarks.datasets import Dataset
 from benchmarks.linear import streams
+from cfsm_sklearn._linear import stage
 from cfsm_sklearn._linear.narrow import solver as narrow
 from cfsm_sklearn._linear.narrow.expansion import Expansion
 from cfsm_sklearn._linear.progress import Solution, Stop
@@ -178,6 +180,21 @@ def test_hashed_features_are_solved_in_the_columns_in_use(kind, monkeypatch):
         assert true_gap(model, X[held], y[held]) <= 1e-4
         assert set(X[held].indices) == set(np.atleast_2d(model.coef_)[0].nonzero()[0])
         assert widths[-1] == len(set(X[held].indices)) + 1
+
+
+@pytest.mark.parametrize("unit", [1e-60, 1, 1e45])
+@pytest.mark.parametrize(("copies", "dtype"), [(1, np.float32), (3, np.float64)])
+def test_a_rotation_is_in_single_precision_only_where_that_loses_nothing(
+    unit, copies, dtype, monkeypatch
+):
+    monkeypatch.setattr(stage, "is_narrow", lambda *_, **__: False)
+    X, y = make_data("regression", 600)
+    X = np.tile(X, copies)
+    model = make_model("regression", alpha=1e-9, tol=1e-12).fit(X[:500], unit * y[:500])
+    model.partial_fit(X[500:], unit * y[500:])
+    assert model._state.model.state[0].state.memory.rotation.rotation.dtype == dtype
+    exact = Ridge(alpha=600 * 1e-9, solver="svd").fit(X, y)
+    np.testing.assert_allclose(model.predict(X) / unit, exact.predict(X), atol=1e-4)
 
 
 def test_a_pass_keeps_to_blass_threads_and_puts_their_count_back():

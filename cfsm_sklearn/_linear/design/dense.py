@@ -142,3 +142,10 @@ def _add_few_moments(
                 slope = sign * weight[row] * residual[line, row] * x[j]
                 gradient[line, j] += slope
                 gross_gradient[line, j] += abs(slope)
+
+
+@kernel
+def add_counts(block: Array, counts: Array) -> None:
+    for row in range(block.shape[0]):
+        for column in range(block.shape[1]):
+            counts[column] += block[row, column] != 0

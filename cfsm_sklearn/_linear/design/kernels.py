@@ -6,6 +6,7 @@ column. Indices are cast to unsigned, which spares Numba's test for negative one
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -19,38 +20,36 @@ from cfsm_sklearn._typing import Array
 
 #: The most outputs that one call of ``matvec`` or ``rmatvec`` takes.
 MAX_LANES = 16
-#: A zero for each output, padded to a power of two. Its length is a part of its type, and so is
-#: known to the compiler.
+#: A zero for each output, padded to a multiple of four from three on. Its length is a part of its
+#: type, and so is known to the compiler.
 Lanes = tuple[float, ...]
 
 
-def _vectors(context: Any, builder: Any, kind: Any, array: Any, lanes: Any) -> Any:
-    """What gives a pointer to one line of a C-ordered array, as a vector."""
-    start = context.make_array(kind)(context, builder, array).data
-    pointer = ir.VectorType(ir.DoubleType(), len(lanes)).as_pointer()
-
-    def line(index: Any) -> Any:
-        offset = builder.mul(index, index.type(len(lanes)))
-        return builder.bitcast(builder.gep(start, [offset]), pointer)
-
-    return line
+def _vectors(context: Any, builder: Any, kind: Any, array: Any, index: Any, count: int) -> Any:
+    """Pointers to one line of a C-ordered array of ``count`` columns, as vectors of a size that
+    the processor has."""
+    start, size = context.make_array(kind)(context, builder, array).data, math.gcd(count, MAX_LANES)
+    line = builder.gep(start, [builder.mul(index, index.type(count))])
+    line = builder.bitcast(line, ir.VectorType(ir.DoubleType(), size).as_pointer())
+    return [builder.gep(line, [index.type(part)]) for part in range(count // size)]
 
 
 def _vector_axpy(_: Any, lanes: Any, a: Any, x: Any, i: Any, y: Any, j: Any) -> Any:
-    """``y[j] += a * x[i]`` as one vector operation, since LLVM does not vectorise so short a loop.
+    """``y[j] += a * x[i]`` in vector operations, since LLVM does not vectorise so short a loop.
 
     ``x`` and ``y`` are C-ordered, with one column for each item of the tuple ``lanes``.
     """
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        source = _vectors(context, builder, x, values[2], lanes)(values[3])
-        target = _vectors(context, builder, y, values[4], lanes)(values[5])
-        factor = source.type.pointee(ir.Undefined)
-        for lane in range(len(lanes)):
+        sources = _vectors(context, builder, x, values[2], values[3], len(lanes))
+        targets = _vectors(context, builder, y, values[4], values[5], len(lanes))
+        factor = sources[0].type.pointee(ir.Undefined)
+        for lane in range(factor.type.count):
             factor = builder.insert_element(factor, values[1], ir.IntType(32)(lane))
-        product = builder.fmul(factor, builder.load(source, align=8), flags=["contract"])
-        total = builder.fadd(builder.load(target, align=8), product, flags=["contract"])
-        builder.store(total, target, align=8)
+        for source, target in zip(sources, targets, strict=True):
+            product = builder.fmul(factor, builder.load(source, align=8), flags=["contract"])
+            total = builder.fadd(builder.load(target, align=8), product, flags=["contract"])
+            builder.store(total, target, align=8)
 
     return types.void(lanes, types.float64, x, types.uint64, y, types.uint64), generate
 

@@ -156,10 +156,10 @@ def _aligned_zeros(n_lines: int, n_lanes: int) -> Array:
 @cache
 def _lanes(n_outputs: int) -> list[tuple[slice, tuple[float, ...]]]:
     step = _kernels().MAX_LANES
-    starts = range(0, n_outputs, step)
+    counts = {start: min(step, n_outputs - start) for start in range(0, n_outputs, step)}
     return [
-        (slice(i, i + step), (0.0,) * min(step, 1 << (n_outputs - i - 1).bit_length()))
-        for i in starts
+        (slice(start, start + step), (0.0,) * (count if count < 3 else count + -count % 4))
+        for start, count in counts.items()
     ]
 
 

@@ -11,7 +11,7 @@ from cfsm_sklearn._linear.terms import Terms
 from cfsm_sklearn._typing import Array
 
 #: A sample has about this many rows a feature, and at least the second number.
-ROWS_PER_FEATURE, MIN_ROWS = 8, 4000
+ROWS_PER_FEATURE, MIN_ROWS = 6, 4000
 
 
 class Hessian(NamedTuple):

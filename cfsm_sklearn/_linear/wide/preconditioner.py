@@ -16,6 +16,8 @@ from cfsm_sklearn._typing import Array
 MAX_ROTATED = 2048
 #: The rows that a rotation is measured on: this many a feature, and at least the second number.
 ROWS_PER_FEATURE, MIN_ROWS = 5, 2000
+#: Up to this ratio of curvatures, single precision is enough for a rotation, and twice as quick.
+WELL_CONDITIONED = 1e6
 
 
 class Preconditioner(NamedTuple):
@@ -41,12 +43,12 @@ class Preconditioner(NamedTuple):
         step = self.centred(gradient)
         count, rotation = len(self.mean), self.rotation
         if rotation is not None:
-            step[:, :count] = step[:, :count] @ rotation
+            step[:, :count] = _turned(step[:, :count], rotation)
         step *= self.inverse if free is None else self.inverse * free
         if sums_to_zero:
             step -= self.inverse * (step.sum(axis=0) / self.inverse.sum(axis=0))
         if rotation is not None:
-            step[:, :count] = step[:, :count] @ rotation.T
+            step[:, :count] = _turned(step[:, :count], rotation.T)
         if step.shape[1] > count:
             step[:, -1] -= step[:, :count] @ self.mean
         return step
@@ -115,10 +117,24 @@ def rotated(objective: LinearObjective, w: Array) -> Preconditioner:
     rotation = np.linalg.eigh(covariance * shrink * shrink[:, None])[1] * shrink[:, None]
     spread = curvature @ np.square(rows @ rotation, out=scaled)
     spread += 1e-14 * spread.max() + l2 * np.square(rotation).sum(axis=0)
+    if (
+        shrink.min() > 1e-6
+        and shrink.max() < 1e6
+        and spread.max() < WELL_CONDITIONED * spread.min()
+    ):
+        rotation = rotation.astype(np.float32)
     if objective.intercept:
         spread = np.column_stack([spread, curvature.sum(axis=1)])
     objective.count(len(rows))
     return Preconditioner(mean, _inverse(spread), rotation, objective.size)
+
+
+def _turned(lines: Array, rotation: Array) -> Array:
+    """``lines @ rotation``, in the rotation's precision and whatever the lines' size."""
+    if rotation.dtype == lines.dtype:
+        return lines @ rotation
+    scale = np.abs(lines).max() or 1.0
+    return np.multiply((lines / scale).astype(rotation.dtype) @ rotation, scale, dtype=np.float64)
 
 
 def _inverse(diagonal: Array) -> Array:

@@ -22,7 +22,7 @@ from cfsm_sklearn._typing import Array
 
 #: A rotation is made again once the rows have grown or shrunk by this factor, or a solve has
 #: needed this many products.
-ROTATION_LIFE, SLOW_SOLVE = 1.5, 40
+ROTATION_LIFE, SLOW_SOLVE = 2.2, 40
 MAX_PRODUCTS = 500
 #: How far a solve shrinks its residual: far from the minimum, near it, and when nothing else helps.
 LOOSE, TIGHT, EXACT = 0.25, 0.03, 1e-10

@@ -21,7 +21,7 @@ from cfsm_sklearn._network.step import Inputs, Step, computing_with
 from cfsm_sklearn._paper.objective import Anchor, Objective
 from cfsm_sklearn._rows import Batch, MemoryRows, Rows
 from cfsm_sklearn._rows.statistics import TargetStatistics
-from cfsm_sklearn._typing import Array
+from cfsm_sklearn._typing import Array, Vector
 
 DIVERGED = (
     "Training diverged, so the call was undone. Lower lr, or scale X (and a regressor's y) to "
@@ -115,7 +115,7 @@ class NetworkObjective(Objective):
 
     def descend(
         self, w: Weights, draws: Iterable[Array], lrs: Iterable[float], anchor: Anchor | None = None
-    ) -> None:
+    ) -> Vector:
         if anchor is not None:
             point, mean = self.shaped(anchor.point), anchor.gradient / self.total_weight
             self.stepper.set_anchor({p: (point[p], part) for p, part in self.shaped(mean).items()})
@@ -126,6 +126,7 @@ class NetworkObjective(Objective):
             self.take_steps(batch, self.weights(batch) * scale, sizes, anchor is not None)
             if self.stopped:
                 break
+        return w
 
     def take_steps(
         self, batch: Batch, weight: Array, lrs: Sequence[float], corrected: bool = False

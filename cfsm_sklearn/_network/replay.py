@@ -60,7 +60,7 @@ def replay(objective: NetworkObjective, w: None, state: None, stage: Stage) -> O
     lrs = step_sizes(settings, count, lambda: objective.default_lr(batch_size))
     # Batch norm's statistics must describe the weights that the call ends with.
     with objective.statistics_within(max(count // 5, 2)):
-        objective.descend(w, shuffled(size, batch_size, count, stage.rng), lrs)
+        w = objective.descend(w, shuffled(size, batch_size, count, stage.rng), lrs)
     return Outcome(w, None)
 
 

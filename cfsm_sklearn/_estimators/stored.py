@@ -18,7 +18,7 @@ from cfsm_sklearn._rows import MemoryRows, Rows
 from cfsm_sklearn._rows.statistics import TargetStatistics
 from cfsm_sklearn._typing import Plain
 
-FORMAT = 2
+FORMAT = 3
 _FOR_A_FOLDER = ContextVar("for_a_folder", default=False)
 
 

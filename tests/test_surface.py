@@ -16,7 +16,8 @@ import cfsm_sklearn
 CSVRG = (
     "module=None, *, {}criterion=None, optimizer=None, alpha=0.0001, C=None, l1_ratio=0.0, "
     "bounds=None, fit_intercept=True, {}max_samples=None, max_age=None, half_life=None, "
-    "solver='auto', tol=0.0001, max_epochs=None, n_steps=None, batch_size=None, lr=None, "
+    "solver='auto', tol=0.0001, total_tol=0.1, max_epochs=None, n_steps=None, "
+    "batch_size=None, lr=None, "
     "lr_schedule='linear', refresh_fraction=None, forget='auto', augment=None, device='auto', "
     "cuda_graphs='auto', callbacks=None, storage=None, random_state=None, verbose=0, **torch_params"
 )

@@ -1,4 +1,4 @@
-"""Check ``true gap <= gap_bound_ <= tol`` on every call of many streams, hard and real.
+"""Check ``true gap <= gap_bound_ <= min(tol, total_tol / n)`` on every call of many streams.
 
 Exits with 1 on a miss, or if a call warns.
 """
@@ -42,10 +42,10 @@ def line(name: str, make: Callable[[Rng], Case], n_calls: int) -> tuple[list[str
             break
         case = make(rng := np.random.default_rng(seed))
         for number, call in enumerate(checked_calls(case, rng)):
-            counts += 1, is_a_miss(call, case.tol), call.warned
-            of_tol = max(of_tol, call.gap / case.tol)
+            counts += 1, is_a_miss(call), call.warned
+            of_tol = max(of_tol, call.gap / call.tol)
             of_bound = max(of_bound, call.gap / call.bound if call.gap > 1e-12 else 0)
-            if call.warned or is_a_miss(call, case.tol):
+            if call.warned or is_a_miss(call):
                 print(f"{name}, seed {seed}, call {number}: {call}", file=sys.stderr)
     cells = [name, *(f"{count:,}" for count in counts), f"{of_bound:.2f}", f"{of_tol:.2f}"]
     print(*cells, file=sys.stderr)

@@ -18,6 +18,7 @@ from benchmarks.linear.oracle import Oracle
 from benchmarks.linear.streams import NOTHING, Call, Stream
 
 LOSSES = ("binary", "multiclass", "squared_error", "poisson", "gamma", "tweedie", "huber")
+TOTAL_TOL = 0.1
 Rng = np.random.Generator
 
 
@@ -31,6 +32,8 @@ class Checked(NamedTuple):
     gap: float
     bound: float
     warned: bool
+    #: The least of ``tol`` and ``total_tol`` over the effective number of rows.
+    tol: float
 
 
 def targets(loss: str, scores: np.ndarray, rng: Rng) -> np.ndarray:
@@ -166,7 +169,7 @@ FAMILIES = {
 def checked_calls(case: Case, rng: Rng) -> Iterator[Checked]:
     """Before one call in ten, the model goes through a pickle."""
     data, stream, tol = case
-    product = Product(data, stream, tol=tol)
+    product = Product(data, stream, tol=tol, total_tol=TOTAL_TOL)
     for number, call in enumerate(stream.calls):
         if number and rng.random() < 0.1:
             product.model = pickle.loads(pickle.dumps(product.model))
@@ -176,9 +179,11 @@ def checked_calls(case: Case, rng: Rng) -> Iterator[Checked]:
         held, model = call.held, product.model
         options = {"alpha": data.alpha, "weight": data.weight_of(held), **data.params}
         oracle = Oracle(data.X[held], data.y[held], classify=data.classify, near=model, **options)
-        yield Checked(oracle.gap(model), model.gap_bound_, bool(caught))
+        weight = np.ones(len(held)) if data.weight is None else data.weight[held]
+        allowed = min(tol, TOTAL_TOL * (weight @ weight) / weight.sum() ** 2 * (1 + 1e-6))
+        yield Checked(oracle.gap(model), model.gap_bound_, bool(caught), allowed)
 
 
-def is_a_miss(call: Checked, tol: float) -> bool:
+def is_a_miss(call: Checked) -> bool:
     """The gap above the bound, by more than the oracle's rounding, or a high bound in silence."""
-    return not (call.gap <= call.bound + 1e-13 and (call.bound <= tol or call.warned))
+    return not (call.gap <= call.bound + 1e-13 and (call.bound <= call.tol or call.warned))

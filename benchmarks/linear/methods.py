@@ -31,7 +31,13 @@ class Method:
 class Product(Method):
     def __init__(self, data: Dataset, stream: Stream, **params: Any) -> None:
         kind = CSVRGClassifier if data.classify else CSVRGRegressor
-        params = {"random_state": 0, "alpha": data.alpha, **data.params, **params}
+        params = {
+            "random_state": 0,
+            "total_tol": None,
+            "alpha": data.alpha,
+            **data.params,
+            **params,
+        }
         self.data, self.name = data, f"cfsm_sklearn {params.get('solver', 'auto')}"
         self.model = kind(max_samples=stream.max_samples, **params)
         self.fits = len(stream.calls) == 1

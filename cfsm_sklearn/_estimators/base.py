@@ -38,6 +38,7 @@ class CSVRGEstimator(RowHolder):
         half_life: Any = None,
         solver: Literal["auto", "csvrg-pl", "sgd"] = "auto",
         tol: float = 1e-4,
+        total_tol: float | None = 0.1,
         max_epochs: int | None = None,
         n_steps: int | Callable[[int], int] | None = None,
         batch_size: int | None = None,
@@ -67,6 +68,7 @@ class CSVRGEstimator(RowHolder):
         self.half_life = half_life
         self.solver = solver
         self.tol = tol
+        self.total_tol = total_tol
         self.max_epochs = max_epochs
         self.n_steps = n_steps
         self.batch_size = batch_size

@@ -65,6 +65,10 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
         Algorithms 1 and 2, and "sgd" its baseline.
     tol : float, default=1e-4
         How far the linear model's objective may be above its minimum.
+    total_tol : float or None, default=0.1
+        The same for the objective summed over the rows, so that a rare category is retraining's
+        too. A call proves ``min(tol, total_tol / n)``, where ``n`` is the effective number of rows
+        held, ``sum(s)**2 / sum(s**2)`` for their weights ``s``. None leaves only ``tol``.
     max_epochs : int, optional
         Under the ``tol`` promise, the most passes' worth of work in one call (5,000). Otherwise,
         the passes that ``fit`` trains for (30, or 3 for a pretrained text model).
@@ -169,6 +173,7 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
         half_life: Any = None,
         solver: Literal["auto", "csvrg-pl", "sgd"] = "auto",
         tol: float = 1e-4,
+        total_tol: float | None = 0.1,
         max_epochs: int | None = None,
         n_steps: int | Callable[[int], int] | None = None,
         batch_size: int | None = None,
@@ -199,6 +204,7 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
             half_life=half_life,
             solver=solver,
             tol=tol,
+            total_tol=total_tol,
             max_epochs=max_epochs,
             n_steps=n_steps,
             batch_size=batch_size,

@@ -17,15 +17,17 @@ from cfsm_sklearn._estimators.penalties import Regularisation
 from cfsm_sklearn._family import Family
 from cfsm_sklearn._frozen import evolved
 from cfsm_sklearn._linear import stored
-from cfsm_sklearn._linear.design import column_counts, compressed
+from cfsm_sklearn._linear.design import compressed
 from cfsm_sklearn._linear.null_model import NullModel
 from cfsm_sklearn._linear.objective import LinearObjective
 from cfsm_sklearn._linear.penalty import Penalty
 from cfsm_sklearn._linear.stage import optimality_gap
+from cfsm_sklearn._linear.tally import Tally
 from cfsm_sklearn._model import Problem, Report
 from cfsm_sklearn._paper import algorithms as paper
+from cfsm_sklearn._paper.objective import total_weight
 from cfsm_sklearn._paper.stage import Stage
-from cfsm_sklearn._rows import Batch, Change, MemoryRows, Rows
+from cfsm_sklearn._rows import Change, MemoryRows, Rows
 from cfsm_sklearn._typing import Array, Plain, Table
 
 MAX_WEIGHTS = 100_000_000
@@ -53,8 +55,8 @@ class LinearModel:
     state: Any = None
     #: Whether the proving solver's state may show earlier weights, and so a removed row.
     remembers_removed: bool = False
-    #: How many rows of positive weight have each feature; None until they are counted.
-    usage: Array | None = None
+    #: None until the rows are counted.
+    tally: Tally | None = None
     #: Made from ``regularisation`` at the first need.
     _penalty: Penalty | None = None
     net = None
@@ -71,7 +73,7 @@ class LinearModel:
         return type(self)(self.features, self.compresses)
 
     def without_solver_state(self) -> Self:
-        return replace(self, state=None, usage=None, remembers_removed=True)
+        return replace(self, state=None, tally=None, remembers_removed=True)
 
     def with_columns(
         self,
@@ -119,7 +121,7 @@ class LinearModel:
             )
         if change is not None and change.added is not None:
             model.family.check_targets(change.added.y)
-        usage, is_proving = model._usage(problem.rows, change), model.solver == "auto"
+        tally, is_proving = model._tally(problem, change), model.solver == "auto"
         loss, penalty = stages.loss_of(model.family, problem, model.active), model.penalty()
         if loss is None:
             weights = penalty.clipped(np.zeros_like(model.weights))
@@ -127,12 +129,13 @@ class LinearModel:
         else:
             parts = model.state if is_proving else None
             with np.errstate(all="ignore"):
-                each = stages.objectives(problem, loss, penalty, usage, parts, change)
+                each = stages.objectives(problem, loss, penalty, tally.usage, parts, change)
                 each = each if is_proving else [stages.whole(problem, loss, each)]
                 for objective in each:
                     objective.on_progress = progress
                 if is_proving:
-                    trained = stages.proving_stage(each, model.weights, parts, stage)
+                    tol = _tolerance(estimator, problem, tally)
+                    trained = stages.proving_stage(each, model.weights, parts, stage, tol)
                 else:
                     trained = stages.paper_stage(
                         each[0], model.weights, model.state, stage, model.solver
@@ -142,11 +145,15 @@ class LinearModel:
             model,
             weights=weights,
             state=state,
-            usage=usage,
+            tally=tally,
             gap_bound=np.inf if report.gap_bound is None else report.gap_bound,
             remembers_removed=model.remembers_removed or stage.removes,
             _penalty=penalty,
         ), report
+
+    def tolerance(self, estimator: Any, problem: Problem) -> float:
+        """Return the gap that ``tol`` and ``total_tol`` allow on these rows."""
+        return _tolerance(estimator, problem, self._tally(problem))
 
     def scores(self, x: Table, targets: Targets) -> Array:
         coef, intercept = self.weights[:, : self._width], self.weights[:, self._width :]
@@ -171,7 +178,7 @@ class LinearModel:
         if (loss := stages.loss_of(self.family, problem, self.active)) is None:
             return []
         losses = loss.separately() if separately else [loss]
-        penalty, usage = self.penalty(), self._usage(problem.rows)
+        penalty, usage = self.penalty(), self._tally(problem).usage
         each = [part for one in losses for part in stages.objectives(problem, one, penalty, usage)]
         return list(zip(each, stages.lines_of(self.weights, each), strict=True))
 
@@ -189,7 +196,7 @@ class LinearModel:
         return gap / sum(objective.null.unit for objective, _ in parts) if parts else 0.0
 
     def without_data(self, targets: Targets) -> Self:
-        return replace(self, state=None, usage=None, remembers_removed=False)
+        return replace(self, state=None, tally=None, remembers_removed=False)
 
     def reshaped(self, estimator: Any, problem: Problem) -> Self:
         """This model under today's parameters and classes. Solver state that they outdate goes."""
@@ -292,19 +299,19 @@ class LinearModel:
         w = self.weights[:, : self._width + intercept]
         return np.pad(w, [(0, 0), (0, 1)]) if w.shape[1] < self._width + intercept else w
 
-    def _usage(self, rows: Rows, change: Change | None = None) -> Array:
-        usage = self.usage
-        if usage is None:
-            return rows.reduce(lambda part: part.sweep(_usage, np.add), np.add)
-        for batch, sign in change.signed() if change else ():
-            counts = _usage(batch)
-            usage = (np.add if sign > 0 else np.subtract)(usage, counts, out=counts)
-        return usage
+    def _tally(self, problem: Problem, change: Change | None = None) -> Tally:
+        n_codes = len(problem.statistics.weight)
+        if self.tally is None:
+            return Tally.of(problem.rows, n_codes)
+        return self.tally.follow(change or Change(), problem.rows, n_codes)
 
 
-def _usage(batch: Batch) -> Array:
-    x, weight = batch.x, batch.weight
-    return column_counts(x if np.count_nonzero(weight) == len(weight) else x[weight > 0])
+def _tolerance(estimator: Any, problem: Problem, tally: Tally) -> float:
+    if estimator.total_tol is None:
+        return float(estimator.tol)
+    total = total_weight(problem.statistics, problem.class_weight)
+    count = tally.count_effective(total, problem.class_weight, problem.rows.size)
+    return float(min(estimator.tol, estimator.total_tol / max(count, 1)))
 
 
 def _is_mostly_zero(x: Array) -> bool:

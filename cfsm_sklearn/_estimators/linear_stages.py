@@ -85,7 +85,11 @@ def lines_of(weights: Array, each: list[LinearObjective]) -> list[Array]:
 
 
 def proving_stage(
-    each: list[LinearObjective], weights: Array, parts: Sequence[Part] | None, stage: Stage
+    each: list[LinearObjective],
+    weights: Array,
+    parts: Sequence[Part] | None,
+    stage: Stage,
+    tol: float,
 ) -> Trained:
     lines, kept, new_losses = [], [], []
     gap = units = 0.0
@@ -94,16 +98,16 @@ def proving_stage(
         changed = _changed(objective, stage)
         new_losses.append(_mean_loss(objective, w, changed.added) if changed else None)
         state = parts[k].state if parts else None
-        result = run_stage(objective, w, state, changed, stage.settings, stage.aim)
+        result = run_stage(objective, w, state, changed, tol, stage.settings.max_epochs, stage.aim)
         lines.append(result.solution.w)
         kept.append(Part(objective.null, result.state))
         gap, units = gap + result.solution.gap, units + objective.null.unit
         is_rebuilt |= result.is_rebuilt
         if result.solution.stop is not Stop.PROVEN:
-            warning = _shortfall(objective, result.solution.stop, result.solution.gap, stage)
+            warning = _shortfall(objective, result.solution.stop, result.solution.gap, stage, tol)
     n_evals = sum(objective.n_evals for objective in each) // len(each)
     new_loss = None if new_losses[0] is None else sum(new_losses)  # type: ignore[arg-type]
-    bound = max(float(gap / units), min(MIN_BOUND, stage.settings.tol))
+    bound = max(float(gap / units), min(MIN_BOUND, tol))
     report = Report(n_evals, is_rebuilt, warning, bound, new_loss)
     return Trained(lines[0] if len(lines) == 1 else np.vstack(lines), tuple(kept), report)
 
@@ -146,11 +150,16 @@ def _mean_loss(objective: LinearObjective, w: Array, blocks: list[Terms]) -> flo
     return float(total / weight) if blocks else None
 
 
-def _shortfall(objective: LinearObjective, stop: Stop, gap: float, stage: Stage) -> str:
+def _shortfall(objective: LinearObjective, stop: Stop, gap: float, stage: Stage, tol: float) -> str:
     if stop is Stop.NO_MINIMUM:
         return _no_minimum(objective)
     gap, settings = gap / objective.null.unit, stage.settings
-    found = f"The gap is only proven to be below {gap:.2g}, and not tol={settings.tol:g}"
+    name, wanted = "tol", f"tol={tol:g}"
+    if gap <= settings.tol:
+        name, wanted = "total_tol", f"the {tol:.2g} that total_tol asks for"
+    elif tol < settings.tol:
+        wanted = f"tol={settings.tol:g}"
+    found = f"The gap is only proven to be below {gap:.2g}, and not {wanted}"
     if not objective.penalty.is_coercive and (stop is Stop.STALLED or not math.isfinite(gap)):
         return (
             f"{found}. With no penalty, a proof needs at most 2,049 weights, on features that "
@@ -159,11 +168,11 @@ def _shortfall(objective: LinearObjective, stop: Stop, gap: float, stage: Stage)
     if stop is Stop.OUT_OF_BUDGET:
         return (
             f"{found}, after max_epochs={settings.max_epochs or MAX_EPOCHS} passes. "
-            "Raise max_epochs, tol or alpha, or scale the features."
+            f"Raise max_epochs, {name} or alpha, or scale the features."
         )
     return (
-        f"{found}, because of rounding error. Raise tol or alpha, or scale the features and remove "
-        "extreme values."
+        f"{found}, because of rounding error. Raise {name} or alpha, or scale the features and "
+        "remove extreme values."
     )
 
 

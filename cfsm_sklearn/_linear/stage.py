@@ -16,7 +16,6 @@ from cfsm_sklearn._linear.progress import Goal, Solution, Stop
 from cfsm_sklearn._linear.terms import Terms
 from cfsm_sklearn._linear.wide import solver as wide
 from cfsm_sklearn._linear.wide.memory import Memory
-from cfsm_sklearn._paper.stage import Settings
 from cfsm_sklearn._rows import MemoryRows
 from cfsm_sklearn._typing import Array
 
@@ -40,8 +39,6 @@ class State(NamedTuple):
     #: The narrow solver's, with the damping of Huber's loss that it was made under.
     expansion: Expansion | None = None
     damping: float | None = None
-    #: Rows added or removed since those sums were made afresh.
-    n_changed: int = 0
     #: The wide solver's.
     memory: Memory | None = None
 
@@ -63,23 +60,24 @@ def run_stage(
     w: Array,
     state: State | None,
     changed: Changed | None,
-    settings: Settings,
+    tol: float,
+    max_epochs: int | None,
     aim: float,
 ) -> Result:
     """``changed`` is None for the first call, which has no weights or state to go on from."""
-    unit, budget = objective.null.unit, objective.size * (settings.max_epochs or MAX_EPOCHS)
-    goal = Goal(aim * settings.tol * unit, budget)
+    unit, budget = objective.null.unit, objective.size * (max_epochs or MAX_EPOCHS)
+    goal = Goal(aim * tol * unit, budget)
     if not objective.null.is_attained and objective.intercept:
         w = objective.baseline()
         return Result(Solution(w, objective.value(w), Stop.NO_MINIMUM), None, True)
     if changed is None and objective.size * w.size <= SMALL_PROBLEM and objective.penalty.l2:
         goal = Goal(min(goal.gap, EXACT * unit), budget)
     if state is not None and state.expansion is not None:
-        result = _continued(objective, w, state, changed, goal, settings.refresh_fraction)
+        result = _continued(objective, w, state, changed, goal)
     else:
         result = solve(objective, w, goal, state and state.memory, changed, changed is None)
     w, gap, stop = result.solution
-    if stop is not Stop.NO_MINIMUM and gap <= settings.tol * unit:
+    if stop is not Stop.NO_MINIMUM and gap <= tol * unit:
         stop = Stop.PROVEN
     return Result(Solution(w, gap, stop), result.state, result.is_rebuilt)
 
@@ -155,18 +153,15 @@ def _continued(
     state: State,
     changed: Changed | None,
     goal: Goal,
-    refresh_fraction: float | None,
 ) -> Result:
-    expansion, n_changed = state.expansion, state.n_changed
+    expansion = state.expansion
     assert expansion is not None
     is_stranded = len(expansion.serials) and not isinstance(objective.rows, MemoryRows)
     is_regrouped = (expansion.class_weight is None) != (objective.class_weight is None)
     if changed is None or is_stranded or is_regrouped or not is_narrow(objective, patience=2):
         return solve(objective, w, goal)
     count = sum(terms.size for terms in (*changed.added, *changed.removed))
-    n_changed += count
-    limit = math.inf if refresh_fraction is None else refresh_fraction * objective.size
-    if n_changed >= limit or count > objective.size:
+    if count > objective.size:
         return solve(objective, w, goal)
     if isinstance(objective.loss, Huber) and state.damping is not None:
         objective.loss = replace(objective.loss, damping=state.damping)
@@ -176,7 +171,7 @@ def _continued(
     for terms in changed.added:
         if (expansion := expansion.adding(objective, terms)) is None:
             return solve(objective, w, goal)
-    result = _narrow(objective, w, expansion.with_leverage(objective), goal, n_changed)
+    result = _narrow(objective, w, expansion.with_leverage(objective), goal)
     return _tidied(objective, _polished(objective, result) if count > 4 * w.size else result)
 
 
@@ -201,7 +196,7 @@ def _solved(
     if not is_narrow(objective):
         solution, memory = wide.solve(objective, w, memory, goal)
         return Result(solution, State(memory=memory), True)
-    result = _narrow(objective, w, None, goal, 0)
+    result = _narrow(objective, w, None, goal)
     return _polished(objective, result) if is_first else result
 
 
@@ -215,7 +210,7 @@ def _polished(objective: LinearObjective, result: Result) -> Result:
 
 
 def _narrow(
-    objective: LinearObjective, w: Array, expansion: Expansion | None, goal: Goal, n_changed: int
+    objective: LinearObjective, w: Array, expansion: Expansion | None, goal: Goal
 ) -> Result:
     solution, expansion, is_rebuilt = narrow.solve(objective, w, expansion, goal)
     damping = objective.loss.damping if isinstance(objective.loss, Huber) else None
@@ -223,7 +218,7 @@ def _narrow(
     if solution.stop is Stop.STALLED and objective.penalty.is_coercive and is_short:
         other = wide.solve(objective, solution.w, None, goal).solution  # its proof needs no factor
         solution = min(solution, other, key=lambda one: one.gap)
-    state = State(expansion, damping, n_changed=0 if is_rebuilt else n_changed)
+    state = State(expansion, damping)
     return Result(solution, state if expansion else None, is_rebuilt)
 
 

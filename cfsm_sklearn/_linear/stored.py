@@ -23,7 +23,6 @@ def to_plain(state: State) -> Plain:
         "expansion": None,
         "damping": state.damping,
         "memory": None,
-        "n_changed": state.n_changed,
     }
     if (memory := state.memory) is not None:
         plain["memory"] = memory._asdict() | {"rotation": _fields(memory.rotation)}
@@ -55,7 +54,7 @@ def from_plain(plain: Plain) -> State | None:
     if memory is not None:
         rotation = memory["rotation"] and Preconditioner(**memory["rotation"])
         memory = Memory(**memory)._replace(rotation=rotation)
-    return State(expansion, plain["damping"], plain["n_changed"], memory)
+    return State(expansion, plain["damping"], memory)
 
 
 def _fields(record: Any) -> Plain | None:

@@ -1,0 +1,60 @@
+"""Running totals of the rows held, which the solvers need and no call should have to count."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from cfsm_sklearn._linear.design import column_counts
+from cfsm_sklearn._rows import Batch, Change, Rows
+from cfsm_sklearn._typing import Array
+
+#: The squares are counted again once they are this far below the terms that have passed through.
+CANCELLED = 1e-9
+
+
+class Tally(NamedTuple):
+    #: How many rows of positive weight have each feature.
+    usage: Array
+    #: The sum of the squared weights of each class code, and the same had removals been added.
+    squares: Array
+    gross_squares: Array
+
+    @classmethod
+    def of(cls, rows: Rows, n_codes: int) -> Tally:
+        count = partial(_count, n_codes=n_codes)
+        return rows.reduce(lambda part: part.sweep(count, _merge), _merge)
+
+    def follow(self, change: Change, rows: Rows, n_codes: int) -> Tally:
+        """Return the totals of ``rows``, which differ by ``change`` from those counted here."""
+        usage, squares, gross = self
+        if n_codes != len(squares):
+            return self.of(rows, n_codes)
+        if change.added is not None:
+            counts, part, _ = _count(change.added, n_codes)
+            usage, squares, gross = np.add(usage, counts, out=counts), squares + part, gross + part
+        if change.removed is not None:
+            counts, part, _ = _count(change.removed, n_codes)
+            usage, squares = np.subtract(usage, counts, out=counts), squares - part
+            if np.count_nonzero(squares < CANCELLED * gross):
+                return self.of(rows, n_codes)
+        return Tally(usage, squares, gross)
+
+    def count_effective(self, total_weight: float, class_weight: Array | None, size: int) -> float:
+        """Return ``sum(s)² / sum(s²)``, or the number of rows where the squares underflow."""
+        squares = self.squares if class_weight is None else self.squares * class_weight**2
+        total = sum(squares.tolist())
+        return min(total_weight * total_weight / total, size) if 0 < total < np.inf else size
+
+
+def _count(batch: Batch, n_codes: int) -> Tally:
+    x, y, weight, _ = batch
+    usage = column_counts(x if np.count_nonzero(weight) == len(weight) else x[weight > 0])
+    squares = np.bincount(y, weight * weight, n_codes) if y.ndim == 1 else weight.dot(weight)[None]
+    return Tally(usage, squares, squares)
+
+
+def _merge(one: Tally, other: Tally) -> Tally:
+    return Tally(*map(np.add, one, other))

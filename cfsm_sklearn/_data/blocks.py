@@ -18,6 +18,12 @@ def is_lazy(values: Any) -> bool:
     return hasattr(type(values), "__dask_graph__")
 
 
+def has_zone(times: Any) -> bool:
+    """Whether the type of this column of pandas, Polars or Arrow names a time zone."""
+    kind = getattr(times, "dtype", None) or getattr(times, "type", None)
+    return bool(getattr(kind, "tz", None) or getattr(kind, "time_zone", None))
+
+
 def named_columns(values: Any) -> dict[Any, Any] | None:
     """The columns of a dict or of any library's frame, by name. None for anything else."""
     if isinstance(values, Mapping):
@@ -100,6 +106,8 @@ class _Reader:
         self.waiting = _delayed(values)[::-1] if is_lazy(values) else []
         self.ready = np.empty(0)
         if self.by_row and not is_lazy(values):
+            if has_zone(values):  # which NumPy's own dates would lose
+                values = values.to_pandas() if hasattr(values, "to_pandas") else values
             values = list(values) if isinstance(values, Iterator) else values
             # NumPy would turn a list of numbers and strings into strings without a word.
             self.ready = np.asarray(values, object if isinstance(values, list | tuple) else None)

@@ -50,8 +50,12 @@ def check_ids(sample_ids: Any, known: IdKind, n_rows: int) -> tuple[Fields, IdKi
     return fields, known or kinds.get(None) or named
 
 
-def check_query(sample_ids: Any, known: IdKind) -> IdQuery:
-    """The ids to search for, with the fields in the order of those held."""
+def check_query(sample_ids: Any, known: IdKind, n_rows: int | None = None) -> IdQuery:
+    """The ids to search for, with the fields in the order of those held.
+
+    Lists pair up with each other, and with the ``n_rows`` rows of an ``X``. A single id goes with
+    every line, and a set stands for any of its ids.
+    """
     columns, held = _columns(sample_ids), kinds_by_name(known)
     if None in columns and len(held) == 1:  # there is only one id that it could mean
         columns = dict.fromkeys(held, sample_ids)
@@ -61,13 +65,25 @@ def check_query(sample_ids: Any, known: IdKind) -> IdQuery:
             f"sample_ids has {_described(columns)}, but {_held(held)}. Pass "
             + ("a list of ids." if first is None else f"a dict, such as {{{first!r}: [...]}}.")
         )
-    fields = {
-        id_field(name): _checked(columns[name], held.get(name), _label(name))[0]
-        for name in held or columns
-        if name in columns
-    }
-    ordered = not any(isinstance(column, Set) for column in columns.values())
-    return IdQuery(fields, paired=ordered and len(set(map(len, fields.values()))) == 1)
+    fields, lists, lengths = {}, [], {} if n_rows is None else {"X": n_rows}
+    for name in [name for name in held or columns if name in columns]:
+        column, field = columns[name], id_field(name)
+        if len(columns) > 1 and isinstance(column, str | UUID | Real | Decimal):
+            column = [column]
+        fields[field] = _checked(column, held.get(name), _label(name))[0]
+        if not isinstance(column, Set):
+            lists.append(field)
+            if len(fields[field]) != 1:
+                lengths[_label(name)] = len(fields[field])
+    if len(set(lengths.values())) > 1:
+        raise ValueError(
+            "Lists of ids pair up line by line, but "
+            + " and ".join(f"{label} has {length:,}" for label, length in lengths.items())
+            + ". To match any one of some ids, pass them as a set."
+        )
+    n_lines = max(lengths.values(), default=1)
+    fields |= {name: fields[name].repeat(n_lines) for name in lists if len(fields[name]) != n_lines}
+    return IdQuery(fields, paired=lists)
 
 
 def ids_as_given(fields: Fields, kind: IdKind) -> Array | dict[str, Array] | None:

@@ -1,45 +1,35 @@
 """Validate times and spans of time, and count both in ticks.
 
-Dates are held as whole ticks since 1970 in UTC. A tick is a microsecond, which covers any year,
-unless the first times need nanoseconds. Times that are numbers are their own ticks.
+Dates are held as whole ticks since 1970: in UTC if they came with a zone, and otherwise as written.
+A tick is a microsecond, which covers any year, unless the first times need nanoseconds. Times that
+are numbers are their own ticks.
 """
 
 from __future__ import annotations
 
 import math
 import re
+from collections.abc import Hashable
 from datetime import UTC, date, datetime, timedelta
-from fractions import Fraction
 from functools import lru_cache
 from numbers import Integral, Real
-from typing import Any, Literal, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from cfsm_sklearn._data.blocks import has_zone
 from cfsm_sklearn._data.inputs import check_length, check_magnitude, local
 from cfsm_sklearn._typing import Array
 
-Unit: TypeAlias = Literal["number", "us", "ns"]
+#: "number", or "us" or "ns" followed by " zoned" or " naive". Formats 1 and 2 did not note which.
+Unit: TypeAlias = str
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
-_SECOND = 10**9
-#: The names of each unit of a span, and its nanoseconds. "m" could be minutes or months.
-_UNITS = {
-    name: nanoseconds
-    for names, nanoseconds in {
-        "w week weeks": 7 * 86_400 * _SECOND,
-        "d day days": 86_400 * _SECOND,
-        "h hr hour hours": 3600 * _SECOND,
-        "min minute minutes": 60 * _SECOND,
-        "s sec second seconds": _SECOND,
-        "ms": 10**6,
-        "us": 10**3,
-        "ns": 1,
-    }.items()
-    for name in names.split()
-}
-_TERM = r"\s*(\d+(?:\.\d+)?)\s*([A-Za-z]+)\s*"
+_NANOSECONDS = {"us": 1000, "ns": 1}
+#: What pandas reads as a far shorter or longer span than is meant: "90" as nanoseconds, the months
+#: of "P3M" and "3MS" as minutes and milliseconds, "P0.5D" as 5 days and "1,5D" as 15.
+_MISREAD = re.compile(r"^[\d\s+]*$|P[^T]*M|MS|P.*\.\d+[WDHM]|\d,\d(?!\d\d)")
 
 
 def check_times(
@@ -51,18 +41,30 @@ def check_times(
         raise ValueError(f"{name} must have one dimension, got shape {array.shape}.")
     if array.ndim:
         check_length(array, n_rows, name)
-    ticks, unit = _ticks(array.reshape(-1), known, name)
+    ticks, unit = _ticks(array.reshape(-1), has_zone(values), known, name)
     return ticks if array.ndim else np.repeat(ticks, n_rows), unit
 
 
-def times_as_given(ticks: Array, unit: Unit) -> Array:
-    return ticks if unit == "number" else ticks.view(f"datetime64[{unit}]")
+def times_as_given(ticks: Array, unit: Unit) -> Any:
+    """Times that came with a zone are given in UTC, in a form that says so."""
+    if unit == "number":
+        return ticks
+    dates = ticks.view(f"datetime64[{unit[:2]}]")
+    if not unit.endswith("zoned"):
+        return dates
+    import pandas as pd
+
+    return pd.DatetimeIndex(dates, tz=UTC)
 
 
 def time_as_text(tick: float, unit: Unit) -> str:
+    """Python source that ``check_times`` reads as this time."""
     if unit == "number":
         return str(tick)
-    return str(np.datetime_as_string(np.datetime64(int(tick), unit), "auto"))
+    time = np.datetime64(math.ceil(tick), unit[:2])  # type: ignore[call-overload]
+    if unit.endswith("zoned"):
+        return f"'{str(time).rstrip('0').removesuffix('.')}Z'"
+    return f"'{np.datetime_as_string(time, 'auto')}'"
 
 
 def is_span(value: Any) -> bool:
@@ -86,7 +88,7 @@ def span_in_ticks(span: Any, unit: Unit, name: str) -> float | None:
         )
     if unit == "number":
         return int(span) if span == int(span) else float(span)
-    nanoseconds, tick = _nanoseconds(span), _UNITS[unit]
+    nanoseconds, tick = _nanoseconds(span), _NANOSECONDS[unit[:2]]
     assert nanoseconds is not None
     return nanoseconds / tick if nanoseconds % tick else nanoseconds // tick
 
@@ -104,24 +106,26 @@ def _is_number(value: Any) -> bool:
 
 def _nanoseconds(span: Any) -> int | None:
     """None unless it is a span of fixed length, which months and years are not."""
-    if isinstance(span, str):
-        return _parsed(span)
-    if isinstance(span, timedelta):  # pandas' is one, and has nanoseconds
-        return int(span // _MICROSECOND) * 1000 + getattr(span, "nanoseconds", 0)
-    if isinstance(span, np.timedelta64) and not np.isnat(span):
-        unit, count = np.datetime_data(span.dtype)
-        unit = {"m": "min", "M": "month"}.get(unit, unit.lower())
-        return int(span.astype(np.int64)) * count * _UNITS[unit] if unit in _UNITS else None
-    return None
-
-
-@lru_cache(16)
-def _parsed(text: str) -> int | None:
-    terms = re.findall(_TERM, text) if re.fullmatch(f"(?:{_TERM})+", text) else []
-    # To pandas, "MS" is the start of a month.
-    if not terms or any(unit == "MS" or unit.lower() not in _UNITS for _, unit in terms):
+    if isinstance(span, np.timedelta64) and np.datetime_data(span.dtype)[0] == "generic":
         return None
-    return int(sum(Fraction(count) * _UNITS[unit.lower()] for count, unit in terms))
+    return _read_span(span) if isinstance(span, Hashable) else None
+
+
+@lru_cache(16, typed=True)
+def _read_span(span: Any) -> int | None:
+    import pandas as pd
+
+    if isinstance(span, str):
+        if _MISREAD.search(span):
+            return None
+        span = re.sub("(?i)weeks?", "W", span)
+    try:
+        length = pd.Timedelta(span).to_numpy()
+    except (ValueError, TypeError, OverflowError):
+        return None
+    if np.isnat(length):
+        return None
+    return int(length.view(np.int64)) * int(np.ones((), length.dtype) // np.timedelta64(1, "ns"))
 
 
 def _as_array(values: Any) -> Array:
@@ -136,17 +140,23 @@ def _as_array(values: Any) -> Array:
     return np.array(values, object)
 
 
-def _ticks(array: Array, known: Unit | None, name: str) -> tuple[Array, Unit]:
+def _ticks(array: Array, is_zoned: bool, known: Unit | None, name: str) -> tuple[Array, Unit]:
     if array.dtype.kind in "OUT":
         entries = array.tolist()
         _check_present([_is_missing(one) for one in entries], name)
         if not all(map(_is_number, entries)):
             parts = np.array([_instant(one, name) for one in entries], np.int64)
-            return _dates(parts[:, 0], parts[:, 1], known, name)
+            micros, nanos, zoned = parts.T
+            if zoned.any() != zoned.all():
+                raise ValueError(
+                    f"{name} has a time zone in row {zoned.argmax()}, and none in row "
+                    f"{zoned.argmin()}. Give every time its zone."
+                )
+            return _dates(micros, nanos, is_zoned or bool(zoned[0]), known, name)
         array = np.array(entries, np.int64 if _are_int64(entries) else np.float64)
     if array.dtype.kind == "M":
         _check_present(np.isnat(array), name)
-        return _dates(*_split(array, name), known, name)
+        return _dates(*_split(array, name), is_zoned, known, name)
     if array.dtype.kind not in "iuf":
         raise ValueError(f"{name} must be dates, datetimes or numbers, got dtype {array.dtype}.")
     if known not in (None, "number"):
@@ -187,11 +197,11 @@ def _split(dates: Array, name: str) -> tuple[Array, Array]:
     return coarse.view(np.int64), (dates - coarse).astype("timedelta64[ns]").view(np.int64)
 
 
-def _instant(one: Any, name: str) -> tuple[int, int]:
-    """``_split`` for one Python object."""
+def _instant(one: Any, name: str) -> tuple[int, int, bool]:
+    """``_split`` for one Python object, and whether it has a zone."""
     if isinstance(one, np.datetime64):
         micros, nanos = _split(np.array([one]), name)
-        return micros[0], nanos[0]
+        return micros[0], nanos[0], False
     if isinstance(one, str):
         try:
             # Without its dashes, a date could be a count of seconds.
@@ -207,18 +217,33 @@ def _instant(one: Any, name: str) -> tuple[int, int]:
         )
     if not isinstance(one, datetime):
         one = datetime(one.year, one.month, one.day)
-    aware = one.replace(tzinfo=UTC) if one.utcoffset() is None else one
-    return datetime.__sub__(aware, _EPOCH) // _MICROSECOND, getattr(one, "nanosecond", 0)
+    is_zoned = one.utcoffset() is not None
+    since = datetime.__sub__(one if is_zoned else one.replace(tzinfo=UTC), _EPOCH)
+    return since // _MICROSECOND, getattr(one, "nanosecond", 0), is_zoned
 
 
-def _dates(micros: Array, nanos: Array, known: Unit | None, name: str) -> tuple[Array, Unit]:
+def _dates(
+    micros: Array, nanos: Array, is_zoned: bool, known: Unit | None, name: str
+) -> tuple[Array, Unit]:
     if known == "number":
         raise ValueError(f"{name} has dates, but the rows held have numbers as their times.")
-    if known == "us" or (known is None and not nanos.any()):
-        return micros, "us"
+    tick, _, held_zone = (known or "").partition(" ")
+    zone = "zoned" if is_zoned else "naive"
+    if held_zone == "zoned" != zone:
+        raise ValueError(
+            f"{name} has no time zone, but the times held came with one. Give the zone, as in "
+            "'2024-01-31T00:00Z' or times.dt.tz_localize('Europe/Berlin')."
+        )
+    if held_zone == "naive" != zone:
+        raise ValueError(
+            f"{name} has a time zone, but the times held came without one. Convert it to theirs "
+            "and drop it, as in times.dt.tz_convert('Europe/Berlin').dt.tz_localize(None)."
+        )
+    if tick == "us" or (known is None and not nanos.any()):
+        return micros, f"us {zone}"
     if (beyond := np.abs(micros) >= 2**63 // 1000).any():
         raise ValueError(
             f"{name} has {time_as_text(micros[beyond][0], 'us')}, but times that are held to the "
             "nanosecond must lie between the years 1678 and 2261."
         )
-    return micros * 1000 + nanos, "ns"
+    return micros * 1000 + nanos, f"ns {zone}"

@@ -52,25 +52,23 @@ def add(
 
 
 def blocks_to_remove(estimator: Any, X: Any, y: Any, ids: Any) -> Iterator[tuple[Any, Any, Any]]:
-    """Ids go with the blocks if there is one for each row. Otherwise, any one of them will do."""
+    """Lists of ids go with the rows of the blocks. A set, or a single id, goes with every block."""
     named = named_columns(ids)
     columns = {None: ids} if named is None else named
-    if ids is not None:
-        count = n_rows(X)
-        columns = {name: _by_row_or_any(column, count) for name, column in columns.items()}
+    columns = {name: _set_of_single(column) for name, column in columns.items()}
     ids = columns[None] if named is None else columns
     client = calls.storage_of(estimator)._connected()
     for block, read in blocks_of(client, X, y=y, sample_ids=ids):
         yield block, read["y"], read["sample_ids"]
 
 
-def _by_row_or_any(ids: Any, count: int) -> Any:
-    if isinstance(ids, Set | str | bytes) or not (is_lazy(ids) or np.iterable(ids)):
-        return ids
+def _set_of_single(ids: Any) -> Any:
     if is_lazy(ids):
-        return ids if n_rows(ids) == count else set(np.asarray(ids.compute()).tolist())
+        return set(np.asarray(ids.compute()).tolist()) if n_rows(ids) == 1 else ids
+    if isinstance(ids, Set | str | bytes) or not np.iterable(ids):
+        return ids
     ids = np.asarray(ids).tolist() if hasattr(ids, "__array__") else list(ids)
-    return ids if len(ids) == count else set(ids)
+    return set(ids) if len(ids) == 1 else ids
 
 
 def _fit(estimator: Any, reader: _Reader, steps: Steps) -> Result:

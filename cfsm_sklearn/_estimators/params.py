@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from numbers import Integral, Real
 from typing import Any, NamedTuple
@@ -52,11 +53,16 @@ WEIGHTS = Rule(
 SPAN = Rule(
     is_span,
     "a positive span of time: a timedelta, a number for times that are numbers, or a string such "
-    "as '90D', in W, D, h, min, s, ms, us or ns (months and years have no fixed length)",
+    "as '90D' or 'P90D', with its unit (months and years have no fixed length)",
 )
 BOUNDS = Rule(
     lambda v: isinstance(v, Mapping) or (isinstance(v, tuple | list | np.ndarray) and len(v) == 2),
     "a pair (lower, upper) or a dict from feature names to such pairs",
+)
+_DEVICE = re.compile(r"auto|(cpu|cuda|meta)(:\d+)?|\d+")
+DEVICE = Rule(
+    lambda v: bool(_DEVICE.fullmatch(str(v))),
+    "'auto', 'cpu', 'cuda' or 'cuda:N', as text or a torch.device (others are not supported)",
 )
 
 MAKER = NONE | Rule(callable, "a class, function or instance")
@@ -71,6 +77,7 @@ RULES = {
     "C": NONE | Rule(lambda v: POSITIVE.accepts(v) or v == math.inf, "a number > 0"),
     "l1_ratio": Rule(lambda v: _is_number(v) and 0 <= v <= 1, "a number from 0 to 1"),
     "bounds": NONE | BOUNDS,
+    "device": DEVICE,
     "cuda_graphs": one_of("auto") | BOOLEAN,
     "fit_intercept": BOOLEAN,
     "max_samples": NONE | COUNT,
@@ -96,7 +103,7 @@ LOSS_RULES = {
 }
 CLASS_RULES = {
     "class_weight": NONE | one_of("balanced") | WEIGHTS,
-    "unknown_classes": one_of("add", "raise"),
+    "unknown_classes": one_of("auto", "add", "raise"),
 }
 
 

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cfsm_sklearn._data.ids import fields_of_ids
-from cfsm_sklearn._data.times import Unit, span_in_ticks
-from cfsm_sklearn._estimators import typos
+from cfsm_sklearn._data.times import Unit, span_in_ticks, time_as_text
+from cfsm_sklearn._estimators import jumps
 from cfsm_sklearn._estimators.contents import Contents
+from cfsm_sklearn._estimators.jumps import Spans
 from cfsm_sklearn._estimators.removal import Removal
 from cfsm_sklearn._estimators.state import Fitted, Timeline, Training
 from cfsm_sklearn._estimators.strays import check_strays
-from cfsm_sklearn._estimators.typos import Spans
 from cfsm_sklearn._rows import Rows
 from cfsm_sklearn._rows.base import NO_SLOTS, Fields
 from cfsm_sklearn._rows.search import among
@@ -94,6 +94,8 @@ def adding(
             else "The rows held were added without timestamps, so no later row can have one. To "
             "give them all times, call fit, for example on held_rows()."
         )
+    if new.ids is None and held is not None and held.id_kind is not None:
+        _check_may_lack_ids(held)
     spans, size = spans_of(estimator, new.time_unit), held.rows.size if held else 0
     limit, known = estimator.max_samples, state.targets if state else None
     if spans is None and if_held == "add" and (limit is None or size + n_rows <= limit):
@@ -110,11 +112,11 @@ def adding(
         if spans.max_age is not None:
             counted = skipped | (new.times >= now - spans.max_age)
         expired = _expired(held, replaced, now, spans)
-        if not skipped.all():
-            others = size - len(replaced), len(expired)
-            earlier = None if held_now is None else typos.Earlier(held_now, *others)
-            warnings += _suspicions(new.times[~skipped], new.weight[~skipped], held, earlier, spans)
-        warnings += _suspicions_of_held(held, replaced, spans)
+        if len(replaced) and spans.max_age is not None:
+            _check_replacements_enter(twins, new, now - spans.max_age, spans)
+        if spans.horizon < np.inf:
+            earlier = _describe_earlier(held, replaced, held_now, expired, spans)
+            warnings = jumps.check_times(new.times[~skipped], earlier, spans)
     if limit is not None:
         counted[np.flatnonzero(counted)[:-limit]] = False
     entering = np.flatnonzero(counted & ~skipped)
@@ -155,6 +157,8 @@ def removing(
     """The windows apply too, since they may have been narrowed after the last call."""
     held, slots = state.training, removal.slots
     assert held is not None
+    if removal.doubt:
+        raise ValueError(removal.doubt)
     call = Call(method, started or time.perf_counter(), 0, removal.n_missing)
     if len(slots) == held.rows.size:
         return Plan(call, leaving=slots, withdrawn=slots, empties=True)
@@ -162,8 +166,10 @@ def removing(
     warnings = []
     if spans is not None:
         assert now is not None
-        leaving = _union(slots, _expired(held, slots, now, spans))
-        warnings = _suspicions_of_held(held, slots, spans)
+        leaving = _union(slots, expired := _expired(held, slots, now, spans))
+        if spans.horizon < np.inf:
+            earlier = _describe_earlier(held, slots, now, expired, spans)
+            warnings = jumps.check_times(NO_SLOTS, earlier, spans)
     if len(evicted := _evicted(held, leaving, NO_SLOTS, 0, estimator.max_samples)):
         leaving = _union(leaving, evicted)
         now = _now_without(held, leaving)
@@ -193,19 +199,30 @@ def spans_of(estimator: Any, unit: Unit | None) -> Spans | None:
     return None
 
 
-def _suspicions(
-    times: Array, weight: Array, held: Training | None, earlier: typos.Earlier | None, spans: Spans
-) -> list[str]:
-    """The warnings about a call's times. It raises if they show a mistake by themselves."""
-    if spans.horizon == np.inf:
-        return []
-    found = typos.check_jump(times, earlier, spans, refuse=True)
-    if found is None and held and earlier and earlier.now - times[0].item() > spans.horizon:
-        scale = held.weighting.scale(earlier.now) if held.weighting else 1.0
-        total, each = float(held.statistics.weight.sum()) * scale, float(weight.mean())
-        n_counting = min(total / each if spans.half_life and each else np.inf, earlier.size)
-        found = typos.check_lateness(times, earlier.now, n_counting, spans)
-    return [found] if found else []
+def _check_may_lack_ids(held: Training) -> None:
+    """Rows without ids may join only others of their kind. The oldest row is quick to look at."""
+    rows, field = held.rows, fields_of_ids(held.id_kind)[0]
+    for slots in (rows.oldest(1), None):
+        if None in rows.select(slots, [field])[field]:
+            return
+    raise ValueError(
+        "Every row held has an id, so these need sample_ids too: no deletion by id could find "
+        "them otherwise. Nothing was changed."
+    )
+
+
+def _describe_earlier(
+    held: Training | None, gone: Array, now: float | None, expired: Array, spans: Spans
+) -> jumps.Earlier | None:
+    if held is None or held.timeline is None or now is None:
+        return None
+    return jumps.Earlier(
+        now=now,
+        size=held.rows.size - len(gone),
+        n_expired=len(expired),
+        has_new_spans=(held.timeline.max_age, held.half_life) != spans[1:],
+        read_times=lambda: _times_without(held.rows, gone),
+    )
 
 
 class _Twins(NamedTuple):
@@ -241,8 +258,45 @@ def _twins(held: Training | None, new: Contents, if_held: str) -> _Twins:
         )
     if held is None:
         return _Twins(field, NO_SLOTS, {})
-    names = ["time"] if held.timeline else []
-    return _Twins(field, *held.rows.find_ids(field, new.ids[field], names))
+    names = fields_of_ids(new.id_kind)[1:] + ["time"] * bool(held.timeline)
+    twins = _Twins(field, *held.rows.find_ids(field, new.ids[field], names))
+    if len(new.ids) > 1 and len(twins.slots):
+        _check_first_id_suffices(twins, new.ids, if_held)
+    return twins
+
+
+def _check_first_id_suffices(twins: _Twins, ids: Fields, if_held: str) -> None:
+    """Going by the first id must replace or skip the very rows that going by all of them would."""
+    ours, theirs = (
+        dict.fromkeys(zip(*(rows[field].tolist() for field in ids), strict=True))
+        for rows in (twins.fields, ids)
+    )
+    at_stake, others = (ours, theirs) if if_held == "replace" else (theirs, ours)
+    by_first = {line[0]: line for line in others}
+    for line in at_stake:
+        if line not in others and line[0] in by_first:
+            names = tuple(field.partition(":")[2] for field in ids)
+            raise ValueError(
+                f"if_held={if_held!r} goes by the first id, {names[0]!r}, but rows that share it "
+                f"differ in another: {names} is {line} in one and {by_first[line[0]]} in another. "
+                "Nothing was changed. Put each row's own id first, from the first call on. Or "
+                "remove the held rows with partial_unfit, and then add these."
+            )
+
+
+def _check_replacements_enter(twins: _Twins, new: Contents, cutoff: float, spans: Spans) -> None:
+    """A correction with a time that is too old would take the row out, and put nothing in."""
+    assert new.ids is not None
+    assert new.times is not None
+    ids, held_ids = new.ids[twins.field], twins.fields[twins.field]
+    lost = held_ids[(twins.fields["time"] >= cutoff) & ~among(held_ids, ids[new.times >= cutoff])]
+    if len(lost):
+        row = int(among(ids, lost).argmax())
+        raise ValueError(
+            f"Row {row:,} would replace a held row, but its time, "
+            f"{time_as_text(new.times[row].item(), spans.unit)}, is outside the max_age window, so "
+            "both would go. Nothing was changed. If the time is right, use partial_unfit."
+        )
 
 
 def _skipped(
@@ -313,16 +367,6 @@ def _union(first: Array, second: Array) -> Array:
         if len(first) and len(second)
         else (second if len(second) else first)
     )
-
-
-def _suspicions_of_held(held: Training | None, gone: Array, spans: Spans) -> list[str]:
-    """A mistyped time may have come while it did no harm, before these spans were set."""
-    if held is None or held.timeline is None or len(gone) == held.rows.size:
-        return []
-    if (held.timeline.max_age, held.half_life) == spans[1:] or spans.horizon == np.inf:
-        return []
-    found = typos.check_jump(_times_without(held.rows, gone), None, spans, refuse=False)
-    return [f"Among the rows held: {found}"] if found else []
 
 
 def _times_without(rows: Rows, slots: Array) -> Array:

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cfsm_sklearn._data.ids import check_query
+from cfsm_sklearn._data.ids import check_query, fields_of_ids
 from cfsm_sklearn._data.inputs import check_length, has_no_rows
 from cfsm_sklearn._data.times import check_times
 from cfsm_sklearn._estimators.state import Fitted
 from cfsm_sklearn._rows import Rows
 from cfsm_sklearn._rows.base import NO_SLOTS
+from cfsm_sklearn._rows.equality import hash_pairs
 from cfsm_sklearn._rows.ids import IdQuery
 from cfsm_sklearn._typing import Array, Table
 
@@ -21,6 +22,8 @@ class Removal(NamedTuple):
     slots: Array
     #: How many of the rows or ids asked for matched nothing.
     n_missing: int
+    #: Why it is not clear that these are the rows meant, if it is not. They can be counted even so.
+    doubt: str | None = None
 
 
 def asks_for_nothing(X: Any, y: Any, sample_ids: Any, missing: str, before: Any = None) -> bool:
@@ -59,13 +62,17 @@ def find(state: Fitted, requests: Iterable[Request], missing: str) -> Removal:
     assert state.training is not None
     rows, slots, query = state.training.rows, NO_SLOTS, None
     n_absent, n_asked, unit, first = 0, 0, "rows", ""
+    id_fields = fields_of_ids(state.id_kind)
+    alike: list[Array] = []
     for x, y, sample_ids, before in requests:
         if sample_ids is not None:
-            query = check_query(sample_ids, state.id_kind)
+            query = check_query(sample_ids, state.id_kind, None if x is None else x.shape[0])
         if x is not None:
             codes = state.targets.encode(y)
             check_length(codes, x.shape[0], "y")
             found, absent = rows.find_values(x, codes, query, slots)
+            if len(id_fields) > len(query.paired if query else ()):
+                alike.append(rows.find_alike(x, codes))
             first = first or (f"row {n_asked + absent[0]} of X" if absent else "")
             n_asked, n_absent = n_asked + x.shape[0], n_absent + len(absent)
             slots = np.union1d(slots, found) if len(slots) else found
@@ -88,7 +95,45 @@ def find(state: Fitted, requests: Iterable[Request], missing: str) -> Removal:
             f"held; the first is {first}.{hint} Nothing was removed. Pass missing='ignore' to "
             "skip what is not held."
         )
-    return Removal(slots, n_absent)
+    if sum(map(len, alike)) <= len(slots):
+        return Removal(slots, n_absent)
+    candidates = np.unique(np.concatenate(alike))
+    return Removal(slots, n_absent, _find_doubt(rows, slots, candidates, id_fields, query))
+
+
+def _find_doubt(
+    rows: Rows, chosen: Array, candidates: Array, id_fields: list[str], query: IdQuery | None
+) -> str | None:
+    """Say so if the request fits equal rows with different ids, and leaves some of them."""
+    paired, is_chosen = query.paired if query else (), np.isin(candidates, chosen)
+    # Paired ids set rows apart through their groups, whichever block of X they came with.
+    sets = {name: ids for name, ids in query.columns.items() if name not in paired} if query else {}
+    groups: dict[tuple[Any, ...], tuple[set[bool], dict[tuple[Any, ...], None]]] = {}
+    step = min(rows.max_take, rows.block_rows())
+    for start in range(0, len(candidates), step):
+        some = slice(start, start + step)
+        held = rows.select(candidates[some], ["x", "y", *id_fields])
+        fits = np.flatnonzero(IdQuery(sets, ()).accepts_each(held)) if sets else slice(None)
+        keys = [hash_pairs(held["x"], held["y"]), *(held[name] for name in paired)]
+        lines = _lines([held[name][fits] for name in id_fields])
+        fates = is_chosen[some][fits].tolist()
+        for key, ids, fate in zip(_lines([one[fits] for one in keys]), lines, fates, strict=True):
+            group = groups.setdefault(key, (set(), {}))
+            group[0].add(fate)
+            group[1][ids] = None
+    for seen, distinct in groups.values():
+        if len(seen) > 1 and len(distinct) > 1:
+            one, other, *_ = (repr(ids if len(ids) > 1 else ids[0]) for ids in distinct)
+            return (
+                f"A row to remove equals several held rows with different ids, such as {one} and "
+                f"{other}, so nothing was removed. Pass sample_ids too, with one line for each "
+                "row, to say which is meant."
+            )
+    return None
+
+
+def _lines(columns: list[Array]) -> list[tuple[Any, ...]]:
+    return list(zip(*(column.tolist() for column in columns), strict=True))
 
 
 def _checked_time(before: Any, state: Fitted) -> float:
@@ -103,18 +148,18 @@ def _matching(rows: Rows, query: IdQuery) -> tuple[Array, _Absent]:
     (field, ids), *others = query.columns.items()
     slots, found = rows.find_ids(field, ids, [name for name, _ in others])
     if others:
-        lines = zip(*(column.tolist() for column in found.values()), strict=True)
-        match = np.fromiter(map(query.accepts, lines), bool, len(slots))
+        match = query.accepts_each(found)
         slots, found = slots[match], {name: column[match] for name, column in found.items()}
     # Each thing that was asked for, as a label, a position and a value, and whether it was found.
-    groups: list[tuple[str, list[Any], set[Any]]]
-    if others and query.paired:
-        groups = [("sample_ids", query.lines, set(IdQuery(found, True).lines))]
-    else:
-        groups = [
-            (_label(name), column.tolist(), set(found[name].tolist()))
-            for name, column in query.columns.items()
-        ]
+    groups: list[tuple[str, list[Any], set[Any]]] = []
+    together = query.paired if len(query.paired) > 1 else ()
+    if together:
+        groups.append(("sample_ids", query.lines, set(query.lines_of(found))))
+    groups += [
+        (_label(name), column.tolist(), set(found[name].tolist()))
+        for name, column in query.columns.items()
+        if name not in together
+    ]
     count, n_asked, first = 0, 0, ""
     for label, asked, held in groups:
         absent = set(asked) - held

@@ -21,15 +21,17 @@ def check_strays(
     if not isinstance(labels, Labels) or not 0 < len(labels.declared) < len(labels.code_of):
         return ()
     strays = sorted({labels.by_code[code] for code in np.unique(y)} - set(labels.declared))
-    if strays and estimator.unknown_classes == "raise":
+    before = sorted({*(known.code_of if isinstance(known, Labels) else ()), *labels.declared})
+    if estimator.unknown_classes != "raise":  # a class that is held already moves no column
+        strays = sorted(set(strays).difference(before))
+    if not strays:
+        return ()
+    if estimator.unknown_classes != "add":
         raise ValueError(
             f"y has {_listed(map(repr, strays))}, outside the declared classes "
             f"({_listed(map(repr, labels.declared))}), so nothing was changed. Declare more with "
             "classes=, or set unknown_classes='add'."
         )
-    before = sorted({*(known.code_of if isinstance(known, Labels) else ()), *labels.declared})
-    if not (strays := sorted(set(strays).difference(before))):
-        return ()
     column = {label: place for place, label in enumerate(sorted(before + strays))}
     moves = _listed(
         f"class {label!r} from column {place} to {column[label]}"
@@ -39,7 +41,7 @@ def check_strays(
     return (
         f"y has {_listed(map(repr, strays))}, outside the declared classes. predict_proba now has "
         f"{len(column)} columns, which moves {moves or 'no other class'}. To refuse such labels, "
-        "set unknown_classes='raise'.",
+        "set unknown_classes='auto'.",
     )
 
 

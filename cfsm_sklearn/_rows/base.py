@@ -134,9 +134,13 @@ class Rows(ABC):
     ) -> tuple[Array, list[int]]:
         """One slot for each ``(x, y)``, the newest first, and the positions of rows that have none.
 
-        If ``ids`` is paired and has a line for each row, a match must have its own. Otherwise, any
-        that ``ids`` accepts. No slot is one of ``taken``.
+        ``ids`` must accept a match, and its paired columns have a line for each row. No slot is one
+        of ``taken``.
         """
+
+    @abstractmethod
+    def find_alike(self, x: Table, y: Array) -> Array:
+        """The slots, in order, of all rows with the hash of an ``(x, y)``. Equal rows have it."""
 
     @abstractmethod
     def select(self, slots: Array | None, names: Sequence[str]) -> Fields:

@@ -141,6 +141,9 @@ class MemoryRows(Rows):
         read_x, read_y = self.columns["x"].take, self.columns["y"].take
         return search.find_values(self._index("x"), read_x, read_y, x, y, ids, held_ids, taken)
 
+    def find_alike(self, x: Table, y: Array) -> Array:
+        return self._index("x").all_with(hash_pairs(x, y))
+
     def packed(self) -> MemoryRows:
         """The same rows in new buffers with no gaps."""
         return self.copying(self.fields(), self.next_serial)

@@ -43,13 +43,11 @@ def find_values(
 ) -> tuple[Array, list[int]]:
     """As ``Rows.find_values``. ``held_ids`` has the fields of ``ids``, by slot."""
     keys, skipped = hash_pairs(x, y), set(taken.tolist())
-    by_row = ids is not None and ids.paired and len(ids.lines) == len(keys)
-    own_ids = ids.lines if ids and by_row else [None] * len(keys)
+    own_ids = ids.lines if ids and ids.paired else [None] * len(keys)
 
     def has_ids(slot: int, own: tuple[Any, ...] | None) -> bool:
         assert ids is not None
-        held = tuple(held_ids[field][slot] for field in ids.columns)
-        return ids.accepts(held) if own is None else held == own
+        return ids.accepts({field: held_ids[field][slot] for field in ids.columns}, own)
 
     def candidates(position: int) -> Iterator[int]:
         slots, own = index.slots(int(keys[position])), own_ids[position]

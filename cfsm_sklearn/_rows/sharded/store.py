@@ -116,11 +116,14 @@ class ShardedRows(Rows):
         ids: IdQuery | None,
         taken: Array = NO_SLOTS,
     ) -> tuple[Array, list[int]]:
-        ranks = np.setdiff1d(self._having("x", parts.keys_of(x, y)), taken)
+        ranks = np.setdiff1d(self.find_alike(x, y), taken)
         # The few rows whose keys match are searched as rows in memory are.
         candidates = _local(self.select(ranks, ["x", "y", "serial", *(ids.columns if ids else ())]))
         slots, missing = candidates.find_values(x, y, ids)
         return ranks[slots], missing
+
+    def find_alike(self, x: Table, y: Array) -> Array:
+        return self._having("x", parts.keys_of(x, y))
 
     def select(self, slots: Array | None, names: Sequence[str]) -> Fields:
         if slots is None:

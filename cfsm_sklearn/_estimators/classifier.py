@@ -50,9 +50,10 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
         Whether the linear model has an intercept.
     class_weight : dict or "balanced", optional
         Multiplies each row's weight. "balanced" follows the rows now held.
-    unknown_classes : {"add", "raise"}, default="add"
-        What to do with a label outside the declared ``classes``. "add" gives it a column, with a
-        warning that names the columns that moved. With none declared, any label may come.
+    unknown_classes : {"auto", "add", "raise"}, default="auto"
+        What to do with a label outside the declared ``classes``. "auto" refuses a new one, and
+        "raise" also one that is held. "add" gives it a column, with a warning that names the
+        columns that moved. With none declared, any label may come.
     max_samples : int, optional
         A sliding window: past this many rows, those that came first leave.
     max_age : str, timedelta or number, optional
@@ -167,7 +168,7 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
         bounds: Any = None,
         fit_intercept: bool = True,
         class_weight: Mapping[Any, float] | Literal["balanced"] | None = None,
-        unknown_classes: Literal["add", "raise"] = "add",
+        unknown_classes: Literal["auto", "add", "raise"] = "auto",
         max_samples: int | None = None,
         max_age: Any = None,
         half_life: Any = None,

@@ -39,7 +39,9 @@ class Spans(NamedTuple):
         """``length``, brought within the bounds that the calendar sets to an ordinary pause."""
         if self.unit == "number":
             return length
-        least, most = (float(span_in_ticks(one, self.unit, "") or 0) for one in (WEEK, NEARLY_A_YEAR))
+        least, most = (
+            float(span_in_ticks(one, self.unit, "") or 0) for one in (WEEK, NEARLY_A_YEAR)
+        )
         return np.minimum(np.maximum(length, least), most)
 
 

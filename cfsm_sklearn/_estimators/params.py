@@ -59,11 +59,9 @@ BOUNDS = Rule(
     lambda v: isinstance(v, Mapping) or (isinstance(v, tuple | list | np.ndarray) and len(v) == 2),
     "a pair (lower, upper) or a dict from feature names to such pairs",
 )
-_DEVICE = re.compile(r"auto|(cpu|cuda|meta)(:\d+)?|\d+")
-DEVICE = Rule(
-    lambda v: bool(_DEVICE.fullmatch(str(v))),
-    "'auto', 'cpu', 'cuda' or 'cuda:N', as text or a torch.device (others are not supported)",
-)
+#: A network has torch check its device. The linear model must do without importing torch.
+_DEVICE = re.compile(r"auto|(cpu|cuda)(:\d+)?|\d+")
+DEVICE = Rule(lambda v: bool(_DEVICE.fullmatch(str(v))), "'auto', 'cpu', 'cuda' or 'cuda:N'")
 
 MAKER = NONE | Rule(callable, "a class, function or instance")
 
@@ -77,7 +75,6 @@ RULES = {
     "C": NONE | Rule(lambda v: POSITIVE.accepts(v) or v == math.inf, "a number > 0"),
     "l1_ratio": Rule(lambda v: _is_number(v) and 0 <= v <= 1, "a number from 0 to 1"),
     "bounds": NONE | BOUNDS,
-    "device": DEVICE,
     "cuda_graphs": one_of("auto") | BOOLEAN,
     "fit_intercept": BOOLEAN,
     "max_samples": NONE | COUNT,
@@ -85,6 +82,7 @@ RULES = {
     "half_life": NONE | SPAN,
     "solver": one_of("auto", "csvrg-pl", "sgd"),
     "tol": POSITIVE,
+    "total_tol": NONE | POSITIVE,
     "max_epochs": NONE | COUNT,
     "n_steps": NONE | COUNT | FUNCTION,
     "batch_size": NONE | COUNT,
@@ -109,6 +107,8 @@ CLASS_RULES = {
 
 def check_linear_params(estimator: Any) -> None:
     if estimator.module is None and estimator.criterion is None:
+        if estimator.device != "auto":
+            check_params(estimator, {"device": DEVICE})
         if estimator.forget in ("scrub", "rollback"):
             raise ValueError(
                 f"forget={estimator.forget!r} is for networks. The linear model reaches the "

@@ -30,11 +30,18 @@ def test_declared_classes_keep_their_columns_and_have_no_probability():
 def test_a_label_outside_the_declared_classes_is_warned_of_or_refused():
     model = CSVRGClassifier().partial_fit([[0], [1]], [0, 1], classes=[0, 1])
     with pytest.raises(ValueError, match=r"y has -1, outside the declared classes \(0, 1\)"):
-        model.set_params(unknown_classes="raise").partial_fit([[2], [3]], [1, -1])
+        model.partial_fit([[2], [3]], [1, -1])
     assert (model.n_samples_, model.classes_.tolist()) == (2, [0, 1])
     with pytest.warns(UserWarning, match="y has -1.*class 1 from column 1 to 2"):
         model.set_params(unknown_classes="add").partial_fit([[2], [3]], [1, -1])
     assert model.classes_.tolist() == [-1, 0, 1]
+
+
+def test_a_label_that_was_held_before_the_declaration_is_refused_only_on_request():
+    model = CSVRGClassifier().fit([[0], [1]], [0, 1]).partial_fit([[2]], [1], classes=[2])
+    assert model.classes_.tolist() == [0, 1, 2]
+    with pytest.raises(ValueError, match="y has 1, outside"):
+        model.set_params(unknown_classes="raise").partial_fit([[2]], [1])
 
 
 @pytest.mark.filterwarnings("error")
@@ -46,7 +53,7 @@ def test_with_none_declared_new_labels_come_silently():
 @pytest.mark.filterwarnings("ignore:y has 5, outside")
 @pytest.mark.parametrize("classes", [None, [0, 1], [1, 2], [0, 1, 2]])
 def test_one_active_class_is_always_predicted(classes):
-    model = CSVRGClassifier().fit([[1], [2], [3]], [1, 1, 5], classes=classes)
+    model = CSVRGClassifier(unknown_classes="add").fit([[1], [2], [3]], [1, 1, 5], classes=classes)
     model.partial_unfit([[3]], [5])
     assert model.predict([[-1e9], [1e9]]).tolist() == [1, 1]
     assert model.predict_proba([[0]]).max() == 1

@@ -57,6 +57,8 @@ def test_rows_are_removed_by_any_of_their_ids(frame, storage):
     [
         ({"customer": ["a", "b"], "shop": [0, 1]}, [0, 1]),
         ({"customer": ["a", "b"], "shop": [1]}, [1, 3]),
+        ({"customer": ["a", "b"], "shop": 1}, [1, 3]),
+        ({"order": set(range(2, 60, 6)), "customer": ["c"], "shop": 0}, [2]),
         ({"shop": {0, 1}, "customer": ["a", "b"]}, [0, 1, 3, 4]),
     ],
 )
@@ -92,7 +94,8 @@ def test_an_id_is_the_same_in_any_type_that_holds_it_exactly(added, asked, stora
         ("partial_fit", {"sample_ids": ids_of([0]) | {"order": [np.nan]}}, "none missing"),
         ("partial_fit", {"sample_ids": ids_of([0]) | {"order": np.array([2.0**53])}}, "digits"),
         ("partial_fit", {"sample_ids": ids_of([0]) | {"shop": [0, 1]}}, r"\['shop'\] has 2"),
-        ("partial_fit", {"if_held": "skip"}, "needs sample_ids"),
+        ("partial_fit", {}, "Every row held has an id"),
+        ("partial_unfit", {"sample_ids": {"order": [0, 1, 2], "shop": [0, 1]}}, "as a set"),
         ("partial_fit", {"if_held": "update"}, "if_held must be"),
         (
             "partial_fit",
@@ -130,6 +133,71 @@ def test_a_repeated_call_leaves_the_same_rows(if_held, storage):
             "replace": [[30, 0, 10, 10, 0], [30, 0, 30, 30, 0]],
         }[if_held]
     )
+
+
+@pytest.mark.parametrize(
+    ("if_held", "orders", "n_held"),
+    [
+        ("replace", [0], None),
+        ("skip", [0, 60], None),
+        ("skip", [0], 60),
+        ("replace", [*range(0, 60, 3), 60], 61),
+    ],
+)
+def test_if_held_goes_by_a_shared_id_only_where_the_rows_own_would_agree(if_held, orders, n_held):
+    ids = {"customer": IDS["customer"], "order": ORDERS}
+    before = pickle.dumps(model := make_model("binary").fit(X, Y, sample_ids=ids))
+    new = {"customer": ["a"] * len(orders), "order": orders}
+    rows = X[: len(orders)], Y[: len(orders)]
+    if n_held:
+        assert model.partial_fit(*rows, sample_ids=new, if_held=if_held).n_samples_ == n_held
+    else:
+        with pytest.raises(ValueError, match="first id, 'customer', but rows that share it differ"):
+            model.partial_fit(*rows, sample_ids=new, if_held=if_held)
+        assert pickle.dumps(model) == before
+
+
+@pytest.mark.parametrize("in_pipeline", [False, True])
+@pytest.mark.parametrize(
+    ("n_asked", "ids", "left"),
+    [
+        (1, None, None),
+        (2, None, None),
+        (1, {"shop": [0]}, None),
+        (1, {"order": {1, 2}}, None),
+        (1, {"order": [2]}, [1, 2, 3]),
+        (1, {"order": {2, 3}}, [1, 2, 3]),
+        (2, {"order": [2, 1]}, [2, 3]),
+        (3, None, [3]),
+    ],
+)
+def test_removal_by_value_never_chooses_among_different_ids(n_asked, ids, left, in_pipeline):
+    model = make_model("regression")
+    model = make_incremental_pipeline(StandardScaler(), model) if in_pipeline else model
+    model.fit([[1], [1], [1], [7]], [5] * 4, sample_ids={"order": [1, 2, 2, 3], "shop": [0] * 4})
+    if left is None:
+        with pytest.raises(ValueError, match="equals several held rows with different ids"):
+            model.partial_unfit([[1]] * n_asked, [5] * n_asked, sample_ids=ids, missing="ignore")
+    else:
+        model.partial_unfit([[1]] * n_asked, [5] * n_asked, sample_ids=ids)
+    assert model.sample_ids_["order"].tolist() == (left or [1, 2, 2, 3])
+
+
+def test_ids_that_come_with_rows_pair_up_with_them_or_are_refused():
+    model = make_model("binary").fit(X, Y, sample_ids=ORDERS)
+    with pytest.raises(ValueError, match="X has 2 and sample_ids has 3"):
+        model.partial_unfit(X[:2], Y[:2], sample_ids=[1, 0, 2])
+    assert model.partial_unfit(X[:2], Y[:2], sample_ids={1, 0, 2}).n_samples_ == 58
+
+
+def test_rows_without_ids_join_only_others_without():
+    model = make_model("binary").fit(X[:9], Y[:9])
+    with pytest.raises(ValueError, match="needs sample_ids"):
+        model.partial_fit(X[:1], Y[:1], if_held="skip")
+    model.partial_fit(X[9:20], Y[9:20], sample_ids=ORDERS[9:20]).partial_fit(X[20:30], Y[20:30])
+    model.partial_unfit(X[:9], Y[:9]).partial_fit(X[30:], Y[30:]).partial_unfit(X[20:], Y[20:])
+    with pytest.raises(ValueError, match="Every row held has an id"):
+        model.partial_fit(X[:1], Y[:1])
 
 
 def test_replacing_under_retrain_gives_the_weights_of_a_fresh_fit():
@@ -224,8 +292,10 @@ def test_a_row_that_leaves_takes_its_time_and_every_id_out_of_memory(kind, way):
     elif way == "before":
         model.partial_unfit(before=times[1])
     else:
-        new = {"order": [59 if way == "replace" else 60], "customer": ["new"], "card": [2]}
+        new = {"order": [60], "customer": ["new"], "card": [2]}
         time = times[58] if way == "replace" else times[59] + np.timedelta64(1, "h")
+        if way == "replace":  # a replacement has the same ids, so they stay
+            new, traces = {name: column[59:] for name, column in ids.items()}, traces[:2]
         model.partial_fit(X[1:2], Y[1:2], sample_ids=new, timestamps=time, if_held="replace")
     for left in (in_memory(model), pickle.dumps(model)):
-        assert [trace in left for trace in traces] == [False] * 4
+        assert not [trace for trace in traces if trace in left]

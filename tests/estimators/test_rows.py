@@ -56,22 +56,23 @@ def test_frames_and_their_columns_are_accepted(frame):
 
 def test_by_value_removes_the_newest_equal_row_whatever_its_weight():
     model = make_model("regression")
-    model.fit([[1], [2], [1], [1]], [5, 0, 5, 6], [1, 1, 9, 1], sample_ids=[0, 1, 2, 3])
+    model.fit([[1], [2], [1], [1]], [5, 0, 5, 6], [1, 1, 9, 1], sample_ids=[0, 1, 0, 3])
     assert model.partial_unfit([[1]], [5]).sample_ids_.tolist() == [0, 1, 3]
     assert true_gap(model, np.array([[1], [2], [1]]), np.array([5, 0, 6])) <= 1e-4
 
 
 def test_by_id_removes_every_row_with_it_across_calls():
-    model = make_model("regression").fit([[0], [1]], [0, 1], sample_ids=["a", "b"])
-    model.partial_fit([[2]], [2]).partial_fit([[3], [4]], [3, 4], sample_ids=["a", "c"])
-    assert model.partial_unfit(sample_ids=["a", "a"]).sample_ids_.tolist() == ["b", None, "c"]
+    model = make_model("regression").fit([[2]], [2])
+    model.partial_fit([[0], [1]], [0, 1], sample_ids=["a", "b"])
+    model.partial_fit([[3], [4]], [3, 4], sample_ids=["a", "c"])
+    assert model.partial_unfit(sample_ids=["a", "a"]).sample_ids_.tolist() == [None, "b", "c"]
     assert model.partial_unfit(sample_ids=["a"], missing="ignore").n_samples_ == 3
     with pytest.raises(ValueError, match="read-only"):
         model.sample_ids_[0] = "z"
 
 
 @pytest.mark.parametrize(
-    ("ids", "left"), [([1, 2], [1, 3, 3]), ([1], [2, 3, 3]), ({2, 3}, [1, 1, 2])]
+    ("ids", "left"), [([1, 2], [1, 3, 3]), ([1], [2, 3, 3]), ({3, 4}, [1, 1, 2])]
 )
 def test_values_and_ids_together_must_both_match(ids, left):
     model = make_model("regression").fit(

@@ -1,5 +1,6 @@
 """Random sequences of calls, against a list of rows and a fresh scikit-learn solve."""
 
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -44,7 +45,7 @@ class Classifier(RuleBasedStateMachine):
         self.model, self.rows, self.declared, self.current = self.make(), [], set(), True
 
     def make(self):
-        return CSVRGClassifier(random_state=0)
+        return CSVRGClassifier(unknown_classes="add", random_state=0)
 
     @property
     def last(self):
@@ -58,6 +59,19 @@ class Classifier(RuleBasedStateMachine):
 
     def check_rows(self):
         assert self.model.sample_ids_.tolist() == [row.id for row in self.rows]
+
+    def ids_of(self, row):
+        return [row.id]
+
+    def goes_ahead(self, method, *args, **options):
+        """The slips that are refused have a machine of their own, in ``tests/saving``."""
+        try:
+            getattr(self.model, method)(*args, **options)
+        except ValueError as error:
+            if not re.search("looks like a mistake|share it differ|both would go", str(error)):
+                raise
+            return False
+        return True
 
     def called(self, rows):
         self.rows, self.current = rows[-(self.last.max_samples or len(rows)) :], True
@@ -75,8 +89,11 @@ class Classifier(RuleBasedStateMachine):
     @rule(data=st.data())
     def remove_by_value(self, data):
         x, y, *_ = data.draw(st.sampled_from(self.rows))
-        self.model.partial_unfit([x], [y])
         newest = max(i for i, row in enumerate(self.rows) if row[:2] == (x, y))
+        if not self.goes_ahead(
+            "partial_unfit", [x], [y], sample_ids=self.ids_of(self.rows[newest])
+        ):
+            return
         self.called(self.rows[:newest] + self.rows[newest + 1 :])
 
     @rule(one=st.integers(0, 6))
@@ -109,6 +126,7 @@ class Classifier(RuleBasedStateMachine):
     def bad_calls(self, bad):
         held = self.model.held_rows()
         options = {} if held.timestamps is None else {"timestamps": held.timestamps.max()}
+        options["sample_ids"] = self.ids_of(self.rows[0])
         with pytest.raises(ValueError, match=r"infinity|features|shape|inconsistent"):
             self.model.partial_fit(*bad, **options)
         with pytest.raises(ValueError, match="not held"):
@@ -160,6 +178,9 @@ class Pipeline(Classifier):
 class Dated(Classifier):
     """Each row has a time and two ids."""
 
+    def ids_of(self, row):
+        return {"order": [row.id], "customer": [row.customer]}
+
     def young(self, rows, now=None):
         now = max([row.time for row in rows], default=0) if now is None else now
         return [row for row in rows if now - row.time <= (self.last.max_age or np.inf)]
@@ -205,11 +226,7 @@ class Dated(Classifier):
         X, y, weight, ids, customers, times = zip(*rows, strict=True)
         options = {"sample_ids": {"order": ids, "customer": customers}, "timestamps": times}
         for is_repeat in (False, True)[: 1 + (if_held != "add")]:
-            try:
-                self.model.partial_fit(np.array(X), y, None, weight, if_held=if_held, **options)
-            except ValueError as error:
-                if "looks like a mistake" not in str(error):
-                    raise
+            if not self.goes_ahead("partial_fit", X, y, None, weight, if_held=if_held, **options):
                 return
             if is_repeat:
                 assert sorted(self.held()) == sorted(self.rows)
@@ -234,8 +251,9 @@ class Dated(Classifier):
 
         if ids or before is not None:
             limit = np.inf if before is None else before
-            self.model.partial_unfit(sample_ids=ids or None, before=before, missing="ignore")
-            self.called([row for row in self.rows if not matches(row)])
+            options = {"sample_ids": ids or None, "before": before, "missing": "ignore"}
+            if self.goes_ahead("partial_unfit", **options):
+                self.called([row for row in self.rows if not matches(row)])
 
     @rule(max_age=st.sampled_from([None, 4, 9]), half_life=st.sampled_from([None, 0.5, 3]))
     def set_spans(self, max_age, half_life):

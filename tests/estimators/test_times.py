@@ -1,6 +1,8 @@
 """Windows in time and decay, against a fresh weighted solve on the rows that should be held."""
 
 import pickle
+import re
+import warnings
 from datetime import UTC, date, datetime, timedelta
 from zoneinfo import ZoneInfo
 
@@ -80,11 +82,9 @@ def test_ten_thousand_half_lives_pass_and_can_be_taken_back(kind):
     [
         NOON,
         BERLIN,
-        NOON.replace(tzinfo=None),
         "2024-03-31T08:00-04:00",
         pd.Timestamp(BERLIN),
-        np.datetime64("2024-03-31T12", "h"),
-        [BERLIN, np.datetime64("2024-03-31T12:00:00", "ns")],
+        [BERLIN, pd.Timestamp(NOON).as_unit("ns")],
         *(pd.Series([BERLIN] * 2).dt.as_unit(unit) for unit in ("s", "ns")),
         pd.DatetimeIndex([BERLIN] * 2),
         pd.Series([BERLIN] * 2, dtype="category"),
@@ -95,17 +95,37 @@ def test_ten_thousand_half_lives_pass_and_can_be_taken_back(kind):
     ids=lambda noon: type(noon).__name__,
 )
 @pytest.mark.parametrize(
-    "first", [date(2024, 3, 30), np.datetime64("2024-03-30T00:00:00.000000001")]
+    "first", ["2024-03-30T00Z", pd.Timestamp("2024-03-30T00:00:00.000000001Z")]
 )
 def test_one_instant_in_any_unit_or_zone_is_one_time(first, noon):
     model = add(add(make_model("binary"), slice(2), first), slice(2, 4), noon)
-    assert (model.held_rows().timestamps[2:] == np.datetime64("2024-03-31T12:00")).all()
-    add(model, slice(4, 6), [NOON - timedelta(microseconds=1), date(2024, 4, 1)])
+    assert (model.held_rows().timestamps[2:] == NOON).all()
+    add(model, slice(4, 6), [NOON - timedelta(microseconds=1), NOON + timedelta(1)])
     assert model.partial_unfit(before=BERLIN).sample_ids_.tolist() == [2, 3, 5]
+    with pytest.raises(ValueError, match="has a time zone, but the times held came without"):
+        add(add(make_model("binary"), slice(2)), slice(2, 4), noon)
+
+
+@pytest.mark.parametrize("naive", ["2024-04-01", date(2024, 4, 1), DAYS[0], datetime(2024, 4, 1)])
+def test_a_time_with_no_zone_is_refused_among_times_with_one(naive):
+    first = add(make_model("binary"), slice(2), BERLIN)
+    for model in (reloaded(first), clone(first).fit(**first.held_rows())):
+        with pytest.raises(ValueError, match="timestamps has no time zone"):
+            add(model, slice(2, 4), naive)
+        with pytest.raises(ValueError, match="before has no time zone"):
+            model.partial_unfit(before=naive)
+        with pytest.raises(ValueError, match="zone in row 1, and none in row 0"):
+            model.fit(X[:2], Y[:2], timestamps=[naive, BERLIN])
+        assert add(model, slice(2, 4), NOON).n_samples_ == 4
 
 
 @pytest.mark.parametrize(
-    "span", ["2W", "14D", "13 days 24h", timedelta(14), pd.Timedelta("14D"), np.timedelta64(2, "W")]
+    "span",
+    [
+        *("2W", "2 weeks", "14D", "13 days 24h", "P14D", "P2W", "336:00:00", "20160m"),
+        *(timedelta(14), pd.Timedelta("14D"), np.timedelta64(2, "W"), pd.offsets.Day(14)),
+        *(str(timedelta(14)), str(pd.Timedelta("14D")), pd.Timedelta("14D").isoformat()),
+    ],
 )
 def test_a_row_exactly_max_age_old_stays(span):
     assert add(make_model("binary", max_age=span), slice(100)).sample_ids_[0] == 40
@@ -137,7 +157,7 @@ def test_nanoseconds_as_integers_keep_every_digit():
 def test_a_missing_or_unreadable_time_is_refused(times, message):
     before = pickle.dumps(model := add(make_model("binary"), slice(40)))
     with pytest.raises(ValueError, match=message):
-        model.partial_fit(X[:2], Y[:2], timestamps=times)
+        model.partial_fit(X[:2], Y[:2], sample_ids=[0, 1], timestamps=times)
     assert pickle.dumps(model) == before
 
 
@@ -151,7 +171,7 @@ def test_a_missing_or_unreadable_time_is_refused(times, message):
         (1, np.r_[np.nan, np.arange(399)], "first is row 0"),
         *(
             (span, DAYS, "no fixed length")
-            for span in ("3M", "1Y", "90", 0, np.timedelta64(1, "M"))
+            for span in ("3M", "1Y", "90", "P3M", "P0.5D", "1,5D", "", 0, np.timedelta64(1, "M"))
         ),
     ],
 )
@@ -168,41 +188,89 @@ def test_rows_without_times_take_none_later():
         model.partial_unfit(before="2024-01-01")
 
 
-SPANS = [{"max_age": "60D"}, {"max_age": "400D"}, {"half_life": "14D"}]
-
-
 @pytest.mark.parametrize("year", ["2025", "2042", "2204"])
-@pytest.mark.parametrize("spans", SPANS, ids=str)
-def test_a_mistyped_year_is_refused_among_others_and_warned_of_alone(spans, year):
-    model, times = add(make_model("binary", **spans), slice(360)), DAYS.copy()
-    before, times[380] = pickle.dumps(model), f"{year}-04-05"
-    with pytest.raises(ValueError, match=rf"{year}-04-05 \(row 20\).* looks like a mistake"):
+@pytest.mark.parametrize("n_wrong", [1, 8, 40])
+@pytest.mark.parametrize("max_age", ["3D", "60D", "400D"])
+def test_a_jump_that_would_expire_rows_is_refused_until_they_are_removed(max_age, n_wrong, year):
+    model, times = add(make_model("binary", max_age=max_age), slice(360)), DAYS.copy()
+    before, times[-n_wrong:] = pickle.dumps(model), f"{year}-04-05"
+    with pytest.raises(ValueError, match=rf"{year}-04-05.* looks like a mistake") as refusal:
         add(model, slice(360, 400), times[360:])
-    with pytest.raises(ValueError, match=r"\(row 380\)"):
-        model.fit(X, Y, timestamps=times)
-    for rows in (slice(380, 381), slice(360, 400)):
-        with pytest.raises(UserWarning, match=f"{year}-04-05.*Is it a mistake"):
-            add(model, rows, times[380])
     assert pickle.dumps(model) == before
+    model.partial_unfit(before=re.search("before='(.*)'", str(refusal.value))[1])
+    with warnings.catch_warnings(action="ignore"):
+        add(model, slice(360, 400), times[360:])
+    kept = times >= times.max() - pd.Timedelta(max_age)
+    assert_array_equal(model.sample_ids_, np.flatnonzero(kept))
+    with pytest.warns(UserWarning, match=f"{year}-04-05.*Is it a mistake"):
+        assert model.fit(X, Y, timestamps=times).n_samples_ == kept.sum()
 
 
-def test_a_mistyped_year_that_got_in_is_warned_of_until_it_is_corrected():
+@pytest.mark.parametrize(
+    ("held", "max_age", "later"),
+    [
+        (np.datetime64("2024-12-31"), "365D", "2026-01-01"),
+        (np.datetime64("2020-01-01") + 5 * np.arange(400), "1826D", "2026-06-20"),
+        (DAYS, "7D", "2024-05-10"),
+        (1.7e9 + np.arange(400), 86_400, 1.7e12),
+    ],
+    ids=["one time held", "a year of five", "a month", "milliseconds for seconds"],
+)
+def test_other_jumps_are_refused(held, max_age, later):
+    model = add(make_model("binary", max_age=max_age), slice(400), held)
+    with pytest.raises(ValueError, match="looks like a mistake"):
+        add(model, slice(1), later)
+
+
+def test_a_jump_that_costs_only_weight_is_refused_among_others_and_warned_of_alone():
+    model = add(make_model("binary", half_life="14D"), slice(360))
+    with pytest.raises(ValueError, match="call of their own"):
+        add(model, slice(360, 362), [DAYS[360], "2042-04-05"])
+    with pytest.warns(UserWarning, match="2042-04-05.*Is it a mistake"):
+        assert add(model, slice(360, 361), "2042-04-05").n_samples_ == 361
+
+
+def test_a_mistyped_year_that_got_in_harms_nothing_and_can_be_corrected():
     model = add(add(make_model("binary"), slice(300)), slice(300, 301), "2042-03-16")
-    with pytest.warns(UserWarning, match="Among the rows held.*2042-03-16"):
-        add(model.set_params(half_life="14D"), slice(301, 302))
+    model.set_params(max_age="365D")
+    with pytest.raises(ValueError, match="300 of the 301 rows held"):
+        add(model, slice(301, 302))
+    with pytest.raises(ValueError, match="299 of the 300 rows held would be erased"):
+        model.partial_unfit(sample_ids=[0])
+    with pytest.warns(UserWarning, match="2042-03-16.*next to no weight"):
+        add(model.set_params(max_age=None, half_life="14D"), slice(301, 302))
     with pytest.warns(UserWarning, match="too old to count.*2042-03-16"):
         add(model, slice(302, 400))
     held = add(model, slice(300, 301), if_held="replace").sample_ids_
     assert true_gap(model, X[held], Y[held], 2 ** (held // 4 / 14)) <= 1e-4
 
 
-def test_weekends_and_monthly_batches_are_no_mistake():
-    workdays = np.busday_offset("2024-01-01", np.arange(400) // 4)
-    months = np.datetime64("2024-01") + np.arange(400) // 40
-    for times, span in [(workdays, "7D"), (months, "92D")]:
-        model = make_model("binary", max_age=span, half_life=span)
-        for start in range(0, 400, 20):
-            add(model, slice(start, start + 20), times[start : start + 20])
+def test_a_correction_that_is_too_old_to_get_in_is_refused():
+    model = add(make_model("binary", max_age="365D"), slice(400))
+    with pytest.raises(ValueError, match=r"Row 1 would replace a held row.*2014-01-01"):
+        add(model, slice(2), ["2024-01-01", "2014-01-01"], if_held="replace")
+    assert model.n_samples_ == 400
+
+
+WORKDAYS = np.busday_offset("2024-01-01", np.arange(400) // 20)
+JITTER = np.random.default_rng(0).integers(3600, size=20).repeat(20)
+
+
+@pytest.mark.parametrize(
+    ("times", "span"),
+    [
+        *((WORKDAYS, span) for span in ("8h", "1D", "3D", "7D")),
+        (WORKDAYS.astype(int), 1),
+        (86_400 * (np.arange(400) // 20) + JITTER, 86_400),
+        *((np.datetime64("2024-01") + np.arange(400) // 20, span) for span in ("30D", "92D")),
+        (np.datetime64("2004") + np.arange(400) // 20, "1100D"),
+    ],
+)
+def test_weekends_and_regular_jobs_are_no_jumps(times, span):
+    model = make_model("binary", max_age=span, half_life=span)
+    for start in range(0, 400, 20):
+        add(model, slice(start, start + 20), times[start : start + 20])
+    assert_array_equal(add(clone(model), slice(400), times).sample_ids_, model.sample_ids_)
 
 
 def test_a_new_span_takes_effect_at_the_next_call_even_if_that_changes_no_row():

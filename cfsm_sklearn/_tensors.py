@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import copy
+import os
+import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -15,9 +17,23 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.utils import parametrize
 
+from cfsm_sklearn._data.datasets import unpack_dataset
 from cfsm_sklearn._typing import Array
 
 SCALARS = (bool, int, float, str, type(None))
+AnyModule = TypeVar("AnyModule", bound=nn.Module)
+#: torch has one generator for all threads, so they take turns with it. A pass that a call sends to
+#: Dask may run in this process while the call waits, and so has a lock of its own.
+_TURNS: dict[bool, threading.RLock] = {}
+
+
+def _make_locks() -> None:
+    _TURNS.update({False: threading.RLock(), True: threading.RLock()})
+
+
+_make_locks()
+if hasattr(os, "register_at_fork"):  # a thread that holds one is not in the child
+    os.register_at_fork(after_in_child=_make_locks)
 
 
 def resolve_device(device: str | torch.device) -> torch.device:
@@ -46,12 +62,13 @@ def reseed(seed: int, device: torch.device) -> None:
 
 
 @contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
+def seeded(seed: int, device: torch.device, in_worker: bool = False) -> Iterator[None]:
     """Seed torch's generators and turn gradients on, whatever modes the caller has set.
 
-    All is put back afterwards as it was found.
+    All is put back afterwards as it was found. Other threads wait here until then.
     """
     with (
+        _TURNS[in_worker],
         torch.random.fork_rng([device] if device.type == "cuda" else []),
         torch.inference_mode(False),
         torch.enable_grad(),
@@ -64,6 +81,15 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 def full_precision(device: torch.device) -> AbstractContextManager[Any]:
     """Suspends the caller's autocast."""
     return torch.autocast("cuda" if device.type == "cuda" else "cpu", enabled=False)
+
+
+def set_mode(module: AnyModule, training: bool = False) -> AnyModule:
+    """Switch the mode and return the module, which an override of ``train`` need not do."""
+    if training:
+        module.train()
+    else:
+        module.eval()
+    return module
 
 
 def float_dtype(module: nn.Module) -> torch.dtype:
@@ -188,6 +214,7 @@ def to_numpy(tensor: Tensor) -> Array:
 
 def as_rows(X: Any) -> Any:
     """A CSR or NumPy array, or a dict of NumPy arrays. Strings become a flat array of objects."""
+    X = unpack_dataset(X)[0]
     if sparse.issparse(X):  # first, since a DOK array is a dict too
         return sparse.csr_array(X)
     if isinstance(X, Mapping):
@@ -216,6 +243,50 @@ def as_rows(X: Any) -> Any:
 
 def is_text(rows: Any) -> bool:
     return any(isinstance(row, str) for row in rows)
+
+
+def pixel_kind(images: Array) -> str:
+    """Name the kind of number. Only "bytes" are divided by 255 for a module."""
+    if images.dtype == np.uint8:
+        return "bytes"
+    return "floats" if images.dtype.kind == "f" else "integers"
+
+
+def match_pixels(images: Array, kind: str | None) -> Array:
+    """Return the same pixels in the ``kind`` of the first images, or refuse if that is a guess.
+
+    With no first images, refuse those that look like bytes and would not be scaled as such.
+    """
+    given = pixel_kind(images)
+    if given == kind:
+        return images
+    with np.errstate(invalid="ignore"):
+        fits_bytes = bool((images.astype(np.uint8) == images).all())
+    if kind is None:
+        if given != "bytes" and fits_bytes and images.max(initial=0) > 1:
+            raise ValueError(
+                f"These images are {images.dtype} with whole values up to {images.max():g}, and "
+                "only uint8 images are divided by 255. Convert them with X.astype('uint8'), or "
+                "scale them as the network expects."
+            )
+        return images
+    if kind == "bytes" and not (given == "integers" and fits_bytes):
+        raise ValueError(
+            f"The first images were uint8, which are divided by 255, and these are {images.dtype}. "
+            "Give them as uint8 too: X.astype('uint8') for values from 0 to 255, or "
+            "(X * 255).round().astype('uint8') for values from 0 to 1."
+        )
+    if kind == "floats" and given == "bytes":
+        raise ValueError(
+            "The first images were floats, which are not scaled, and these are uint8. Give them "
+            "as floats on the same scale, such as X / 255 or X.astype('float32')."
+        )
+    if kind == "integers" and given == "floats" and (images % 1).any():
+        raise ValueError(
+            "The first images were integers, which are not scaled, and these have fractions. "
+            "Give them as integers on the same scale."
+        )
+    return images.astype({"bytes": np.uint8, "integers": np.int64, "floats": np.float64}[kind])
 
 
 def chunks(rows: Any, size: int) -> Iterator[Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -52,6 +53,23 @@ class Average:
         share = self._pending / min(self.horizon, self.n_steps / 3 + self._pending)
         torch._foreach_lerp_(self._average, self._iterate, min(share, 1.0))
         self.n_steps, self._pending = self.n_steps + self._pending, 0
+
+
+class Damping:
+    """Gives batch norm a momentum from outside the step, since a CUDA graph would freeze it.
+
+    The layers step with ``MOMENTUM``, and a share of each step's change is kept.
+    """
+
+    MOMENTUM = 0.5
+
+    def __init__(self, layers: list[Any], momentum: float) -> None:
+        self._running = [one for layer in layers for one in (layer.running_mean, layer.running_var)]
+        self._damped, self._share = [one.clone() for one in self._running], momentum / self.MOMENTUM
+
+    def after_step(self) -> None:
+        torch._foreach_lerp_(self._damped, self._running, self._share)
+        _tensors.assign(self._running, self._damped)
 
 
 class Decay:

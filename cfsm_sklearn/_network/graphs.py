@@ -8,7 +8,7 @@ the next batches while the device works.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,13 +18,13 @@ from torch import Tensor, nn
 
 from cfsm_sklearn import _tensors
 from cfsm_sklearn._feedback import warn
+from cfsm_sklearn._network.capture import Recorder
 from cfsm_sklearn._network.step import Inputs, Phase, Step
 from cfsm_sklearn._typing import Array
 from cfsm_sklearn.modules import MLP, Conv4, Linear, PreActResNet18, RandomCropFlip
 from cfsm_sklearn.modules._vision import _PreActBlock
 
 DEVICES = ("cuda",)
-WARM_UP_STEPS = 3
 #: A capture costs about as much as this many plain steps, so a rarer kind of step gets none.
 MIN_STEPS = 8
 MAX_GRAPHS = 4
@@ -82,9 +82,9 @@ class Graphs:
     """One step's graphs, for each shape of batch and each set of the settings that they freeze."""
 
     def __init__(self, step: Step) -> None:
-        self._step = step
+        self._step, self._recorder = step, Recorder(step.net.device)
         #: Each keeps its ``augment`` alive, since the key has only its id.
-        self._graphs: dict[Hashable, tuple[Buffers, list[Phase], object]] = {}
+        self._graphs: dict[Hashable, tuple[Buffers, list[Phase], object]] = self._recorder.captured
         self._seen: Counter[Hashable] = Counter()
         self.has_failed = False
 
@@ -96,6 +96,7 @@ class Graphs:
         """
         if self.has_failed:
             return None
+        self._recorder.acquire()
         key = parts[0].shape[1:], parts[0].dtype, length, corrected, self._frozen()
         if key not in self._graphs:
             self._seen[key] += len(parts[0])
@@ -103,7 +104,7 @@ class Graphs:
                 return None
             self._seen.clear()
             if len(self._graphs) == MAX_GRAPHS:
-                del self._graphs[next(iter(self._graphs))]
+                self._recorder.drop_all()
             buffers = Buffers(self._step, parts, length)
             buffers.fill(parts)
             try:
@@ -120,7 +121,9 @@ class Graphs:
         buffers.fill(parts)
         return replays
 
-    def erase_rows(self) -> None:
+    def release(self) -> None:
+        """End a call, and leave none of its rows on the device."""
+        self._recorder.release()
         for buffers, *_ in self._graphs.values():
             buffers.erase()
 
@@ -137,9 +140,9 @@ class Graphs:
             return changes
 
         with _lrs_from(step.net.optimizer_, buffers.lrs):
-            warm_up(lambda: trial(phases), step.net.device)
+            self._recorder.warm_up(lambda: trial(phases))
             with self._undone(buffers):
-                replays = capture(phases, step.net.optimizer_, step.net.device)
+                replays = self._recorder.capture(phases, step.net.optimizer_)
             for replayed, plain in zip(trial(replays), trial(phases), strict=True):
                 if not (replayed - plain).norm() <= TOLERANCE * plain.norm():
                     raise RuntimeError("a replayed step differed from a plain one.")
@@ -205,43 +208,3 @@ def _lrs_from(optimizer: torch.optim.Optimizer, lrs: Tensor) -> Iterator[None]:
     finally:
         for group, lr in zip(optimizer.param_groups, own, strict=True):
             group["lr"] = lr
-
-
-def warm_up(step: Callable[[], object], device: torch.device) -> None:
-    """On a side stream, as torch asks, so that lazy set-up is done before the capture."""
-    with torch.cuda.device(device):
-        current, side = torch.cuda.current_stream(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
-        side.wait_stream(current)
-        mode = torch.cuda.get_sync_debug_mode()
-        try:
-            with torch.cuda.stream(side):
-                for _ in range(WARM_UP_STEPS):
-                    step()
-                    # A step that waits for the device would spoil a capture, so it must fail here.
-                    torch.cuda.set_sync_debug_mode("error")
-        finally:
-            torch.cuda.set_sync_debug_mode(mode)
-            current.wait_stream(side)
-
-
-def capture(
-    phases: list[Phase], optimizer: torch.optim.Optimizer, device: torch.device
-) -> list[Phase]:
-    """What replays each phase. They share their memory, so they must be replayed in order."""
-    # A fused optimizer runs the same kernel either way, but checks this flag.
-    groups = [group for group in optimizer.param_groups if group.get("capturable") is False]
-    replays: list[Phase] = []
-    try:
-        for group in groups:
-            group["capturable"] = True
-        with torch.cuda.device(device):
-            pool = torch.cuda.graph_pool_handle()
-            for phase in phases:
-                graph = torch.cuda.CUDAGraph()
-                with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
-                    phase()
-                replays.append(graph.replay)
-    finally:
-        for group in groups:
-            group["capturable"] = False
-    return replays

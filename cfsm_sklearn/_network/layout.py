@@ -9,6 +9,7 @@ from scipy import sparse
 from sklearn.utils.validation import check_array
 
 from cfsm_sklearn import _tensors
+from cfsm_sklearn._data.datasets import unpack_dataset
 from cfsm_sklearn._data.inputs import Features, check_table, has_no_rows
 from cfsm_sklearn._network.records import Field, Records
 from cfsm_sklearn._typing import Array, Plain, Table
@@ -40,7 +41,7 @@ def check_rows(
     X: Any, known: Layout | None, owner: str, text_module: Any, predicting: bool
 ) -> tuple[Table, Layout]:
     """``text_module`` is None, or gives the ``BertClassifier`` that the rows are for."""
-    takes_text = text_module is not None
+    takes_text, X = text_module is not None, unpack_dataset(X)[0]
     if takes_text and has_no_rows(X):
         raise ValueError("X has 0 samples, and at least 1 is required.")
     is_frame = hasattr(X, "columns") and X.shape[1] > 1
@@ -118,22 +119,11 @@ def _check_images(images: Array, known: Layout | None) -> tuple[Array, Layout]:
     """Any rows with more than one dimension each."""
     images = check_array(images, allow_nd=True, input_name="X")
     if known is None:
-        pixels = "floats" if images.dtype.kind == "f" else "integers"
-        pixels = "bytes" if images.dtype == np.uint8 else pixels
+        pixels = _tensors.pixel_kind(images)
         return images, Layout("images", Features(images.shape[1], None), images.shape[1:], pixels)
     if images.shape[1:] != known.shape:
         raise ValueError(f"X has rows of shape {images.shape[1:]}, but {known.shape} was expected.")
-    if images.dtype == np.uint8 and known.pixels == "integers":
-        return images.astype(np.int64), known
-    if images.dtype == np.uint8 and known.pixels == "floats":
-        return images.astype(np.float32) / 255, known
-    if (
-        known.pixels == "bytes"
-        and images.dtype.kind in "iu"
-        and (images.astype(np.uint8) == images).all()
-    ):
-        return images.astype(np.uint8, copy=False), known
-    return _as_first_given(images, known.pixels), known
+    return _tensors.match_pixels(images, known.pixels), known
 
 
 def _check_columns(columns: dict[str, Any]) -> None:

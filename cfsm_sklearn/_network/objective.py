@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from cfsm_sklearn import _tensors
-from cfsm_sklearn._network.averaging import Average, Decay
+from cfsm_sklearn._network.averaging import Average, Damping, Decay
 from cfsm_sklearn._network.graphs import Graphs
 from cfsm_sklearn._network.losses import row_losses
 from cfsm_sklearn._network.net import PREDICTION_BATCH
@@ -75,6 +75,7 @@ class NetworkObjective(Objective):
         self.pull_back: Callable[[float], None] | None = None
         self.lr_factors: Sequence[float] = ()
         self._n_steps = 0
+        self._damping: Damping | None = None
         #: The batch, loss and scores that ``step`` reports, where a whole pass gives its direction.
         self._shown: tuple[Inputs, Tensor, Tensor] | None = None
         step.alpha.fill_(alpha)
@@ -105,12 +106,17 @@ class NetworkObjective(Objective):
 
     @contextmanager
     def statistics_within(self, n_steps: int) -> Iterator[None]:
-        """Inside this, running statistics look back over no more than ``n_steps``."""
-        own = [(layer, layer.momentum) for layer in self.norms if layer.momentum]
-        for layer, momentum in own:
-            layer.momentum = max(momentum, 1 / n_steps)
+        """Let running statistics look back over no more than ``n_steps``, of at least 2."""
+        layers = [
+            one for one in self.norms if one.training and 0 < (one.momentum or 0) < 1 / n_steps
+        ]
+        own = [layer.momentum for layer in layers]
+        for layer in layers:
+            layer.momentum = Damping.MOMENTUM
+        self._damping = Damping(layers, 1 / n_steps) if layers else None
         yield
-        for layer, momentum in own:
+        self._damping = None
+        for layer, momentum in zip(layers, own, strict=True):
             layer.momentum = momentum
 
     def descend(
@@ -258,6 +264,8 @@ class NetworkObjective(Objective):
     def _after_step(self, lr: float, n_evals: int) -> None:
         self._n_steps += 1
         self.count(n_evals)
+        if self._damping is not None:
+            self._damping.after_step()
         if self.decay is not None:
             self.decay.after_step(lr)
         if self.average is not None:
@@ -327,7 +335,7 @@ class NetworkObjective(Objective):
             step, rng = Step(rebuild()), np.random.default_rng([seed, int(part.field("serial")[0])])
             step.augment = augment
             objective = NetworkObjective(part, *sums, step, output_of, rng, with_frozen)
-            with _tensors.seeded(int(rng.integers(2**62)), step.net.device):
+            with _tensors.seeded(int(rng.integers(2**62)), step.net.device, in_worker=True):
                 return objective._pass(None, in_order=in_order).to("cpu")
 
         return work

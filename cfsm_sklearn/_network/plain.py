@@ -74,7 +74,7 @@ def restored(blank: AnyNetwork, plain: Plain, classify: bool, device: torch.devi
         names = ("weights", "loose", "criterion_weights", "moments", "groups", "offsets")
         saved = {name: mapped(plain.get(name, {}), np.ndarray, torch.tensor) for name in names}
         _load(module, saved, plain)
-        net = parts.make_net(module, classify, device, criterion.eval())
+        net = parts.make_net(module, classify, device, _tensors.set_mode(criterion))
         if _shapes(criterion.state_dict()) == _shapes(saved["criterion_weights"]):
             criterion.load_state_dict(saved["criterion_weights"])
         anchor = plain["anchor"] and Anchor(**plain["anchor"])
@@ -119,7 +119,8 @@ def _load(module: nn.Module, saved: dict[str, Any], plain: Plain) -> None:
             if like is None or like.shape != value.shape:
                 layer._buffers[name] = value.to(value if like is None else like.dtype, copy=True)
     for _ in range(2):
-        module.train().eval().load_state_dict(saved["weights"])
+        module.train()
+        _tensors.set_mode(module).load_state_dict(saved["weights"])
         for path, layer in module.named_modules():
             own, numbers = _tensors.numbers_of(layer), plain.get("attributes", {}).get(path, {})
             vars(layer).update({k: v for k, v in numbers.items() if k in own})

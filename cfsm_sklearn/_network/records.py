@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cfsm_sklearn import _tensors
 from cfsm_sklearn._rows.equality import split_note, with_note
 from cfsm_sklearn._typing import Array
 
@@ -24,16 +25,33 @@ class Field(NamedTuple):
     shape: tuple[int, ...] | None
     #: What to pad with where no row shows it.
     pad: int = 0
+    #: The shape of the value at each token, such as a time step's readings.
+    inner: tuple[int, ...] = ()
+
+    @property
+    def n_lines(self) -> int:
+        return math.prod(self.inner)
+
+    def to_lines(self, values: Array) -> Array:
+        """Return int64 of shape (rows, lines, tokens). Floats keep their bits, but for -0.0."""
+        bits = (values + 0.0).view(np.int64) if self.dtype == "float64" else values.astype(np.int64)
+        return bits.reshape(*values.shape[:2], self.n_lines).transpose(0, 2, 1)
+
+    def from_lines(self, lines: Array) -> Array:
+        """Undo ``to_lines``."""
+        bits = np.ascontiguousarray(lines.transpose(0, 2, 1))
+        values = bits.view(np.float64) if self.dtype == "float64" else bits.astype(self.dtype)
+        return values.reshape(*bits.shape[:2], *self.inner)
 
 
 class Tokens(NamedTuple):
     """One row's fields of varying length."""
 
-    #: Without the padding, one line a field.
+    #: Without the padding, one line for each number at a token.
     values: Array
     left: int
     right: int
-    #: Each field's value in the padding, as a column.
+    #: Each line's value in the padding, as a column.
     fill: Array
 
     @property
@@ -56,9 +74,11 @@ class Records(NamedTuple):
         for name, values in sorted(columns.items()):
             keep = values.dtype == bool or (values.dtype == np.uint8 and values.ndim > 2)
             dtype = "float64" if values.dtype.kind == "f" else "int64"
-            varies = tokens is not None and values.shape == tokens.shape and dtype == "int64"
-            shape, pad = None if varies else values.shape[1:], (name == "input_ids" and pad_id) or 0
-            fields.append(Field(name, values.dtype.name if keep else dtype, shape, pad))
+            dtype, pad = values.dtype.name if keep else dtype, (name == "input_ids" and pad_id) or 0
+            if tokens is not None and (name == "attention_mask" or _is_sequence(values, tokens)):
+                fields.append(Field(name, dtype, shape=None, pad=pad, inner=values.shape[2:]))
+            else:
+                fields.append(Field(name, dtype, shape=values.shape[1:], pad=pad))
         return cls(tuple(fields), ignores_padding=pad_id is not None)
 
     def cast(self, columns: Columns) -> Columns:
@@ -67,8 +87,10 @@ class Records(NamedTuple):
         if sorted(columns) != names:
             raise ValueError(f"X has the keys {sorted(columns)}, but the rows held have {names}.")
         cast, width = {}, columns.get("attention_mask", columns.get("input_ids", np.empty(0))).shape
-        for name, dtype, shape, _ in self.fields:
-            values, expected = columns[name], (width[-1],) if shape is None else shape
+        for name, dtype, shape, _, inner in self.fields:
+            values, expected = columns[name], (width[-1], *inner) if shape is None else shape
+            if values.ndim > 2 and dtype == "float64":
+                values = _tensors.match_pixels(values, "floats")
             with np.errstate(invalid="ignore"):
                 cast[name] = values.astype(dtype)
             is_exact = np.can_cast(values.dtype, dtype) or (
@@ -92,7 +114,7 @@ class Records(NamedTuple):
             return rows
         tokens = _tokens(columns, next((f.pad for f in ragged if f.name == "input_ids"), 0))
         assert tokens is not None
-        lines = np.stack([columns[field.name] for field in ragged], axis=1, dtype=np.int64)
+        lines = np.concatenate([field.to_lines(columns[field.name]) for field in ragged], axis=1)
         for row in range(len(rows)):
             values, left, right, fill = _stripped(lines[row], tokens[row])
             note = np.array([left, right, *fill.ravel()], np.int64).tobytes()
@@ -123,14 +145,18 @@ class Records(NamedTuple):
     def _ragged(self) -> list[Field]:
         return [field for field in self.fields if field.shape is None]
 
+    @property
+    def _pads(self) -> list[int]:
+        return [field.pad for field in self._ragged for _ in range(field.n_lines)]
+
     def _read(self, rows: Array) -> tuple[Columns, list[Tokens]]:
         fixed, offset = {}, 0
-        for name, dtype, shape, _ in self.fields:
+        for name, dtype, shape, *_ in self.fields:
             if shape is not None:
                 parts = [np.frombuffer(row, dtype, math.prod(shape), offset) for row in rows]
                 fixed[name] = np.array(parts, dtype).reshape(len(rows), *shape)
                 offset += math.prod(shape) * np.dtype(dtype).itemsize
-        pads, tokens = [field.pad for field in self._ragged], []
+        pads, tokens = self._pads, []
         for content, note in map(split_note, rows) if pads else ():
             values = np.frombuffer(content[offset:], np.int64).reshape(len(pads), -1)
             lack = max(self.width - values.shape[1], 0)
@@ -142,13 +168,24 @@ class Records(NamedTuple):
     def _padded(self, tokens: list[Tokens], on_left: bool) -> Columns:
         ragged, width = self._ragged, max([1, *(row.width for row in tokens)])
         shown = (row.fill for row in tokens if row.left or row.right)
-        fill = next(shown, np.array([field.pad for field in ragged])[:, None])
-        padded = np.empty((len(ragged), len(tokens), width), np.int64)
+        fill = next(shown, np.array(self._pads)[:, None])
+        padded = np.empty((len(fill), len(tokens), width), np.int64)
         for place, row in enumerate(tokens):
             start = row.left + (width - row.width) * on_left
             padded[:, place] = row.fill if row.left or row.right else fill
             padded[:, place, start : start + row.values.shape[1]] = row.values
-        return {f.name: lines.astype(f.dtype) for f, lines in zip(ragged, padded, strict=True)}
+        parts = np.split(padded.transpose(1, 0, 2), np.cumsum([f.n_lines for f in ragged]), axis=1)
+        return {f.name: f.from_lines(lines) for f, lines in zip(ragged, parts, strict=False)}
+
+
+def _is_sequence(values: Array, tokens: Array) -> bool:
+    """Tell whether there is a value for each token, and not just as many of something else."""
+    if values.shape[:2] != tokens.shape or values.ndim > 3:
+        return False
+    if values.ndim == 3:
+        return bool(values.dtype != np.uint8)
+    # Floats may be a table's columns, unless they are all the same in the padding.
+    return values.dtype.kind != "f" or len(np.unique(values[~tokens])) == 1
 
 
 def _stripped(lines: Array, is_token: Array) -> Tokens:
@@ -164,7 +201,7 @@ def _stripped(lines: Array, is_token: Array) -> Tokens:
 def _tokens(columns: Columns, pad_id: int) -> Array | None:
     """Which places hold a token. Without a mask, the padding is a trailing run of ``pad_id``."""
     mask, ids = columns.get("attention_mask"), columns.get("input_ids")
-    if mask is not None and mask.ndim == 2 and mask.dtype.kind != "f":
+    if mask is not None and mask.ndim == 2:
         return mask != 0
     if mask is not None or ids is None or ids.ndim != 2:
         return None

@@ -66,6 +66,8 @@ class Trainer:
     ) -> None:
         """It trains ``module`` and ``criterion`` themselves, and goes on with ``old``'s history."""
         self.setup, self.tuning, device = setup, tuning, setup.device
+        #: Whether the user has been handed the last snapshot, and so may have edited it.
+        self.is_exposed = False
         self.default_epochs: int = parts.hint(module, "_epochs")
         ours = isinstance(module, SelfSizing)
         if device.type == "cuda" and ours:
@@ -127,11 +129,16 @@ class Trainer:
                 named |= {f"{path}.{k}": getattr(layer, k) for k in ("running_mean", "running_var")}
         return named
 
+    def has_state_of(self, net: Net) -> bool:
+        """Tell whether the last snapshot, ``net``, is still as it was made."""
+        return not self.is_exposed or _are_alike(self.net.modules(), net.modules(), set())
+
     def snapshot(self) -> tuple[Net, Momentum]:
         """The net to predict with and the optimizer's state, which no later call changes."""
         self.step.release()
+        self.is_exposed = False
         if self._graphs is not None:
-            self._graphs.erase_rows()
+            self._graphs.release()
         net = self.net.snapshot()
         states = net.optimizer_.state
         state = {name: states[p] for name, p in net.learnable().items() if p in states}
@@ -159,6 +166,25 @@ class Trainer:
             for key, value in state.items():  # a fused kernel assumes the parameter's layout
                 if isinstance(value, Tensor) and value.ndim > 1 and value.shape == parameter.shape:
                     state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+
+def _are_alike(ours: Any, theirs: Any, seen: set[int]) -> bool:
+    """Compare parts of two modules. An object of an unknown kind is only like itself."""
+    if type(ours) is not type(theirs):
+        return False
+    if isinstance(ours, Tensor):
+        forms = [(t.dtype, t.device, t.layout, t.requires_grad) for t in (ours, theirs)]
+        return forms[0] == forms[1] and torch.equal(ours.to_dense(), theirs.to_dense())
+    if isinstance(ours, nn.Module):
+        is_new = id(ours) not in seen
+        seen.add(id(ours))
+        return not is_new or _are_alike(vars(ours), vars(theirs), seen)
+    if isinstance(ours, dict):
+        return _are_alike(list(ours.items()), list(theirs.items()), seen)
+    if isinstance(ours, list | tuple):
+        pairs = zip(ours, theirs, strict=False)
+        return len(ours) == len(theirs) and all(_are_alike(*pair, seen) for pair in pairs)
+    return ours is theirs or (isinstance(ours, (*_tensors.SCALARS, set)) and ours == theirs)
 
 
 def _options(group: dict[str, Any]) -> dict[str, Any]:

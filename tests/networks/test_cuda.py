@@ -4,6 +4,8 @@ import os
 import pickle
 import subprocess
 import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -86,20 +88,56 @@ def test_cuda_takes_the_steps_that_the_cpu_does(solver):
     assert_allclose(*(model.predict_proba(X) for model in models), atol=1e-4)
 
 
-@pytest.mark.parametrize("solver", SOLVERS)
-def test_cuda_steps_do_not_wait_for_the_device(solver, recwarn):
-    model = CSVRGClassifier(Conv4, solver=solver, max_samples=60).partial_fit(IMAGES, LABELS)
-    before, counts = torch.cuda.get_rng_state(), []
+def count_syncs(work):
     torch.cuda.set_sync_debug_mode("warn")
     try:
-        for n_steps in (100, 100, 200):
-            recwarn.clear()
-            model.set_params(n_steps=n_steps).partial_fit(IMAGES, LABELS)
-            counts.append(sum("synchroniz" in str(warning.message) for warning in recwarn))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")  # or each line of source would warn only once
+            work()
     finally:
         torch.cuda.set_sync_debug_mode("default")
+    return sum("called a synchronizing" in str(warning.message) for warning in caught)
+
+
+def test_every_wait_for_the_device_is_counted():
+    one = torch.ones(1, device="cuda")
+    assert count_syncs(lambda: [one.item() for _ in range(20)]) == 20
+
+
+@pytest.mark.parametrize("graphs", [False, "auto"])
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_cuda_steps_do_not_wait_for_the_device(solver, graphs):
+    model = CSVRGClassifier(Conv4, solver=solver, max_samples=60, forget="descend")
+    model.set_params(cuda_graphs=graphs).partial_fit(IMAGES, LABELS)
+    before, counts = torch.cuda.get_rng_state(), []
+    for n_steps in (50, 50, 100):
+        model.set_params(n_steps=n_steps)
+        counts.append(count_syncs(lambda: model.partial_fit(IMAGES, LABELS)))
     assert counts[2] - counts[1] < 9
     assert torch.equal(torch.cuda.get_rng_state(), before)
+
+
+def test_another_thread_predicts_during_captures(replays):
+    served = CSVRGClassifier(MLP, n_steps=1).partial_fit(IMAGES, LABELS)
+    expected = served.predict_proba(IMAGES)
+    with ThreadPoolExecutor(2) as pool:
+        fits = [pool.submit(CSVRGClassifier(MLP).fit, IMAGES, LABELS) for _ in range(4)]
+        while not all(fit.done() for fit in fits):
+            assert_allclose(served.predict_proba(IMAGES), expected, atol=1e-6)
+    assert all(fit.result().n_samples_ == 60 for fit in fits)
+    assert len(replays) > 100
+
+
+def test_graphs_outlive_those_of_other_models(replays):
+    """More trainers come and go than torch has streams."""
+    kept, plain = (CSVRGClassifier(MLP, cuda_graphs=on, random_state=0) for on in (True, False))
+    for _ in range(3):
+        for model in (kept, plain):
+            model.set_params(n_steps=10).partial_fit(IMAGES, LABELS)
+        for _ in range(17):
+            CSVRGClassifier(MLP, n_steps=10).partial_fit(IMAGES, LABELS)
+        torch.cuda.empty_cache()
+    assert_allclose(kept.predict_proba(IMAGES), plain.predict_proba(IMAGES), atol=1e-3)
 
 
 @pytest.mark.parametrize("solver", SOLVERS)

@@ -1,10 +1,15 @@
 """CUDA graphs, on the CPU. A stand-in records the operations of a step, and runs them again.
 
 Like a real graph, it runs no Python, keeps every number that was not in a tensor, is bound to the
-memory that it was recorded on, and refuses a step that reads a value back.
+memory that it was recorded on, and refuses a step that reads a value back. Like torch's, it shares
+a workspace with the graphs of its stream, and leaves the thread on that stream if a capture fails.
 """
 
+import gc
 import random
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from cfsm_sklearn import CSVRGClassifier, CSVRGRegressor
-from cfsm_sklearn._network import graphs
+from cfsm_sklearn._network import capture, graphs
 from cfsm_sklearn.modules import MLP, Conv4, PreActResNet18, RandomCropFlip
 
 SOLVERS = ["auto", "csvrg-pl", "sgd"]
@@ -53,21 +58,73 @@ class Recording(TorchDispatchMode):
                     old.copy_(value)
 
 
+class Stream:
+    def __init__(self, device=None):
+        self.device, self.cuda_stream, self.workspace = device, id(self), object()
+
+    def wait_stream(self, other):
+        pass
+
+    def synchronize(self):
+        pass
+
+
+class Graph:
+    stream = None
+
+    def replay(self):
+        assert self.workspace is self.stream.workspace, "a replay used a freed workspace"
+        self.recording.replay()
+
+    def __del__(self):
+        if self.stream is not None:
+            self.stream.workspace = object()
+
+
 @pytest.fixture
-def recordings(monkeypatch):
-    made = []
+def cuda(monkeypatch):
+    """Takes the place of ``torch.cuda``. Its pool has one stream, so all trainers share it."""
+    cuda = SimpleNamespace(current=Stream(), pool={}, recordings=[], fails=False)
 
-    def capture(phases, optimizer, device):
-        for phase in phases:
-            with (recording := Recording()):
-                phase()
-            made.append(recording)
-        return [recording.replay for recording in made[-len(phases) :]]
+    @contextmanager
+    def on_stream(stream):
+        before, cuda.current = cuda.current, stream
+        try:
+            yield
+        finally:
+            cuda.current = before
 
+    @contextmanager
+    def recording_into(graph, pool, stream, capture_error_mode):
+        assert stream is cuda.current, "warm-up and capture must share a stream"
+        graph.stream, graph.workspace, graph.recording = stream, stream.workspace, Recording()
+        cuda.current = Stream()
+        with graph.recording:
+            yield
+        if cuda.fails:
+            raise RuntimeError("the capture was invalidated.")
+        cuda.current = stream
+        cuda.recordings.append(graph.recording)
+
+    stand_ins = {
+        "Stream": lambda device: cuda.pool.setdefault(device, Stream(device)),
+        "current_stream": lambda: cuda.current,
+        "stream": on_stream,
+        "device": nullcontext,
+        "graph": recording_into,
+        "CUDAGraph": Graph,
+        "graph_pool_handle": object,
+    }
+    stand_in = SimpleNamespace(**{**vars(torch), "cuda": SimpleNamespace(**stand_ins)})
+    monkeypatch.setattr(capture, "torch", stand_in)
+    monkeypatch.setattr(capture, "_WORKSPACES", {})
     monkeypatch.setattr(graphs, "DEVICES", ("cpu",))
-    monkeypatch.setattr(graphs, "capture", capture)
-    monkeypatch.setattr(graphs, "warm_up", lambda step, _: [step() for _ in range(2)])
-    return made
+    return cuda
+
+
+@pytest.fixture
+def recordings(cuda):
+    return cuda.recordings
 
 
 def state_of(model):
@@ -122,6 +179,66 @@ def test_one_capture_serves_call_after_call(solver, recordings):
     assert [one.n_replays for one in recordings] == [1 + 27] * (3 if solver == "csvrg-pl" else 1)
     (buffers, *_), *_ = model._state.model.spare[0]._graphs._graphs.values()
     assert not any(tensor.any() for tensor in buffers._tensors)  # no row stays on the device
+
+
+def small(**params):
+    return CSVRGClassifier(Conv4, module__width=1, batch_size=4, random_state=0, **params)
+
+
+def test_calls_of_any_length_and_reads_of_the_module_share_their_captures(recordings):
+    model = small().partial_fit(IMAGES[:8], LABELS[:8])
+    for n_steps in (10, 15, 21, 33, 55):
+        model.set_params(n_steps=n_steps).partial_fit(IMAGES[:2], LABELS[:2])
+    assert len(recordings) == 2  # under 50 steps, and from there on
+
+
+def test_no_graph_is_replayed_after_another_of_its_stream_has_died(recordings):
+    def train(model, **params):
+        return model.set_params(**params).partial_fit(IMAGES[:9], LABELS[:9])
+
+    kept, other, gone = (train(small(n_steps=10)) for _ in range(3))
+    del gone
+    gc.collect()
+    for model in (kept, other) * 2:
+        train(model)
+    assert len(recordings) == 5  # each captures again, but only once
+    for _ in range(graphs.MAX_GRAPHS + 1):  # nor does making room for another
+        train(kept, augment=RandomCropFlip(1))
+    train(other)
+
+
+def test_a_graph_cannot_die_in_the_middle_of_anothers_call(recordings):
+    victims = [small(n_steps=10).partial_fit(IMAGES, LABELS)]
+    model = small(n_steps=10).partial_fit(IMAGES, LABELS)
+    replay = recordings[1].replay
+    recordings[1].replay = lambda: (victims.clear(), gc.collect(0), replay())
+    model.partial_fit(IMAGES, LABELS)
+    assert not victims
+
+
+def test_a_failed_capture_leaves_the_thread_on_its_stream(cuda):
+    own, cuda.fails = cuda.current, True
+    with pytest.warns(UserWarning, match="invalidated"):
+        small(n_steps=10).partial_fit(IMAGES, LABELS)
+    assert cuda.current is own
+
+
+def test_each_device_captures_on_a_stream_of_its_own(cuda):
+    for index in (0, 1):
+        recorder, seen = capture.Recorder(device := torch.device("cuda", index)), []
+        recorder.warm_up(lambda seen=seen: seen.append(cuda.current))
+        (replay,) = recorder.capture([lambda: None], SimpleNamespace(param_groups=[]))
+        assert {stream.device for stream in (*seen, replay.__self__.stream)} == {device}
+
+
+@pytest.mark.parametrize("read", [float, torch.nonzero, lambda x: x[x > 0], lambda x: x.to("meta")])
+def test_a_warm_up_refuses_reads_in_its_own_thread_only(read, cuda):
+    recorder, one = capture.Recorder(torch.device("cpu")), torch.ones(1)
+    with ThreadPoolExecutor(1) as pool:
+        recorder.warm_up(lambda: pool.submit(read, one).result())
+    with pytest.raises(RuntimeError, match="read back"):
+        recorder.warm_up(lambda: read(one))
+    read(one)
 
 
 class Flat(nn.Linear):

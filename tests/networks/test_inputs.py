@@ -74,7 +74,7 @@ def test_byte_images_are_held_as_bytes_and_scaled_before_augment():
     model.partial_fit(images, [0, 1, 0, 1]).partial_fit(images.astype(int), [0, 1, 0, 1])
     assert model._state.training.rows.values("x").dtype == np.uint8
     assert all(torch.allclose(x, torch.tensor(0.2)) for x in seen)
-    with pytest.raises(ValueError, match="held are uint8"):
+    with pytest.raises(ValueError, match="first images were uint8"):
         model.partial_fit(images / 255, [0, 1, 0, 1])
     with pytest.raises(ValueError, match=r"shape \(1, 1, 2\)"):
         model.partial_fit(images[:, :, :1], [0, 1, 0, 1])

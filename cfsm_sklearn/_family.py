@@ -1,8 +1,8 @@
-"""A regressor's ``loss``, ``power`` and ``huber_delta``, as one value for any model."""
+"""An estimator's ``loss``, ``power`` and ``huber_delta``, as one value for any model."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from cfsm_sklearn._typing import Array
 
 
 class Family(NamedTuple):
+    """The default stands for a regressor's squares, and for a classifier's cross-entropy."""
+
     name: str = "squared_error"
     #: The Tweedie power, from 1 (Poisson) to 2 (Gamma). None where the link is not the log.
     power: float | None = None
@@ -35,3 +37,15 @@ class Family(NamedTuple):
                 f"{y[outside][0]:g}."
                 + (" For targets that may be 0, use 'tweedie' with power < 2." * (self.power == 2))
             )
+
+
+#: A classifier's squared error, on targets of -1 and 1.
+INDICATOR_SQUARES = Family("indicator_squares")
+
+
+def choose_family(estimator: Any) -> Family:
+    if hasattr(estimator, "power"):
+        return Family.of(estimator.loss, estimator.power, estimator.huber_delta)
+    if getattr(estimator, "loss", None) == "squared_error":
+        return INDICATOR_SQUARES
+    return Family()

@@ -27,7 +27,9 @@ META = (
     "**torch_params"
 )
 NAMES = {
-    "CSVRGClassifier": CSVRG.format("", "class_weight=None, unknown_classes='auto', "),
+    "CSVRGClassifier": CSVRG.format(
+        "loss='log_loss', ", "class_weight=None, unknown_classes='auto', "
+    ),
     "CSVRGRegressor": CSVRG.format("loss='squared_error', power=1.5, huber_delta=1.0, ", ""),
     "IncrementalPipeline": (
         "steps, *, refit_fraction='auto', transform_input=None, memory=None, verbose=False"

@@ -16,6 +16,7 @@ from sklearn.utils.validation import check_array, column_or_1d
 
 from cfsm_sklearn._data.blocks import named_columns
 from cfsm_sklearn._data.inputs import check_magnitude, is_plain, local
+from cfsm_sklearn._data.label_sets import LabelSets, is_multilabel
 from cfsm_sklearn._rows.statistics import TargetStatistics
 from cfsm_sklearn._typing import Array
 
@@ -61,6 +62,9 @@ class Values:
         return self, encoded
 
     def pruned(self, statistics: TargetStatistics) -> Values:
+        return self
+
+    def without_data(self) -> Values:
         return self
 
     def class_weights(self, class_weight: None, statistics: TargetStatistics) -> None:
@@ -155,6 +159,9 @@ class Labels:
         by_code = tuple(label if held or label in self.declared else None for label, held in pairs)
         return self if by_code == self.by_code else replace(self, by_code=by_code)
 
+    def without_data(self) -> Labels:
+        return self
+
     def class_weights(
         self, class_weight: Mapping[Any, float] | str | None, statistics: TargetStatistics
     ) -> Array | None:
@@ -220,9 +227,8 @@ class Labels:
                 _check_objects(np.asarray(y, object).ravel().tolist(), name)
             if len(shape := np.asarray(y).shape) == 2 and shape[1] > 1:
                 raise ValueError(
-                    f"{name} should be a 1d array: it has {shape[1]} columns, and the classifier "
-                    "takes one label a row. For multi-label targets, wrap it in "
-                    "sklearn.multioutput.MultiOutputClassifier."
+                    f"{name} should be a 1d array: it has {shape[1]} columns, and this classifier "
+                    "has one label a row. CSVRGClassifier is multi-label if its first y is."
                 )
             y = column_or_1d(y, warn=True)
         if y.dtype.kind in "OT":
@@ -243,6 +249,16 @@ class Labels:
         if len(y) > 1000 and y.dtype.kind in "biuf":
             y, places = (distinct := np.unique(y)), distinct.searchsorted(y)
         return y.tolist(), places, "U" if y.dtype.kind == "U" else y.dtype.str
+
+
+class FirstLabels(Labels):
+    """A classifier's labels before its first ``y``, whose shape says whether it is multi-label."""
+
+    def learn(self, y: Any, classes: Any = None) -> tuple[Labels | LabelSets, Array]:  # type: ignore[override]
+        y = local(y)
+        if is_multilabel(y):
+            return LabelSets().learn(y, classes)
+        return Labels().learn(y, classes)
 
 
 def _check_objects(labels: list[Any], name: str) -> list[Any]:
@@ -270,4 +286,4 @@ def _check_whole(y: Array, name: str) -> None:
         )
 
 
-Targets: TypeAlias = Labels | Values
+Targets: TypeAlias = Labels | LabelSets | Values

@@ -6,16 +6,26 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal
 
 import numpy as np
-from scipy.special import log_softmax, softmax
+from scipy.special import expit, log_expit, log_softmax, softmax
 from sklearn.base import ClassifierMixin
 from sklearn.metrics import accuracy_score
+from sklearn.utils import Tags
+from sklearn.utils.metaestimators import available_if
 
 from cfsm_sklearn._data.blocks import computed
-from cfsm_sklearn._data.targets import Labels
+from cfsm_sklearn._data.label_sets import LabelSets
+from cfsm_sklearn._data.targets import FirstLabels, Labels, Values
 from cfsm_sklearn._estimators.base import CSVRGEstimator, read_only
-from cfsm_sklearn._estimators.params import CLASS_RULES, RULES, Rule
+from cfsm_sklearn._estimators.params import CLASS_RULES, RULES, Rule, one_of
+from cfsm_sklearn._family import INDICATOR_SQUARES
 from cfsm_sklearn._rows import Storage
 from cfsm_sklearn._typing import Array
+
+
+def _has_probabilities(classifier: CSVRGClassifier) -> bool:
+    if classifier._state is None:
+        return classifier.loss != "squared_error"
+    return classifier._state.model.family != INDICATOR_SQUARES
 
 
 class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
@@ -25,6 +35,9 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
     ``LogisticRegression(C=1 / (alpha * total_weight))`` trained on the rows that it then holds.
     It keeps a copy of those rows, so ship :meth:`without_data` rather than the estimator itself.
 
+    A 0/1 matrix as ``y`` makes it multi-label, with one output for each column. The linear model is
+    then ``OneVsRestClassifier``'s. A frame's columns go by name, so a later one may bring a label.
+
     Parameters
     ----------
     module : torch.nn.Module class, factory or instance, optional
@@ -33,6 +46,9 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
         Cross-entropy by default. Given with ``module=None``, the linear model runs through skorch.
     optimizer : torch optimizer class, optional
         For modules. It is handed the solver's gradient. Adam for "auto", and otherwise plain SGD.
+    loss : {"log_loss", "squared_error"}, default="log_loss"
+        For the linear model. "squared_error" is ``RidgeClassifier(alpha=1 / C)``, which takes new
+        rows and classes far faster, and has no ``predict_proba``.
     alpha : float, default=1e-4
         The objective is the weighted mean loss plus ``alpha`` times the penalty, which by default
         is half the squared weights. Intercepts are not penalised. (The paper's α is
@@ -115,7 +131,7 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
     Attributes
     ----------
     classes_ : ndarray of shape (n_classes,)
-        The labels declared or held, sorted.
+        The labels declared or held, sorted. For a multi-label ``y``, its columns as they came.
     coef_ : ndarray of shape (n_classes, n_features), or (1, n_features) for two classes
     intercept_ : ndarray of shape (n_classes,), or (1,) for two classes
     n_features_in_ : int
@@ -153,13 +169,16 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
     ['high']
     """
 
-    _rules: ClassVar[Mapping[str, Rule]] = RULES | CLASS_RULES
-    _no_targets = Labels()
+    _rules: ClassVar[Mapping[str, Rule]] = (
+        RULES | CLASS_RULES | {"loss": one_of("log_loss", "squared_error")}
+    )
+    _no_targets = FirstLabels()
 
     def __init__(
         self,
         module: Any = None,
         *,
+        loss: Literal["log_loss", "squared_error"] = "log_loss",
         criterion: Any = None,
         optimizer: Any = None,
         alpha: float = 1e-4,
@@ -222,44 +241,79 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
             verbose=verbose,
             **torch_params,
         )
+        self.loss = loss
         self.class_weight = class_weight
         self.unknown_classes = unknown_classes
 
     def predict(self, X: Any) -> Array:
-        """The most probable of ``classes_`` for each row."""
-        return self._predicted(X, lambda scores, labels: labels.classes[scores.argmax(axis=1)])
+        """The best of ``classes_`` for each row, or if it is multi-label, a 0 or 1 for each."""
+        return self._predicted(X, _choose_labels)
 
+    @available_if(_has_probabilities)
     def predict_proba(self, X: Any) -> Array:
         """The probability of each of ``classes_``, shape (n_samples, n_classes)."""
-        return self._predicted(X, lambda scores, _: softmax(scores, axis=1))
+        return self._predicted(X, _compute_proba)
 
+    @available_if(_has_probabilities)
     def predict_log_proba(self, X: Any) -> Array:
         """The log of :meth:`predict_proba`, which is finite even where that rounds to 0."""
-        return self._predicted(X, lambda scores, _: log_softmax(scores, axis=1))
+        return self._predicted(X, _compute_log_proba)
 
     def decision_function(self, X: Any) -> Array:
-        """Scores of shape (n_samples, n_classes), or for two classes the second's log-odds."""
-        return self._predicted(X, lambda s, _: s[:, 1] - s[:, 0] if s.shape[1] == 2 else s)
+        """Scores of shape (n_samples, n_classes), or for two classes only the second's."""
+        return self._predicted(X, _compute_decision)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The accuracy of :meth:`predict`."""
+        """The accuracy of :meth:`predict`. A multi-label row counts if all its labels are right."""
         y, predicted, weight = computed(y, self.predict(X), sample_weight)
+        if isinstance(labels := self._fitted().targets, LabelSets):
+            y = labels.align(y)[1]
+            predicted = np.pad(predicted, [(0, 0), (0, y.shape[1] - labels.n_outputs)])
         return accuracy_score(y, predicted, sample_weight=weight)
 
     @property
     def classes_(self) -> Array:
         labels = self._fitted().targets
-        assert isinstance(labels, Labels)
+        assert not isinstance(labels, Values)
         return labels.classes.copy()
 
     @property
     def coef_(self) -> Array:
-        return _one_line_for_two(self._coefficients()[0])
+        coef, _, labels = self._coefficients()
+        return _merge_two_classes(coef, labels)
 
     @property
     def intercept_(self) -> Array:
-        return _one_line_for_two(self._coefficients()[1])
+        _, intercept, labels = self._coefficients()
+        return _merge_two_classes(intercept, labels)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = self.class_weight is None
+        return tags
 
 
-def _one_line_for_two(lines: Array) -> Array:
-    return read_only(lines[1:] - lines[:1] if len(lines) == 2 else lines)
+def _is_binary(labels: Labels | LabelSets) -> bool:
+    return isinstance(labels, Labels) and labels.n_outputs == 2
+
+
+def _choose_labels(scores: Array, labels: Labels | LabelSets) -> Array:
+    if isinstance(labels, LabelSets):
+        return (scores > 0).astype(labels.dtype)
+    return labels.classes[scores.argmax(axis=1)]
+
+
+def _compute_proba(scores: Array, labels: Labels | LabelSets) -> Array:
+    return expit(scores) if isinstance(labels, LabelSets) else softmax(scores, axis=1)
+
+
+def _compute_log_proba(scores: Array, labels: Labels | LabelSets) -> Array:
+    return log_expit(scores) if isinstance(labels, LabelSets) else log_softmax(scores, axis=1)
+
+
+def _compute_decision(scores: Array, labels: Labels | LabelSets) -> Array:
+    return scores[:, 1] - scores[:, 0] if _is_binary(labels) else scores
+
+
+def _merge_two_classes(lines: Array, labels: Labels | LabelSets) -> Array:
+    return read_only(lines[1:] - lines[:1] if _is_binary(labels) else lines)

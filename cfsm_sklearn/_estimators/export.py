@@ -14,13 +14,17 @@ from typing import Any
 import numpy as np
 from sklearn import linear_model
 from sklearn.base import BaseEstimator, clone, is_classifier
+from sklearn.multiclass import OneVsRestClassifier
 from sklearn.multioutput import MultiOutputRegressor
 from sklearn.pipeline import Pipeline
+from sklearn.preprocessing import LabelBinarizer
 from sklearn.utils import get_tags
 
+from cfsm_sklearn._data.label_sets import LabelSets
 from cfsm_sklearn._estimators.calls import problem_of
 from cfsm_sklearn._estimators.linear import LinearModel
 from cfsm_sklearn._estimators.state import Fitted
+from cfsm_sklearn._family import INDICATOR_SQUARES
 from cfsm_sklearn._paper.objective import total_weight
 from cfsm_sklearn._typing import Array
 
@@ -33,12 +37,14 @@ def to_sklearn(estimator: Any, state: Fitted) -> BaseEstimator:
         )
     model, total = state.model, _total_weight(state)
     coef, intercept = np.array(estimator.coef_), np.array(estimator.intercept_)
-    blank = (
-        _classifier(estimator, model, total)
-        if is_classifier(estimator)
-        else _regressor(model, total)
-    )
-    if is_classifier(blank) or coef.ndim == 1 or get_tags(blank).target_tags.multi_output:
+    is_multilabel = isinstance(state.targets, LabelSets)
+    if is_classifier(estimator):
+        blank = _classifier(estimator, model, total, is_multilabel)
+    else:
+        blank = _regressor(model, total)
+    if is_multilabel and model.family != INDICATOR_SQUARES:
+        plain = _one_vs_rest(blank, coef, intercept)
+    elif is_classifier(blank) or coef.ndim == 1 or get_tags(blank).target_tags.multi_output:
         plain = _with_weights(blank, coef, intercept)
     else:
         plain = MultiOutputRegressor(clone(blank))
@@ -71,21 +77,37 @@ def _total_weight(state: Fitted) -> float:
     return total_weight(problem.statistics, problem.class_weight) * problem.weight_scale or 1.0
 
 
-def _classifier(estimator: Any, model: LinearModel, total: float) -> Any:
+def _classifier(estimator: Any, model: LinearModel, total: float, is_multilabel: bool) -> Any:
     if len(estimator.classes_) < 2:
         raise ValueError(
             f"This classifier has only the class {estimator.classes_.tolist()[0]!r}, and "
-            "LogisticRegression needs two. Add rows of another, or declare it with classes=."
+            "scikit-learn needs two. Add rows of another, or declare it with classes=."
         )
     penalty, l1_ratio = model.alpha * total, model.regularisation.l1_ratio
+    shared = {
+        "class_weight": copy.copy(estimator.class_weight),
+        "fit_intercept": model.has_intercept,
+    }
+    if model.family == INDICATOR_SQUARES:
+        # It keeps its labels in a private attribute, which only fit should set.
+        y = np.eye(len(estimator.classes_), dtype=int) if is_multilabel else estimator.classes_
+        ridge = linear_model.RidgeClassifier().fit(np.zeros((len(y), 1)), y)
+        return ridge.set_params(alpha=penalty, **shared)
     plain = linear_model.LogisticRegression(
         C=1 / penalty if penalty else np.inf,
         l1_ratio=l1_ratio,
         solver="saga" if l1_ratio else "lbfgs",
-        class_weight=copy.copy(estimator.class_weight),
-        fit_intercept=model.has_intercept,
+        **shared,
     )
-    plain.classes_ = estimator.classes_
+    plain.classes_ = np.arange(2) if is_multilabel else estimator.classes_
+    return plain
+
+
+def _one_vs_rest(blank: Any, coef: Array, intercept: Array) -> Any:
+    plain = OneVsRestClassifier(clone(blank))
+    plain.estimators_ = list(map(partial(_with_weights, blank), coef[:, None], intercept[:, None]))
+    plain.label_binarizer_ = LabelBinarizer(sparse_output=True).fit(np.eye(len(coef), dtype=int))
+    plain.classes_, plain.n_features_in_ = plain.label_binarizer_.classes_, coef.shape[1]
     return plain
 
 

@@ -9,12 +9,12 @@ from typing import Any, Self
 import numpy as np
 from scipy import sparse
 
-from cfsm_sklearn._data.classes import coefficients_of, regrouped
 from cfsm_sklearn._data.inputs import Features, check_table
-from cfsm_sklearn._data.targets import Labels, Targets
+from cfsm_sklearn._data.targets import Labels, Targets, Values
 from cfsm_sklearn._estimators import linear_stages as stages
+from cfsm_sklearn._estimators.lines import Lines
 from cfsm_sklearn._estimators.penalties import Regularisation
-from cfsm_sklearn._family import Family
+from cfsm_sklearn._family import INDICATOR_SQUARES, Family, choose_family
 from cfsm_sklearn._frozen import evolved
 from cfsm_sklearn._linear import stored
 from cfsm_sklearn._linear.design import compressed
@@ -45,7 +45,7 @@ class LinearModel:
     compresses: bool = False
     #: One line a target or active class, or one line for two active classes. Intercepts come last.
     weights: Array = field(default_factory=lambda: np.empty((0, 0)))
-    #: The codes of the active classes, in the order of their labels.
+    #: As in ``Lines``.
     active: tuple[int, ...] = ()
     family: Family = SQUARES
     regularisation: Regularisation = Regularisation()  # noqa: RUF009
@@ -59,11 +59,17 @@ class LinearModel:
     tally: Tally | None = None
     #: Made from ``regularisation`` at the first need.
     _penalty: Penalty | None = None
+    #: As in ``Lines``.
+    universal: tuple[int, ...] = ()
     net = None
 
     @property
     def alpha(self) -> float:
         return self.regularisation.alpha
+
+    @property
+    def lines(self) -> Lines:
+        return Lines(self.active, self.universal)
 
     @property
     def has_intercept(self) -> bool:
@@ -161,11 +167,11 @@ class LinearModel:
             coef = coef[:, x.indices]
             x = sparse.csr_array((x.data, np.arange(x.nnz), x.indptr), (x.shape[0], x.nnz))
         products = np.hstack([(x @ coef.T).T, intercept])
-        by_output, intercept = coefficients_of(products, x.shape[0], self.active, targets)
+        by_output, intercept = self.lines.spread(products, x.shape[0], targets, self.family)
         return self.family.mean(by_output.T + intercept)
 
     def coefficients(self, targets: Targets) -> tuple[Array, Array]:
-        return coefficients_of(self.weights, self._width, self.active, targets)
+        return self.lines.spread(self.weights, self._width, targets, self.family)
 
     def penalty(self) -> Penalty:
         return self._penalty or self.regularisation.penalty(self._width, self.has_intercept)
@@ -201,44 +207,46 @@ class LinearModel:
     def reshaped(self, estimator: Any, problem: Problem) -> Self:
         """This model under today's parameters and classes. Solver state that they outdate goes."""
         assert self.features is not None
-        targets, active, solver = problem.targets, problem.active_codes(), estimator.solver
-        n_outputs = len(problem.statistics.shift) or (len(active) if len(active) > 2 else 1)
-        shape, family = (n_outputs, self._width + bool(estimator.fit_intercept)), SQUARES
-        if not isinstance(targets, Labels):
-            family = Family.of(estimator.loss, estimator.power, estimator.huber_delta)
-        elif estimator.bounds is not None and targets.n_outputs > 2:
+        targets, lines, solver = problem.targets, Lines.of(problem), estimator.solver
+        intercept, family = bool(estimator.fit_intercept), choose_family(estimator)
+        shape = lines.count_lines(targets), self._width + intercept
+        if isinstance(targets, Labels) and estimator.bounds is not None and targets.n_outputs > 2:
             raise ValueError(
                 f"bounds is for two classes or a regressor, and there are {targets.n_outputs} "
                 "classes. With more, only the differences between their coefficients mean anything."
             )
         new, old = Regularisation.of(estimator, problem, self.features), self.regularisation
-        form = active, shape, family, solver
-        is_same = form == (self.active, self.weights.shape, self.family, self.solver)
-        if is_same and new.has_form_of(old):
+        form = shape[1], family, solver
+        is_same = form == (self.weights.shape[1], self.family, self.solver) and new.has_form_of(old)
+        if is_same and lines == self.lines:
             if new.alpha == old.alpha:
                 return self
             if solver == "auto" or estimator.C is not None:  # the sums do not have the penalty
                 return evolved(self, regularisation=new, _penalty=None)
-        if max(n_outputs, targets.n_codes) * shape[1] > MAX_WEIGHTS:
+        if targets.n_outputs * shape[1] > MAX_WEIGHTS:
             raise ValueError(
-                f"{max(n_outputs, targets.n_codes):,} outputs times {self._width:,} features is "
+                f"{targets.n_outputs:,} outputs times {self._width:,} features is "
                 f"more than the limit of {MAX_WEIGHTS:,} weights."
             )
-        if family != self.family:
+        if family.power is not None and family != self.family:
             _check_held_targets(family, problem.rows)
-        w, penalty = np.zeros(shape), new.penalty(self._width, bool(estimator.fit_intercept))
+        w, penalty = np.zeros(shape), new.penalty(self._width, intercept)
         if len(self.weights) and (family.power is None) == (self.family.power is None):
-            w = self._with_intercept(estimator.fit_intercept)
-        if isinstance(targets, Labels) and active != self.active:
-            w = regrouped(w, self.active, active)
+            w = self._with_intercept(intercept)
+        if lines != self.lines and not isinstance(targets, Values):
+            w = lines.carry_weights(w, self.lines, targets, family, intercept)
+        state, has_gram = None, family == INDICATOR_SQUARES and solver == "auto" and self.state
+        if is_same and has_gram and intercept and penalty.is_smooth and lines.active:
+            state = stages.carry_state(self.state, lines.carry_from(self.lines, targets))
         return replace(
             self,
             weights=penalty.clipped(w),
-            active=active,
+            active=lines.active,
+            universal=lines.universal,
             family=family,
             regularisation=new,
             solver=solver,
-            state=None,
+            state=state,
             _penalty=penalty,
         )
 
@@ -249,6 +257,7 @@ class LinearModel:
             "compresses": self.compresses,
             "weights": self.weights,
             "active": list(self.active),
+            "universal": list(self.universal),
             "family": self.family._asdict(),
             **self.regularisation._asdict(),
             "solver": self.solver,
@@ -288,6 +297,7 @@ class LinearModel:
             plain["solver"],
             plain.get("gap_bound", np.inf),
             state,
+            universal=tuple(plain.get("universal", ())),
         )
 
     @property

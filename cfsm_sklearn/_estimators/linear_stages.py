@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cfsm_sklearn._data.label_sets import LabelSets
 from cfsm_sklearn._data.targets import Labels
-from cfsm_sklearn._family import Family
+from cfsm_sklearn._estimators.lines import Carry
+from cfsm_sklearn._family import INDICATOR_SQUARES, Family
 from cfsm_sklearn._linear import losses
 from cfsm_sklearn._linear.null_model import NullModel, null_model
 from cfsm_sklearn._linear.objective import LinearObjective
@@ -44,10 +46,28 @@ class Trained(NamedTuple):
 
 
 def loss_of(family: Family, problem: Problem, active: tuple[int, ...]) -> losses.Loss | None:
-    """None where there is nothing to learn: no weight, or one class."""
-    if isinstance(problem.targets, Labels):
-        return _class_loss(active, problem.targets.n_codes) if len(active) > 1 else None
-    return _regression_loss(family, len(problem.statistics.shift)) if active else None
+    """None where there is nothing to learn: no weight, one class, or no label that varies."""
+    targets, is_squares = problem.targets, family == INDICATOR_SQUARES
+    if len(active) < 1 + isinstance(targets, Labels):
+        return None
+    if isinstance(targets, LabelSets):
+        marks = targets.table.T[list(active)]
+        if is_squares:
+            return losses.IndicatorSquares(len(marks), marks=marks)
+        return losses.IndicatorLogistic(marks)
+    if isinstance(targets, Labels):
+        return _class_loss(active, targets.n_codes, is_squares)
+    return _regression_loss(family, len(problem.statistics.shift))
+
+
+def carry_state(parts: Sequence[Part], carry: Carry) -> tuple[Part] | None:
+    """Keep the Gram matrix of a smooth squared error with an intercept, whose outputs change."""
+    null, state = parts[0]
+    if state is None or state.expansion is None:
+        return None
+    centre = carry.map_weights(state.expansion.centre, has_intercept=True)
+    expansion = state.expansion.with_outputs(centre, carry.map_lines)
+    return (Part(null, state._replace(expansion=expansion)),)
 
 
 def objectives(
@@ -59,7 +79,7 @@ def objectives(
     change: Change | None = None,
 ) -> list[LinearObjective]:
     """One for all the outputs if they can share a Hessian, and otherwise one for each target."""
-    is_shared = loss.n_outputs == 1 or (loss.is_quadratic and penalty.is_smooth)
+    is_shared = loss.is_quadratic and penalty.is_smooth
     each = [loss] if is_shared else loss.separately()
     nulls = [
         null_model(one, problem, parts[k].null if parts else None, change)
@@ -192,7 +212,10 @@ def _no_minimum(objective: LinearObjective) -> str:
 
 
 @lru_cache(16)
-def _class_loss(active: tuple[int, ...], n_codes: int) -> losses.Loss:
+def _class_loss(active: tuple[int, ...], n_codes: int, is_squares: bool) -> losses.Loss:
+    if is_squares:
+        codes = np.array(active[1:] if len(active) == 2 else active)
+        return losses.IndicatorSquares(len(codes), marks=codes[:, None] == np.arange(n_codes))
     # Rows of an inactive class weigh nothing, so any column will do for them.
     column = np.zeros(n_codes, np.intp)
     column[list(active)] = np.arange(len(active))

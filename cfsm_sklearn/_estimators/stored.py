@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from cfsm_sklearn._data.label_sets import LabelSets
 from cfsm_sklearn._data.targets import Labels, Targets, Values
 from cfsm_sklearn._estimators.linear import LinearModel
 from cfsm_sklearn._estimators.state import Fitted, History, Record, Timeline, Training
@@ -71,20 +72,23 @@ def from_plain(plain: Plain, device: object) -> Fitted:
     if plain["model"]["kind"] == "network":
         from cfsm_sklearn._network import stored as network
 
-        return Fitted(
-            network.from_plain(plain["model"], "labels" in plain, device), targets, training
-        )
+        classify = not isinstance(targets, Values)
+        return Fitted(network.from_plain(plain["model"], classify, device), targets, training)
     rows = training.rows if training else None
     return Fitted(LinearModel.from_plain(plain["model"], rows), targets, training)
 
 
 def targets_to_plain(targets: Targets) -> Plain:
+    if isinstance(targets, LabelSets):
+        return {"label_sets": targets.to_plain()}
     if isinstance(targets, Labels):
         return {"labels": [list(targets.by_code), list(targets.declared), targets.dtype]}
     return {"target_shape": targets.shape, "target_names": targets.names}
 
 
 def targets_from_plain(plain: Plain) -> Targets:
+    if "label_sets" in plain:
+        return LabelSets.from_plain(plain["label_sets"])
     if "labels" not in plain:
         return Values(tuple(plain["target_shape"]), tuple(plain.get("target_names", ())))
     by_code, declared, dtype = plain["labels"]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from cfsm_sklearn._data.label_sets import LabelSets
 from cfsm_sklearn._data.targets import Labels, Targets
 from cfsm_sklearn._typing import Array
 
@@ -18,6 +19,8 @@ def check_strays(
     estimator: Any, known: Targets | None, labels: Targets, y: Array
 ) -> tuple[str, ...]:
     """The warning about the classes that the codes ``y`` add to those ``known``, or an error."""
+    if isinstance(labels, LabelSets):
+        _check_new_labels(estimator, known, labels)
     if not isinstance(labels, Labels) or not 0 < len(labels.declared) < len(labels.code_of):
         return ()
     strays = sorted({labels.by_code[code] for code in np.unique(y)} - set(labels.declared))
@@ -43,6 +46,17 @@ def check_strays(
         f"{len(column)} columns, which moves {moves or 'no other class'}. To refuse such labels, "
         "set unknown_classes='auto'.",
     )
+
+
+def _check_new_labels(estimator: Any, known: Targets | None, labels: LabelSets) -> None:
+    """A new label of a multi-label ``y`` moves no column, so there is nothing to warn of."""
+    if labels.declared and estimator.unknown_classes != "add":
+        before = {*labels.declared, *(known.names if isinstance(known, LabelSets) else ())}
+        if strays := [name for name in labels.names if name not in before]:
+            raise ValueError(
+                f"y has a column for {_listed(map(repr, strays))}, outside the declared labels, so "
+                "nothing was changed. Declare more with classes=, or set unknown_classes='add'."
+            )
 
 
 def _listed(items: Iterable[str]) -> str:

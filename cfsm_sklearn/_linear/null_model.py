@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cfsm_sklearn._linear.losses import Loss, RegressionLoss
+from cfsm_sklearn._linear.losses import IndicatorSquares, Loss, RegressionLoss
 from cfsm_sklearn._rows import Change, MemoryRows, Rows
 from cfsm_sklearn._rows.statistics import WeightedRows
 from cfsm_sklearn._typing import Array
@@ -39,6 +39,10 @@ def null_model(
     if not isinstance(loss, RegressionLoss):
         return NullModel(np.zeros(loss.n_outputs), math.log(max(loss.n_outputs, 2)), 1.0)
     statistics = problem.statistics
+    if isinstance(loss, IndicatorSquares):
+        by_class = 1.0 if problem.class_weight is None else problem.class_weight
+        mean, variance = loss.measure_targets(statistics.weight * by_class)
+        return NullModel(mean, variance / 2, variance)
     if loss.is_quadratic and loss.n_outputs == len(statistics.shift):
         variance = statistics.target_variance
         return NullModel(statistics.target_mean, variance / 2, variance)

@@ -54,6 +54,8 @@ class LinearObjective(Objective):
         self.usage = usage
         self.n_features, self.intercept = penalty.n_features, penalty.intercept
         self.width = self.n_features + self.intercept
+        #: Whether the narrow solver keeps sums for each class, so that class weights may change.
+        self.sums_by_class = problem.class_weight is not None and not loss.is_quadratic
         #: What is done to a block of the rows as it is read.
         self._views: tuple[Callable[[Terms], Terms], ...] = ()
         #: Rows in memory, once a pass has read them.

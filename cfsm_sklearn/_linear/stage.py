@@ -11,6 +11,7 @@ import numpy as np
 from cfsm_sklearn._linear.losses import Huber
 from cfsm_sklearn._linear.narrow import solver as narrow
 from cfsm_sklearn._linear.narrow.expansion import Expansion
+from cfsm_sklearn._linear.narrow.sums import ALL
 from cfsm_sklearn._linear.objective import LinearObjective
 from cfsm_sklearn._linear.progress import Goal, Solution, Stop
 from cfsm_sklearn._linear.terms import Terms
@@ -138,7 +139,7 @@ def is_narrow(objective: LinearObjective, patience: float = 1) -> bool:
     loss = objective.loss
     count = loss.n_outputs if loss.is_shift_invariant else 1
     size = objective.width * count
-    groups = 1 if objective.class_weight is None else max(count, 2)
+    groups = max(count, 2) if objective.sums_by_class else 1
     if size > MAX_HESSIAN or groups * size**2 > MAX_CLASS_SUMS:
         return False
     if size <= SMALL_HESSIAN or not objective.penalty.l2:  # the wide solver's proof needs a penalty
@@ -157,7 +158,7 @@ def _continued(
     expansion = state.expansion
     assert expansion is not None
     is_stranded = len(expansion.serials) and not isinstance(objective.rows, MemoryRows)
-    is_regrouped = (expansion.class_weight is None) != (objective.class_weight is None)
+    is_regrouped = not _follow_class_weights(objective, expansion)
     if changed is None or is_stranded or is_regrouped or not is_narrow(objective, patience=2):
         return solve(objective, w, goal)
     count = sum(terms.size for terms in (*changed.added, *changed.removed))
@@ -165,6 +166,8 @@ def _continued(
         return solve(objective, w, goal)
     if isinstance(objective.loss, Huber) and state.damping is not None:
         objective.loss = replace(objective.loss, damping=state.damping)
+    if objective.loss.is_quadratic and objective.class_weight is not None:
+        expansion = replace(expansion, class_weight=objective.class_weight)
     objective.count(count)
     for terms in changed.removed:
         expansion = expansion.removing(objective, terms)
@@ -173,6 +176,25 @@ def _continued(
             return solve(objective, w, goal)
     result = _narrow(objective, w, expansion.with_leverage(objective), goal)
     return _tidied(objective, _polished(objective, result) if count > 4 * w.size else result)
+
+
+def _follow_class_weights(objective: LinearObjective, expansion: Expansion) -> bool:
+    """Choose whether to sum by class, and tell whether the expansion's sums still hold.
+
+    A quadratic loss keeps one Hessian for all its classes, until their weights are seen to move.
+    """
+    then, was_by_class = expansion.class_weight, ALL not in expansion.sums
+    if then is None or objective.class_weight is None:
+        return then is objective.class_weight
+    now, count = objective.class_weight[: len(then)], len(objective.class_weight)
+    if objective.loss.is_quadratic:
+        is_same = np.array_equal(now, then)
+        has_room = count * objective.width**2 <= MAX_CLASS_SUMS
+        objective.sums_by_class = has_room and (was_by_class or not is_same)
+        if not objective.sums_by_class:
+            return is_same and not was_by_class
+    # The rows of a class with no weight were never summed, and must not be subtracted.
+    return was_by_class and np.array_equal(now > 0, then > 0)
 
 
 def _tidied(objective: LinearObjective, result: Result) -> Result:

@@ -14,7 +14,7 @@ from cfsm_sklearn._linear.wide.preconditioner import Preconditioner
 from cfsm_sklearn._typing import Plain
 
 #: Raise this when the state changes. It is only a cache, so one of another layout is dropped.
-LAYOUT = 2
+LAYOUT = 3
 
 
 def to_plain(state: State) -> Plain:

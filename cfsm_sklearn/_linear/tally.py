@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cfsm_sklearn._linear.design import column_counts
-from cfsm_sklearn._rows import Batch, Change, Rows
+from cfsm_sklearn._rows import Batch, Change, MemoryRows, Rows
 from cfsm_sklearn._typing import Array
 
 #: The squares are counted again once they are this far below the terms that have passed through.
@@ -30,8 +30,10 @@ class Tally(NamedTuple):
     def follow(self, change: Change, rows: Rows, n_codes: int) -> Tally:
         """Return the totals of ``rows``, which differ by ``change`` from those counted here."""
         usage, squares, gross = self
-        if n_codes != len(squares):
+        if n_codes < len(squares):
             return self.of(rows, n_codes)
+        if n_codes > len(squares):
+            squares, gross = np.pad([squares, gross], [(0, 0), (0, n_codes - len(squares))])
         if change.added is not None:
             counts, part, _ = _count(change.added, n_codes)
             usage, squares, gross = np.add(usage, counts, out=counts), squares + part, gross + part
@@ -39,7 +41,8 @@ class Tally(NamedTuple):
             counts, part, _ = _count(change.removed, n_codes)
             usage, squares = np.subtract(usage, counts, out=counts), squares - part
             if np.count_nonzero(squares < CANCELLED * gross):
-                return self.of(rows, n_codes)
+                count = partial(_count_part, n_codes=n_codes)
+                squares = gross = rows.reduce(count, np.add, "labels")
         return Tally(usage, squares, gross)
 
     def count_effective(self, total_weight: float, class_weight: Array | None, size: int) -> float:
@@ -52,8 +55,16 @@ class Tally(NamedTuple):
 def _count(batch: Batch, n_codes: int) -> Tally:
     x, y, weight, _ = batch
     usage = column_counts(x if np.count_nonzero(weight) == len(weight) else x[weight > 0])
-    squares = np.bincount(y, weight * weight, n_codes) if y.ndim == 1 else weight.dot(weight)[None]
+    squares = _sum_squares(y, weight, n_codes)
     return Tally(usage, squares, squares)
+
+
+def _count_part(part: MemoryRows, n_codes: int) -> Array:
+    return _sum_squares(part.values("y"), part.values("weight"), n_codes)
+
+
+def _sum_squares(y: Array, weight: Array, n_codes: int) -> Array:
+    return np.bincount(y, weight * weight, n_codes) if y.ndim == 1 else weight.dot(weight)[None]
 
 
 def _merge(one: Tally, other: Tally) -> Tally:

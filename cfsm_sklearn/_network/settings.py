@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import nn
 
+from cfsm_sklearn._data.label_sets import LabelSets
 from cfsm_sklearn._data.targets import Labels
-from cfsm_sklearn._family import Family
+from cfsm_sklearn._family import INDICATOR_SQUARES, Family, choose_family
 from cfsm_sklearn._feedback import warn
 from cfsm_sklearn._model import Problem
 from cfsm_sklearn._network import parts, replay
@@ -29,14 +30,19 @@ FAR_FROM_SCALED = 50
 
 
 def family_of(estimator: Any) -> Family:
-    if not hasattr(estimator, "loss"):
-        return Family()
-    return Family.of(estimator.loss, estimator.power, estimator.huber_delta)
+    if (family := choose_family(estimator)) == INDICATOR_SQUARES:
+        raise ValueError(
+            "A classifier's loss='squared_error' is for the linear model. Leave module and "
+            "criterion at None, or leave loss at 'log_loss'."
+        )
+    return family
 
 
 def check(model: Network, estimator: Any, problem: Problem, stage: Stage) -> None:
     model.recipe.check_unchanged(parts.module_recipe(estimator))
     check_callbacks(estimator.callbacks or [])
+    if isinstance(problem.targets, LabelSets):
+        raise ValueError("A multi-label y needs the linear model.")
     for name, is_set in (
         ("l1_ratio", estimator.l1_ratio),
         ("bounds", estimator.bounds is not None),

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from scipy.optimize import brentq
 from scipy.special import erfcx, log_ndtr
-from sklearn.base import clone
+from sklearn.base import clone, is_classifier
 from sklearn.utils import check_random_state
 
-from cfsm_sklearn._data.targets import Labels
+from cfsm_sklearn._data.targets import Labels, Values
 from cfsm_sklearn._estimators.base import CSVRGEstimator
 from cfsm_sklearn._estimators.calls import current_problem
 from cfsm_sklearn._estimators.linear import LinearModel
@@ -100,20 +100,24 @@ def certified_release(
 def _released(estimator: Any, epsilon: float, delta: float, random_state: Any) -> Any:
     problem = _recounted(estimator)
     model = estimator._fitted().model.reshaped(estimator, problem).without_data(problem.targets)
-    weights = np.zeros_like(model.weights)
-    for objective, _ in model.objectives(problem):  # there is at most one
+    parts, lines = model.objectives(problem), []
+    rng = np.random.default_rng() if random_state is None else check_random_state(random_state)
+    for objective, w in parts:  # there are several only for several labels
         unit = _unit(problem)
+        # Each part gets its share of the squared radii, so that together they are within them.
+        share = unit / math.sqrt(len(parts))
         with np.errstate(all="ignore"):
-            near = within(objective, model.weights, (unit * RADII[0], unit * RADII[1]))
+            near = within(objective, w, (share * RADII[0], share * RADII[1]))
         if near is None:
             raise ValueError(
                 "Rounding error keeps the weights from being proven near the exact optimum. Scale "
                 "the features to values near 1, centre a regressor's targets, or raise alpha."
             )
-        rng = np.random.default_rng() if random_state is None else check_random_state(random_state)
         radius = unit * np.where(objective.penalty.ridge > 0, *RADII)
         # Two releases' weights are each within one radius of the same point.
-        weights = near + 2 * radius * noise_scale(epsilon, delta) * rng.standard_normal(near.shape)
+        noise = 2 * radius * noise_scale(epsilon, delta) * rng.standard_normal(near.shape)
+        lines.append(near + noise)
+    weights = np.vstack(lines) if lines else np.zeros_like(model.weights)
     release = clone(estimator).set_params(random_state=None, storage=None)
     # How the rows came, and what the solver proved on the way, belong to the model's history.
     model = replace(model, weights=weights, gap_bound=math.inf, compresses=False)
@@ -154,8 +158,9 @@ def _check(estimator: Any) -> None:
             "A network has no unique optimum, so its release cannot be certified. Use "
             "forget='retrain' and without_data(), or a linear model on a FrozenEncoder."
         )
-    for name, plain in (("loss", "squared_error"), ("l1_ratio", 0), ("bounds", None)):
-        if (value := getattr(estimator, name, plain)) is not plain and not np.all(value == plain):
+    loss = estimator.loss if is_classifier(estimator) else "squared_error"  # type: ignore[attr-defined]
+    for name, plain in (("loss", loss), ("l1_ratio", 0), ("bounds", None)):
+        if (value := getattr(estimator, name)) is not plain and not np.all(value == plain):
             raise ValueError(
                 f"certified_release has no proof for {name}={value!r}. It covers squared error and "
                 "classifiers, under an L2 penalty with no bounds."
@@ -175,7 +180,7 @@ def _recounted(estimator: Any) -> Problem:
 
 def _unit(problem: Problem) -> float:
     """What the radii are multiples of. Being exact, it is the same for the same rows held."""
-    if isinstance(problem.targets, Labels):
+    if not isinstance(problem.targets, Values):
         return 1.0
 
     def extremes(part: MemoryRows) -> Array:
@@ -190,7 +195,7 @@ def _without_history(model: LinearModel, problem: Problem) -> Fitted:
     """Class codes follow the order in which labels came and went, so they are given out anew."""
     labels = problem.targets
     if not isinstance(labels, Labels):
-        return Fitted(model, labels, None)
+        return Fitted(model, labels.without_data(), None)
     # So does their type: one removed row labelled 2.0 has made them all floats.
     names = [name if isinstance(name, str) else int(name) for name in labels.classes.tolist()]
     fresh, _ = Labels().learn([], np.array(names, bool if labels.dtype == "|b1" else None))

@@ -14,12 +14,14 @@ from cfsm_sklearn._data.blocks import is_lazy
 from cfsm_sklearn._data.classes import coefficients_of
 from cfsm_sklearn._data.ids import kinds_by_name
 from cfsm_sklearn._data.inputs import check_length, check_magnitude, has_no_rows
+from cfsm_sklearn._data.label_sets import LabelSets
 from cfsm_sklearn._data.targets import Labels
 from cfsm_sklearn._estimators import lazy
 from cfsm_sklearn._estimators.held import ids_of
 from cfsm_sklearn._estimators.holder import RowHolder
 from cfsm_sklearn._estimators.linear import LinearModel
 from cfsm_sklearn._estimators.turns import lock_of
+from cfsm_sklearn._family import INDICATOR_SQUARES
 from cfsm_sklearn._linear.objective import LinearObjective
 from cfsm_sklearn._pipeline.pipeline import IncrementalPipeline
 from cfsm_sklearn._rows import Batch
@@ -37,6 +39,11 @@ class Subject:
             raise ValueError(
                 f"{caller} is for the linear model, and this estimator has a module or a "
                 "criterion. To inspect a network's features, fit a linear model on its embeddings."
+            )
+        if isinstance(self.problem.targets, LabelSets) or model.family == INDICATOR_SQUARES:
+            raise ValueError(
+                f"{caller} takes a classifier only with loss='log_loss' and one label a row. "
+                "Inspect a classifier for one label, or a CSVRGRegressor on targets of -1 and 1."
             )
         self.model, self.targets, self.rows = model, self.problem.targets, self.problem.rows
         self.labels = self.targets if isinstance(self.targets, Labels) else None

@@ -25,7 +25,7 @@ BAD_ROWS = [
     ({"y": [0, "a"]}, "Mixed label types"),
     ({"y": np.array([0, "a"], object)}, "Mixed label types"),
     ({"y": [0.5, 1]}, "continuous"),
-    ({"y": [[0, 1], [1, 0]]}, "1d array"),
+    ({"y": [[0, 1], [2, 0]]}, "1d array|only 0 and 1"),
     ({"classes": ["a", "b"]}, "Mixed label types"),
     ({"classes": np.arange(20_000)}, "limit is 10,000"),
     ({"sample_weight": [1, -1]}, "Negative values in sample_weight"),

@@ -17,7 +17,7 @@ from tests.helpers import KINDS, make_data, make_model, true_gap
 
 
 @estimator_checks.parametrize_with_checks(
-    [CSVRGClassifier(), CSVRGRegressor()]
+    [CSVRGClassifier(), CSVRGClassifier(loss="squared_error"), CSVRGRegressor()]
     + [CSVRGRegressor(loss=loss) for loss in ("poisson", "gamma", "tweedie", "huber")]
 )
 def test_scikit_learns_checks(estimator, check, monkeypatch):

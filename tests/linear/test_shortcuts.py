@@ -85,7 +85,7 @@ def test_hubers_sums_keep_their_damping_when_the_wide_solver_takes_over(monkeypa
     state = model._state.model.state[0].state
     size = np.abs(state.expansion.centre[0, -1] - y)
     curvature = np.where(size > 0.3, state.damping * 0.3 / size, 1)
-    assert state.expansion.sums[0].hessian[-1, -1] == pytest.approx(curvature.sum())
+    assert state.expansion.sums.weighted(None).hessian[-1, -1] == pytest.approx(curvature.sum())
     assert true_gap(model.partial_unfit(X[:5], y[:5]), X[5:], y[5:]) <= model.gap_bound_ + 1e-13
 
 

@@ -284,11 +284,6 @@ def test_whole_numbers_reach_a_module_that_was_trained_on_floats_as_floats():
     )
 
 
-def test_multi_label_targets_point_to_the_wrapper():
-    with pytest.raises(ValueError, match="MultiOutputClassifier"):
-        CSVRGClassifier(MLP).fit(X, np.column_stack([Y, 1 - Y]))
-
-
 class Ending(nn.Linear):
     def __init__(self, ending, n_outputs):
         super().__init__(5, n_outputs)

@@ -9,6 +9,7 @@ from cfsm_sklearn._linear.losses.base import (
     gap_factor,
 )
 from cfsm_sklearn._linear.losses.classification import Logistic, Multinomial
+from cfsm_sklearn._linear.losses.indicators import IndicatorLogistic, IndicatorSquares
 from cfsm_sklearn._linear.losses.regression import Huber, RegressionLoss, Squared, Tweedie
 
 __all__ = [
@@ -16,6 +17,8 @@ __all__ = [
     "MAX_DEVIATION",
     "ROUNDING",
     "Huber",
+    "IndicatorLogistic",
+    "IndicatorSquares",
     "Logistic",
     "Loss",
     "Multinomial",

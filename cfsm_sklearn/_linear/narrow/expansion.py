@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -58,7 +59,7 @@ class Expansion:
     serials: Array = field(default_factory=lambda: np.empty(0, np.int64))
     points: Array = field(default_factory=lambda: np.empty((0, 0)))
     spread: Spread = Spread()  # noqa: RUF009
-    #: Those under which ``spread`` was summed. The sums go by class if there are any.
+    #: Those under which ``spread`` was summed, and so were the sums unless they go by class.
     class_weight: Array | None = None
     leverage: Leverage | None = None
     #: Passes since the leverages were measured.
@@ -94,6 +95,19 @@ class Expansion:
         points = self._points(terms, scores)
         rows = Expanded(terms, points, None if points is scores else scores - points)
         return evolved(self, sums=self.sums.plus(objective, rows, self.basis, -1.0))
+
+    def with_outputs(self, centre: Array, carry: Callable[[Array], Array]) -> Expansion:
+        """Change the outputs of a quadratic loss, and keep its Hessian.
+
+        ``carry`` maps lines to the new outputs. One that it leaves 0 must fit every row exactly.
+        """
+        sums = {
+            code: part._replace(
+                gradient=carry(part.gradient), gross_gradient=np.abs(carry(part.gross_gradient))
+            )
+            for code, part in self.sums.items()
+        }
+        return evolved(self, centre=centre, sums=ClassSums(sums))
 
     def with_leverage(self, objective: LinearObjective) -> Expansion:
         loss = objective.loss

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,9 @@ from cfsm_sklearn._linear.narrow.basis import Basis
 from cfsm_sklearn._linear.objective import LinearObjective
 from cfsm_sklearn._linear.terms import Terms
 from cfsm_sklearn._typing import Array
+
+#: The key of sums over the rows of every class.
+ALL = -1
 
 
 class Expanded(NamedTuple):
@@ -90,7 +93,7 @@ class Sums(NamedTuple):
 class ClassSums(dict[int, Sums]):
     """``Sums`` without class weights, which may change at every call, and so one for each class.
 
-    Where there are no class weights, all rows are under the key 0.
+    Unless the objective ``sums_by_class``, all rows are under ``ALL``, with their class weights.
     """
 
     def plus(
@@ -98,7 +101,10 @@ class ClassSums(dict[int, Sums]):
     ) -> ClassSums:
         """With these rows added, or subtracted if ``sign`` is -1."""
         loss, class_weight, total = objective.loss, objective.class_weight, ClassSums(self)
-        for code, part in ((0, rows),) if class_weight is None else rows.by_class(class_weight):
+        parts: Iterable[tuple[int, Expanded]] = [(ALL, rows)]
+        if class_weight is not None and objective.sums_by_class:
+            parts = rows.by_class(class_weight)
+        for code, part in parts:
             sums = self.get(code) or Sums.empty(loss, objective.width, basis)
             total[code] = sums.plus(loss, part, basis, sign)
         return total
@@ -113,7 +119,7 @@ class ClassSums(dict[int, Sums]):
         return ClassSums({code: sums.moved(step) for code, sums in self.items()})
 
     def weighted(self, class_weight: Array | None) -> Sums:
-        if class_weight is None:
-            return self[0]
+        if class_weight is None or ALL in self:
+            return self[ALL]
         first, *rest = (self[code].scaled(class_weight[code]) for code in sorted(self))
         return sum(rest, first)

@@ -1,0 +1,208 @@
+"""Multi-label targets: validate a 0/1 matrix, and give each distinct set of labels a code.
+
+The store holds one code a row, as it does for classes. So a new label changes no held row.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import chain, compress, count
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from cfsm_sklearn._data.blocks import named_columns
+from cfsm_sklearn._data.inputs import local
+from cfsm_sklearn._rows.statistics import TargetStatistics
+from cfsm_sklearn._typing import Array, Plain
+
+#: The most rows times labels in one ``y``.
+MAX_CELLS = 250_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class LabelSets:
+    """A multi-label classifier's labels. Each keeps its column, and new ones come last."""
+
+    names: tuple[Any, ...] = ()
+    #: The labels that were given as ``classes``.
+    declared: tuple[Any, ...] = ()
+    #: That of the first ``y``, and so of predictions.
+    dtype: str = "<i8"
+    #: Whether the rows of each code have each label, shape (n_codes, n_labels).
+    table: Array = field(default_factory=lambda: np.zeros((0, 0), bool))
+    #: Whether each code is in use. The stage that removes its last row still reads its line.
+    is_used: Array = field(default_factory=lambda: np.zeros(0, bool))
+
+    @property
+    def n_codes(self) -> int:
+        return len(self.table)
+
+    @property
+    def n_outputs(self) -> int:
+        return len(self.names)
+
+    @property
+    def order(self) -> Array:
+        return np.flatnonzero(self.is_used)
+
+    @cached_property
+    def classes(self) -> Array:
+        return np.array(self.names)
+
+    def learn(self, y: Any, classes: Any = None) -> tuple[LabelSets, Array]:
+        """Return these labels and sets with any new ones, and the code of each row."""
+        labels, marks = self.align(y, classes)
+        keys, code_of = _pack_rows(marks), labels._code_of
+        new = {key: row for row, key in enumerate(keys) if key not in code_of}
+        if new:
+            free = chain(np.flatnonzero(~labels.is_used).tolist(), count(labels.n_codes))
+            code_of = code_of | dict(zip(new, free, strict=False))
+            codes = [code_of[key] for key in new]
+            extra = max(codes[-1] + 1 - labels.n_codes, 0)
+            table = np.pad(labels.table, [(0, extra), (0, 0)])
+            is_used = np.pad(labels.is_used, (0, extra))
+            table[codes], is_used[codes] = marks[list(new.values())], True
+            labels = replace(labels, table=table, is_used=is_used)
+        return labels, np.fromiter(map(code_of.get, keys), np.int32, len(keys))
+
+    def align(self, y: Any, classes: Any = None) -> tuple[LabelSets, Array]:
+        """Return these labels with any new ones, and ``y`` with a column for each of them.
+
+        A frame goes by its columns' names, and its rows lack any label that it has no column for.
+        """
+        given, names, dtype = _read_matrix(y)
+        declared = () if classes is None else _check_names(classes, "classes")
+        if names is None:
+            names = declared or self.names or tuple(range(given.shape[1]))
+            if len(names) != given.shape[1]:
+                raise ValueError(
+                    f"y has {given.shape[1]} columns, and there are {len(names)} labels. To bring "
+                    "a new label, pass a frame, or name each column of y with classes=."
+                )
+        known = _check_names(dict.fromkeys((*self.names, *declared, *names)), "y")
+        labels = self
+        if len(known) > len(self.names) or not set(declared) <= set(self.declared):
+            labels = replace(
+                self,
+                names=known,
+                declared=tuple(dict.fromkeys((*self.declared, *declared))),
+                dtype=self.dtype if self.names else dtype,
+                table=np.pad(self.table, [(0, 0), (0, len(known) - len(self.names))]),
+            )
+        column = {name: place for place, name in enumerate(known)}
+        marks = np.zeros((len(given), len(known)), bool)
+        marks[:, [column[name] for name in names]] = given
+        return labels, marks
+
+    def encode(self, y: Any) -> Array:
+        """Return the code of each row, or -1 for a set of labels that no row has."""
+        marks, width = self.align(y)[1], self.n_outputs
+        codes = [self._code_of.get(key, -1) for key in _pack_rows(marks[:, :width])]
+        return np.where(marks[:, width:].any(axis=1), -1, codes).astype(np.int32)
+
+    def decode(self, codes: Array) -> Array:
+        return self.table[codes].astype(self.dtype)
+
+    def relearn(self, codes: Array) -> tuple[LabelSets, Array]:
+        """Return what ``learn`` would give if these rows were the first."""
+        return self.without_data().learn(self.table[codes])
+
+    def pruned(self, statistics: TargetStatistics) -> LabelSets:
+        """Free the codes that no row has, and blank the lines of those that were free already."""
+        is_used = statistics.held > 0
+        table = self.table & (is_used | self.is_used)[:, None]
+        return replace(self, table=table, is_used=is_used)
+
+    def without_data(self) -> LabelSets:
+        """Keep only the labels, since a rare set of them may point to one row."""
+        return replace(self, table=np.zeros((0, self.n_outputs), bool), is_used=np.zeros(0, bool))
+
+    def split_labels(self, statistics: TargetStatistics) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Return the columns of the labels that some rows of positive weight have, and all do."""
+        sets = self.table[statistics.weighted_count > 0]
+        some, every = sets.any(axis=0), sets.all(axis=0)
+        varying, universal = np.flatnonzero(some & ~every), np.flatnonzero(some & every)
+        return tuple(varying.tolist()), tuple(universal.tolist())
+
+    def class_weights(self, class_weight: Any, statistics: TargetStatistics) -> None:
+        if class_weight is not None:
+            raise ValueError(
+                "class_weight is for one label a row, and y is multi-label. Use sample_weight, or "
+                "choose a threshold on each column of decision_function."
+            )
+
+    def to_plain(self) -> Plain:
+        return {
+            "names": list(self.names),
+            "declared": list(self.declared),
+            "dtype": self.dtype,
+            "table": self.table & self.is_used[:, None],
+            "is_used": self.is_used,
+        }
+
+    @classmethod
+    def from_plain(cls, plain: Plain) -> LabelSets:
+        return cls(**plain | {name: tuple(plain[name]) for name in ("names", "declared")})
+
+    @cached_property
+    def _code_of(self) -> dict[bytes, int]:
+        keys = compress(_pack_rows(self.table), self.is_used.tolist())
+        return dict(zip(keys, self.order.tolist(), strict=True))
+
+
+def is_multilabel(y: Any) -> bool:
+    """Tell whether a first ``y`` has several columns. One column is a vector of classes."""
+    shape = y.shape if hasattr(y, "shape") else np.asarray(y, object).shape
+    return len(shape) == 2 and shape[1] > 1
+
+
+def _pack_rows(marks: Array) -> list[bytes]:
+    bits = np.ascontiguousarray(np.packbits(marks, axis=1))
+    return list(bits.view(f"V{bits.shape[1]}").ravel().tolist())
+
+
+def _read_matrix(y: Any) -> tuple[Array, tuple[Any, ...] | None, str]:
+    """Return ``y`` as booleans, its columns' names if it is a frame, and its dtype."""
+    y, names = local(y), None
+    if (columns := named_columns(y)) is not None:
+        names = _check_names(getattr(y, "column_names", None) or list(y.columns), "y")
+        y = np.column_stack([np.asarray(column) for column in columns.values()])
+    y = sparse.csr_array(y) if sparse.issparse(y) else np.asarray(y)
+    if y.ndim != 2:
+        raise ValueError(
+            f"The rows held are multi-label, so y must be a 0/1 matrix. It has shape {y.shape}."
+        )
+    if y.shape[0] * y.shape[1] > MAX_CELLS:
+        raise ValueError(
+            f"{y.shape[0]:,} rows times {y.shape[1]:,} labels is more than the limit of "
+            f"{MAX_CELLS:,}. Merge labels, or drop the rare ones."
+        )
+    if strays := set((y.data if sparse.issparse(y) else y).ravel().tolist()) - {0, 1}:
+        raise ValueError(
+            f"Unknown label type: y has several columns, and the value {strays.pop()!r}. A "
+            "multi-label y has only 0 and 1. For several targets with classes of their own, use "
+            "one classifier for each."
+        )
+    marks = y.astype(bool)
+    dtype = y.dtype.str if y.dtype.kind in "biuf" else "<i8"
+    return marks.toarray() if sparse.issparse(marks) else marks, names, dtype
+
+
+def _check_names(given: Any, argument: str) -> tuple[Any, ...]:
+    names = list(given)
+    if all(isinstance(name, str) for name in names):
+        names = list(map(str.__str__, names))
+    elif all(isinstance(name, Integral) for name in names):
+        names = list(map(int, names))
+    else:
+        raise ValueError(
+            f"With {argument}, the labels would be {names[:3]} to {names[-3:]}. They must be all "
+            "strings or all integers, and the columns of a plain matrix count as 0, 1 and so on."
+        )
+    if len(set(names)) < len(names) or isinstance(given, set | frozenset):
+        raise ValueError(f"{argument} must name each label once, in the order of the columns.")
+    return tuple(names)

@@ -6,14 +6,13 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
-from sklearn.base import clone, is_classifier
+from sklearn.base import is_classifier
 from sklearn.utils import Bunch
 
-from cfsm_sklearn._estimators import held
+from cfsm_sklearn._estimators import calls, held
 from cfsm_sklearn._estimators.holder import RowHolder
 from cfsm_sklearn._estimators.linear import LinearModel
 from cfsm_sklearn._estimators.params import RULES, Rule
-from cfsm_sklearn._estimators.state import Fitted
 from cfsm_sklearn._estimators.turns import lock_to_train
 from cfsm_sklearn._rows import Storage
 from cfsm_sklearn._typing import Array
@@ -231,12 +230,14 @@ class CSVRGEstimator(RowHolder):
     def without_data(self) -> Self:
         """A copy that predicts, and holds no rows, ids, history or solver state.
 
-        This is the one to ship. It can be fitted afresh, but takes no more partial calls.
+        This is the one to ship. It can be fitted afresh, but takes no more partial calls. If a
+        network has put off a scrub, the copy has it first, and so predicts a little differently.
         """
         state = self._fitted()
-        stripped: Self = clone(self).set_params(storage=None)
-        stripped._state = Fitted(state.model.without_data(state.targets), state.targets, None)
-        return stripped
+        if getattr(state.model, "lightly_scrubbed", 0):
+            with self._reading() as state:
+                state = calls.pay_scrub(self, state)
+        return self._strip(state)
 
     def to_sklearn(self) -> Any:
         """The linear model as a fitted scikit-learn estimator that predicts the same.

@@ -74,7 +74,7 @@ def run(estimator: Any, state: Fitted, plan: Plan, x: Table | None) -> Result:
     targets, id_kind = (state.targets, state.id_kind) if new is None else (new.targets, new.id_kind)
     if before is not None:
         if plan.is_idle:
-            if not _has_work(estimator, state, targets):
+            if not _has_work(estimator, state, targets, plan.call.method):
                 return _idle(state, before, plan)
             state = replace(state, model=state.model.without_solver_state())
         if plan.retrains:
@@ -133,6 +133,17 @@ def retrain(estimator: Any, state: Fitted, plan: Plan, before: Training | None) 
     fresh = storage_of(estimator)._hold(renumbered(), rows.size)
     step = recounted(fresh, state.training.weighting, plan, targets.n_codes)
     return trained(estimator, state.model.restarted(), targets, state.id_kind, before, plan, step)
+
+
+def pay_scrub(estimator: Any, state: Fitted) -> Fitted:
+    """Return the state to ship, whose network has had any deep scrub that was put off."""
+    training = state.training
+    if training is None or isinstance(state.model, LinearModel):
+        return state
+    settings = Settings._make(_settings_of(estimator))
+    stage = Stage(training.stage + 1, Change(), training.seed, settings)
+    model = cast(Any, state.model).pay_scrub(estimator, problem_of(state, training), stage)
+    return replace(state, model=model)
 
 
 def adopt(model: Model, x: Table, held: Contents, seed: int, n_evals: int) -> Fitted:
@@ -315,14 +326,14 @@ def _rows_after(before: Training, plan: Plan, x: Table | None) -> tuple[Rows, Ba
     return rows.without(plan.leaving) if len(plan.leaving) else rows, added
 
 
-def _has_work(estimator: Any, state: Fitted, targets: Targets) -> bool:
+def _has_work(estimator: Any, state: Fitted, targets: Targets, method: str) -> bool:
     """Whether a call that changes no row must train all the same, for new classes or parameters."""
     model, training, known = state.model, state.training, state.targets
     assert training is not None
     if getattr(targets, "declared", ()) != getattr(known, "declared", ()):
         return True
     if not isinstance(model, LinearModel):
-        return bool(cast(Any, model).owes_work(estimator))
+        return method == "partial_unfit" and bool(cast(Any, model).owes_work(estimator))
     if estimator.solver != "auto":
         return False
     spans = spans_of(estimator, state.time_unit)

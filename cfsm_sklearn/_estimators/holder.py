@@ -126,9 +126,16 @@ class RowHolder(Estimator[Fitted]):
             batch = rows.take(np.flatnonzero(rows.values("weight")))
         return state.model.as_given(batch.x), state.targets.decode(batch.y)
 
-    def _count_held(self, X: Any, y: Any) -> int:
+    def _strip(self, state: Fitted) -> Self:
+        """Return a copy that predicts as ``state`` does, and holds no rows."""
+        stripped: Self = clone(self).set_params(storage=None)
+        model = state.model.without_data(state.targets)
+        stripped._state = Fitted(model, state.targets.without_data(), None)
+        return stripped
+
+    def _count_held(self, X: Any, y: Any, sample_ids: Any = None) -> int:
         with self._reading() as state:
-            return len(find(state, self._requests(state, X, y, None), "ignore").slots)
+            return len(find(state, self._requests(state, X, y, sample_ids), "ignore").slots)
 
     def _retrained(self, **params: Any) -> Self:
         """A clone with these parameters, fitted on the rows held."""
@@ -213,7 +220,7 @@ class RowHolder(Estimator[Fitted]):
         if is_lazy(X):
             empty = finish(np.empty((0, state.targets.n_outputs)), state.targets)
             return mapped(
-                lambda model, x: model._predicted(x, finish), self.without_data(), X, empty
+                lambda model, x: model._predicted(x, finish), self._strip(state), X, empty
             )
         _, x = state.model.check_rows(X, type(self).__name__, predicting=True)
         return np.asarray(finish(state.model.scores(x, state.targets), state.targets))

@@ -313,9 +313,9 @@ class LastStep:
             serials = None if slots is None else self._rows.select(slots, ["serial"])["serial"]
             return serials, held.as_bunch(state, slots, None)
 
-    def count(self, matches: Matches, y: Any) -> int:
+    def count(self, matches: Matches, y: Any, sample_ids: Any) -> int:
         with self.holder._reading() as state:
-            return len(_found(state, matches, y, None, "ignore").slots)
+            return len(_found(state, matches, y, sample_ids, "ignore").slots)
 
     def mark(self) -> Mark:
         return Mark.of(self.holder._training())

@@ -17,7 +17,7 @@ from cfsm_sklearn._data.inputs import Features
 from cfsm_sklearn._data.targets import Labels, Targets
 from cfsm_sklearn._family import Family
 from cfsm_sklearn._model import Problem, Report
-from cfsm_sklearn._network import parts, rollback, settings, training
+from cfsm_sklearn._network import forgetting, parts, rollback, settings, training
 from cfsm_sklearn._network.layout import check_rows
 from cfsm_sklearn._network.net import Net
 from cfsm_sklearn._network.outputs import output_of
@@ -31,8 +31,14 @@ from cfsm_sklearn.modules import Linear
 
 class NetworkModel(Network):
     @classmethod
-    def new(cls, estimator: Any) -> Self:
-        return cls(parts.module_recipe(estimator))
+    def new(cls, estimator: Any) -> NetworkModel:
+        return cls.create(parts.module_recipe(estimator))
+
+    @classmethod
+    def create(cls, recipe: Recipe) -> NetworkModel:
+        """Return an untrained model. A meta-learner that serves as the module brings its own."""
+        model: NetworkModel = getattr(recipe.maker, "_create_model", cls)(recipe)
+        return model
 
     @property
     def features(self) -> Features | None:
@@ -48,10 +54,16 @@ class NetworkModel(Network):
         return replace(self, anchor=None)
 
     def owes_work(self, estimator: Any) -> bool:
-        """Whether a call that changes no row must run a stage all the same."""
-        return training.scrubs_under(estimator.forget, self.solver) and training.owes_scrub(
-            self, estimator.refresh_fraction
-        )
+        """Say whether a ``partial_unfit`` that removes no row must scrub for earlier ones."""
+        is_due = forgetting.is_due(self.lightly_scrubbed, estimator.refresh_fraction)
+        return is_due and estimator.forget != "descend"
+
+    def pay_scrub(self, estimator: Any, problem: Problem, stage: Stage) -> NetworkModel:
+        """Return this model after any deep scrub that it has put off. ``stage`` changes no row."""
+        if not self.lightly_scrubbed or estimator.forget == "descend":
+            return self
+        stage = replace(stage, settings=stage.settings._replace(refresh_fraction=0))
+        return self.advance(estimator, problem, stage, None)[0]
 
     def check_rows(self, X: Any, owner: str, predicting: bool = False) -> tuple[Self, Table]:
         text = partial(parts.make_module, self.recipe) if parts.takes_text(self.recipe) else None
@@ -103,7 +115,7 @@ class NetworkModel(Network):
         outputs = self.outputs
         if isinstance(targets, Labels):  # a label that has left keeps its output only for training
             outputs = tuple(label if label in targets.code_of else None for label in outputs)
-        return replace(model, outputs=outputs, checkpoints=(), lightly_scrubbed=0.0)
+        return replace(model, outputs=outputs, checkpoints=(), lightly_scrubbed=0.0, first=None)
 
 
 def linear_net(coef: Array, intercept: Array, classify: bool) -> Net:

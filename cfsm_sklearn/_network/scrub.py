@@ -16,22 +16,22 @@ from torch import Tensor
 
 from cfsm_sklearn import _tensors
 from cfsm_sklearn._family import Family
+from cfsm_sklearn._model import Problem
+from cfsm_sklearn._network.first import First
 from cfsm_sklearn._network.losses import linked
 from cfsm_sklearn._network.net import evaluating
 from cfsm_sklearn._network.objective import NetworkObjective, split
 from cfsm_sklearn._network.replay import BATCH_SIZE, fit_epochs, shuffled
-from cfsm_sklearn._network.start import First
 from cfsm_sklearn._network.step import computing_with
 from cfsm_sklearn._network.tuning import began_at_random
+from cfsm_sklearn._paper.objective import row_weights
 from cfsm_sklearn._paper.schedules import step_sizes
 from cfsm_sklearn._paper.stage import Stage
 from cfsm_sklearn._rows import Batch
 from cfsm_sklearn._typing import Array
 
-#: A scrub is deep once this share of the rows has been removed since the last deep one.
-REFRESH_FRACTION = 0.02
 #: A deep scrub's work, as a share of retraining's, and the most that a weight keeps of its way.
-DEEP_WORK, DEEP_KEEP = 0.19, 0.3
+DEEP_WORK, DEEP_KEEP = 0.24, 0.3
 #: Augmented rows are memorised less and relearnt more slowly. Pretrained weights relearn at once,
 #: with steps too short to wash out what is kept.
 AUGMENTED_KEEP, PRETRAINED_KEEP = 0.6, 0.05
@@ -41,7 +41,7 @@ FITTED_LOSS, LOSS_ROWS, FITTED_SHARE = 0.1, 128, 1 / 3
 #: Its longest step over the usual one, where the optimizer and its step size are the defaults.
 DEEP_LR = 2.2
 #: The fewest steps of a deep scrub and of a quick one.
-MIN_DEEP_STEPS, MIN_QUICK_STEPS = 20, 4
+MIN_DEEP_STEPS, MIN_QUICK_STEPS = 400, 4
 #: Rows that leave together may share a pattern, such as a backdoor. So up to this many, each buys a
 #: quick scrub two steps, and its steps are longer.
 MANY_ROWS = 32
@@ -68,47 +68,56 @@ def removed_share(objective: NetworkObjective, removed: Batch | None) -> float:
     return max(weight / (weight + objective.total_weight), count / (count + objective.size))
 
 
-def is_due(share: float, refresh_fraction: float | None) -> bool:
-    return share >= (REFRESH_FRACTION if refresh_fraction is None else refresh_fraction)
-
-
-def ends_a_class(objective: NetworkObjective, removed: Batch | None) -> bool:
+def ends_a_class(problem: Problem, removed: Batch) -> bool:
     """Such rows have no output left to be wrong about, so a quick scrub cannot climb them."""
-    if removed is None or removed.y.ndim == 2:
+    if removed.y.ndim == 2:
         return False
-    gone = objective.statistics.weighted_count[removed.y] == 0
-    return bool((gone & (objective.weights(removed) > 0)).any())
+    gone = problem.statistics.weighted_count[removed.y] == 0
+    return bool((gone & (row_weights(removed, problem.class_weight) > 0)).any())
 
 
-def deep(
+def is_retraining_as_cheap(objective: NetworkObjective, stage: Stage, unscrubbed: float) -> bool:
+    return _plan_work(objective, stage, unscrubbed) >= _retraining(objective, stage)
+
+
+def _plan_work(objective: NetworkObjective, stage: Stage, unscrubbed: float) -> float:
+    """Count the rows that a deep scrub passes through the module. New rows add their own work."""
+    added = stage.change and stage.change.added
+    share = max(DEEP_WORK, unscrubbed) + (added.size if added else 0) / objective.size
+    batch_size = min(stage.settings.batch_size or BATCH_SIZE, BATCH_SIZE)
+    return max(share * _retraining(objective, stage), MIN_DEEP_STEPS * batch_size)
+
+
+def scrub_deeply(
     objective: NetworkObjective,
     stage: Stage,
-    removed: Batch | None,
     first: First,
+    *,
+    unscrubbed: float,
     has_default_steps: bool,
     normalised: Collection[str],
 ) -> None:
     """No step sees a removed row. A normalisation undoes the scale of the ``normalised``."""
     size, batch_size = objective.size, stage.settings.batch_size or BATCH_SIZE
-    n_statistics = _statistics_rows(objective, DEEP_STATISTICS)
-    work = max(DEEP_WORK, removed_share(objective, removed)) * _retraining(objective, stage)
-    most = _most_kept(objective, first.weights, stage.rng)
+    n_statistics, net = _statistics_rows(objective, DEEP_STATISTICS), objective.net
+    work, weights = _plan_work(objective, stage, unscrubbed), first.select_weights(net.learnable())
+    most = _most_kept(objective, weights, stage.rng)
     kept: Tensor | float = most
-    if removed is not None:
+    if removed := stage.change and stage.change.removed:
         # A weight that the removed rows use more than as many kept rows would keeps less still.
         usual = (size / (size + removed.size)) ** POWER
         shares = _kept_shares(objective, removed, work, stage.rng)
         kept = (shares * min(most / usual, 1)).clamp(max=most)
-    _limit_norms(objective, {k: v for k, v in first.weights.items() if k in normalised})
-    _rewind(objective, first.weights, kept)
-    first.reset_the_rest(objective.net)
-    count = max(int((work - objective.n_evals - n_statistics) / batch_size), MIN_DEEP_STEPS)
+    _limit_norms(objective, {k: v for k, v in weights.items() if k in normalised})
+    _rewind(objective, weights, kept)
+    first.reset_layers(net.module_, net.device)
+    count = max(int((work - objective.n_evals - n_statistics) / batch_size), 1)
     lrs = _step_sizes(objective, stage, count, DEEP_LR if has_default_steps else 1)
     objective.descend(None, shuffled(size, batch_size, count, stage.rng), lrs)
     _recount(objective, stage.rng.choice(size, n_statistics, replace=False))
 
 
-def quick(
+def scrub_quickly(
     objective: NetworkObjective,
     stage: Stage,
     removed: Batch,

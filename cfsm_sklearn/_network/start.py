@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 
 from cfsm_sklearn import _tensors
 from cfsm_sklearn._data.targets import Labels
 from cfsm_sklearn._feedback import warn
 from cfsm_sklearn._model import Problem
 from cfsm_sklearn._network import parts, tuning
+from cfsm_sklearn._network.first import First, is_unbuilt
 from cfsm_sklearn._network.losses import linked
 from cfsm_sklearn._network.net import Net, learnable
 from cfsm_sklearn._network.state import AnyNetwork, Network
@@ -54,11 +54,16 @@ def started(
         if not any(parameter.requires_grad for parameter in module.parameters()):
             raise ValueError("The module has no parameter to train.")
         _tensors.check_batch_independent(module)
+        _undo_later_changes(model, module, seed)
+        first = _record(First(), module, criterion)
+        if resizes and target_mean is not None and not isinstance(module, Linear):
+            module.get_parameter("head.bias").data[:] = _centre(model, target_mean)
         loose = tuple(loose_tensors(module))
-        net = parts.make_net(module.eval(), classify, device, criterion)
+        net = parts.make_net(_tensors.set_mode(module), classify, device, criterion)
         net.records_ = model.layout and model.layout.records
         output = _tried(net, x)
         _check_own_parameters(net, output)
+        first = _record(first, *net.modules())  # and now the lazy layers
         if classify:
             net.ending_ = _ending(net, x)
         if not isinstance(module, SelfSizing):
@@ -71,79 +76,70 @@ def started(
         )
     outputs = () if resizes or not classify else (None,) * max(width, 2)
     fixed: dict[str, Any] = {"resizes": resizes, "outputs": outputs, "loose_tensors": loose}
-    fixed["structure"] = structure_of(module)
+    fixed |= {"structure": structure_of(module), "first": first}
     return replace(model, serving=net, seed=seed, n_averaged=0, spare=[], **fixed)
 
 
-class First(NamedTuple):
-    """What retraining would start from."""
-
-    #: By name, in the shapes that the parameters have now.
-    weights: dict[str, Tensor]
-    #: The layers of a new module, by path.
-    layers: dict[str, nn.Module]
-
-    def reset_weights(self, net: Net) -> None:
-        named = net.learnable()
-        _tensors.assign([named[name] for name in self.weights], list(self.weights.values()))
-
-    def reset_the_rest(self, net: Net) -> None:
-        """All that layers keep beside their parameters, since it may describe the rows."""
-        for path, layer in net.module_.named_modules():
-            if path in self.layers:
-                _reset_layer(layer, self.layers[path], net.device)
-
-
-def first_state(model: Network, now: Net, problem: Problem) -> First:
+def recover_first(model: AnyNetwork, now: Net, problem: Problem) -> AnyNetwork:
+    """Formats 1 and 2 lack the first weights, so build the module again to get them."""
+    if model.first is not None:
+        return model
     x, target_mean = first_rows(problem)
     try:
         with _tensors.seeded(model.seed, _CPU):
             module, criterion, _ = _built(model, x, target_mean)
-            if any(map(_is_unbuilt, module.modules())):
-                net = parts.make_net(module.eval(), model.classifies, _CPU, criterion)
+            if any(map(is_unbuilt, module.modules())):
+                net = parts.make_net(_tensors.set_mode(module), model.classifies, _CPU, criterion)
                 net.records_ = now.records_
                 net.output(net.to_input(x))
-    except OSError as error:  # a saved text model works without its files, and so must a deletion
-        warn(f"The first weights cannot be loaded, so this scrub forgets less: {error}")
-        return First({}, {})
-    module.train(now.module_.training)
-    first = learnable(module, criterion)
+    except OSError as error:
+        raise ValueError(
+            "The rows cannot be forgotten, so nothing was changed. This model was saved without "
+            f"its first weights, and they cannot be loaded: {error} Put those files back, or set "
+            "forget='descend' to erase the rows and leave what the weights learnt from them."
+        ) from error
+    first = _record(First(), module, criterion)
     # A head that has changed its outputs since counts as having begun with zeros.
-    weights = {
-        name: own.detach() if own.shape == like.shape else own.new_zeros(like.shape)
+    resized = {
+        name: torch.zeros_like(like)
         for name, like in now.learnable().items()
-        if (own := first.get(name)) is not None and not nn.parameter.is_lazy(own)
+        if name in first.weights and first.weights[name].shape != like.shape
     }
-    return First(weights, dict(module.named_modules()))
+    return replace(model, first=replace(first, weights=first.weights | resized))
 
 
-def _is_unbuilt(layer: nn.Module) -> bool:
-    """Whether it waits for its first rows, as a lazy layer does, or one of ours in a user's."""
-    tensors = (*layer.parameters(False), *layer.buffers(False))
-    return any(map(nn.parameter.is_lazy, tensors)) or (
-        isinstance(layer, SelfSizing) and layer._blueprint is None
-    )
+def find_start(model: Network, problem: Problem) -> First:
+    """Return what retraining would start from. Our heads start at the mean of the targets held."""
+    first, (_, target_mean) = model.first, first_rows(problem)
+    assert first is not None
+    head = first.weights.get("head.weight")
+    if target_mean is None or not model.resizes or model.is_linear or head is None or head.any():
+        return first
+    return replace(first, weights=first.weights | {"head.bias": _centre(model, target_mean)})
 
 
-@torch.no_grad()
-def _reset_layer(layer: nn.Module, new: nn.Module, device: torch.device) -> None:
-    """Its tensors, and with them the numbers and flags that may say whether they are filled."""
-    has_tensors = False
-    for own, first in ((layer._buffers, new._buffers), (vars(layer), vars(new))):
-        for name in set(own.keys()).intersection(first.keys()):
-            now, value = own[name], first[name]
-            if not isinstance(now, Tensor):
-                continue
-            has_tensors = True
-            if not isinstance(value, Tensor):
-                own[name] = value
-            elif own is layer._buffers and value.shape == now.shape:
-                now.copy_(value)  # a CUDA graph knows its address
-            else:
-                own[name] = value.to(device)
-    if has_tensors and not isinstance(layer, _NormBase | SelfSizing):
-        for name in (_tensors.numbers_of(layer).keys() & vars(new).keys()) - {"training"}:
-            vars(layer)[name] = vars(new)[name]
+def _centre(model: Network, target_mean: Array) -> Tensor:
+    return torch.from_numpy(linked(target_mean, model.family))
+
+
+def _record(first: First, module: nn.Module, criterion: nn.Module) -> First:
+    module.train()
+    first = first.add_weights(learnable(module, criterion)).add_layers(module)
+    module.eval()
+    return first
+
+
+def _undo_later_changes(model: Network, module: nn.Module, seed: int) -> None:
+    """Retraining starts where training did, though the instance or files may have changed since.
+
+    Users save trained weights over them, and those have seen the removed rows.
+    """
+    is_given = isinstance(model.recipe.maker, nn.Module)
+    is_random = isinstance(module, SelfSizing) and not parts.takes_text(model.recipe)
+    if model.first is not None and (is_given or (seed == model.seed and not is_random)):
+        module.train()
+        model.first.reset_weights(dict(module.named_parameters()))
+        model.first.reset_layers(module, _CPU)
 
 
 def loose_tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -164,8 +160,6 @@ def _built(model: Network, x: Table, mean: Array | None) -> tuple[nn.Module, nn.
     if isinstance(module, SelfSizing) and resizes:
         n_outputs = 1 if mean is None else len(mean)
         module._start(_tensors.to_input(model.as_given(x), _CPU, None), n_outputs)
-        if mean is not None and not isinstance(module, Linear):
-            module.head.bias.data[:] = torch.from_numpy(linked(mean, model.family))
     return module, parts.make_criterion(model.criterion, mean is None, model.family), resizes
 
 

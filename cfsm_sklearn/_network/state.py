@@ -12,6 +12,7 @@ from cfsm_sklearn._data.targets import Labels, Targets
 from cfsm_sklearn._family import Family
 from cfsm_sklearn._network import parts
 from cfsm_sklearn._network.averaging import SETTLED
+from cfsm_sklearn._network.first import First
 from cfsm_sklearn._network.layout import Layout
 from cfsm_sklearn._network.net import ClassifierNet
 from cfsm_sklearn._network.outputs import Outputs, output_of
@@ -65,12 +66,12 @@ class Network:
     #: The names of the parameters that ``anchor`` was computed for.
     trainable: tuple[str, ...] = ()
     anchor: Anchor | None = None
-    #: The share of the rows that have had only a quick scrub.
+    #: The rows that have left since the last deep scrub, over the rows held.
     lightly_scrubbed: float = 0.0
     checkpoints: tuple[Checkpoint, ...] = ()
     has_warned_of_scale: bool = False
-    #: The first values of ``tuning.restarting``, once a call has needed them.
-    first: dict[str, Tensor] = field(default_factory=dict)
+    #: None in a shipped copy, and in a model from formats 1 and 2 until a call needs it.
+    first: First | None = None
     #: Holds the trainer whose weights are those of ``serving``, until a call takes it. A call that
     #: fails does not put it back, and the next builds another.
     spare: list[Trainer] = field(default_factory=list)
@@ -90,7 +91,7 @@ class Network:
         return not self.active or (one_class and (self.is_linear or self.solver == "auto"))
 
     def restarted(self) -> Self:
-        return type(self)(self.recipe, self.layout)
+        return type(self)(self.recipe, self.layout, seed=self.seed, first=self.first)
 
     def without_average(self) -> Self:
         """The next steps start from the weights that predict, and the average from nothing."""

@@ -6,10 +6,12 @@ import re
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from cfsm_sklearn import _tensors
 from cfsm_sklearn._network import parts
+from cfsm_sklearn._network.first import First
 from cfsm_sklearn._network.layout import Layout
 from cfsm_sklearn._network.model import NetworkModel
 from cfsm_sklearn._network.parts import Recipe
@@ -26,6 +28,7 @@ def to_plain(model: NetworkModel) -> Plain:
         "recipe": list(model.recipe),
         "criterion": list(model.criterion),
         "layout": model.layout.to_plain(),
+        "first": model.first and mapped(vars(model.first), torch.Tensor, _tensors.to_numpy),
         "checkpoints": list(map(list, model.checkpoints)),
     }
 
@@ -41,7 +44,13 @@ def from_plain(plain: Plain, classify: bool, device: Any) -> NetworkModel:
     # Format 1 names the optimizer's kernel too, on which its state does not depend.
     name = re.sub(r", '(foreach|fused|capturable)': \w+", "", plain["optimizer"])
     plain = {**plain, "optimizer": name}
-    blank = NetworkModel(recipe, layout, criterion=Recipe(*plain["criterion"]))
+    first = mapped(plain.get("first"), np.ndarray, lambda array: torch.tensor(array, device=device))
+    blank = replace(
+        NetworkModel.create(recipe),
+        layout=layout,
+        criterion=Recipe(*plain["criterion"]),
+        first=first and First(**first),
+    )
     checkpoints = tuple(Checkpoint(*one) for one in plain.get("checkpoints", ()))
     return replace(restored(blank, plain, classify, device), checkpoints=checkpoints)
 

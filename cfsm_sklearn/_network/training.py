@@ -15,7 +15,7 @@ from torch import nn
 from cfsm_sklearn import _tensors
 from cfsm_sklearn._data.targets import Labels
 from cfsm_sklearn._model import Problem, Report
-from cfsm_sklearn._network import parts, replay, scrub, settings, start, tuning
+from cfsm_sklearn._network import forgetting, parts, replay, scrub, settings, start, tuning
 from cfsm_sklearn._network.averaging import SETTLED, Average, Decay
 from cfsm_sklearn._network.hooks import Hooks
 from cfsm_sklearn._network.net import of_module
@@ -61,8 +61,14 @@ def advance(model: AnyNetwork, call: Call, trains: bool = True) -> tuple[AnyNetw
             settings.warn_of_criterion(model.serving.criterion_)
         model, head = _for_classes(settings.warned_of_scale(model, problem), problem)
         setup = settings.setup_of(model, estimator, problem, device)
-        scrubs = trains and _scrubs(model, estimator.forget, setup.solver, stage)
-        if scrubs:
+        depth = None
+        if trains and stage.change and forgetting.uses_scrub(model, estimator.forget, setup.solver):
+            unscrubbed = model.lightly_scrubbed + forgetting.measure_share(
+                problem, stage.change.removed
+            )
+            model = replace(model, lightly_scrubbed=unscrubbed)
+            depth = forgetting.choose_depth(unscrubbed, problem, stage)
+        if depth:
             model = model.without_history()
         elif stage.removes:  # the average of a window goes on, and a removal ends it
             ends = stage.change and stage.change.withdrawn
@@ -70,22 +76,46 @@ def advance(model: AnyNetwork, call: Call, trains: bool = True) -> tuple[AnyNetw
         model, trainer = _with_trainer(model, head, setup, estimator, problem)
         objective = objective_of(model, trainer.step, problem, rng, bool(setup.callbacks))
         added, report = None if is_new or not stage.change else stage.change.added, Report()
+        learns = trains and not model.has_nothing_to_learn
+        new_loss = objective.mean_loss(added) if learns and added and added.size else None
+        if depth:
+            model, report = _forget(model, trainer, call, rng, depth)
+        elif learns:
+            model, report = _trained(model, trainer, objective, call)
         if model.has_nothing_to_learn:
-            if scrubs:
-                first = start.first_state(model, trainer.net, problem)
-                first.reset_weights(trainer.net)
-                first.reset_the_rest(trainer.net)
-                model = replace(model, lightly_scrubbed=0.0, n_averaged=0)
             model = replace(model, anchor=None)
-        elif trains:
-            new_loss = objective.mean_loss(added) if added and added.size else None
-            model, report = _trained(model, trainer, objective, call, scrubs)
-            report = report._replace(new_loss=new_loss)
-        if scrubs:  # a climb has put the removed rows' gradients in it
-            trainer.net.optimizer_.state.clear()
         serving, momentum = trainer.snapshot()
     model = replace(model, serving=serving, momentum=momentum, spare=[trainer])
-    return model.without_history() if scrubs else model, report
+    return model.without_history() if depth else model, report._replace(new_loss=new_loss)
+
+
+def _forget(
+    model: AnyNetwork, trainer: Trainer, call: Call, rng: np.random.Generator, depth: str
+) -> tuple[AnyNetwork, Report]:
+    """Scrub, or train again from the first weights where a deep scrub would cost as much."""
+    problem, stage, net, report = call.problem, call.stage, trainer.net, Report()
+    model = start.recover_first(model, net, problem)
+    first = start.find_start(model, problem)
+    with forgetting.reaching_frozen(net, first):
+        objective = objective_of(model, trainer.step, problem, rng, bool(trainer.setup.callbacks))
+        objective.default_epochs = trainer.default_epochs
+        is_cheap = depth == "deep" and scrub.is_retraining_as_cheap(
+            objective, stage, model.lightly_scrubbed
+        )
+        if model.has_nothing_to_learn or is_cheap:
+            first.reset_weights(net.learnable())
+            first.reset_layers(net.module_, net.device)
+            model, depth = model.without_average(), "deep"
+            if not model.has_nothing_to_learn:
+                afresh = call._replace(stage=replace(stage, number=1, change=None))
+                model, report = _trained(model, trainer, objective, afresh)
+        else:
+            run = partial(forgetting.run_scrub, model, trainer, objective, stage, first, depth)
+            model, report = _trained(model, trainer, objective, call, run)
+    net.optimizer_.state.clear()  # a climb has put the removed rows' gradients in it
+    if depth == "deep":
+        return replace(model, lightly_scrubbed=0.0), report._replace(anchor_moved=True)
+    return model, report
 
 
 def objective_of(
@@ -94,20 +124,6 @@ def objective_of(
     sums = problem.statistics, problem.class_weight, model.alpha
     output_of = model.output_numbers(problem.targets)
     return NetworkObjective(problem.rows, *sums, step, output_of, rng, with_frozen)
-
-
-def scrubs_under(forget: str, solver: str) -> bool:
-    return forget == "scrub" or forget == solver == "auto"
-
-
-def owes_scrub(model: Network, refresh_fraction: float | None) -> bool:
-    return bool(model.lightly_scrubbed) and scrub.is_due(model.lightly_scrubbed, refresh_fraction)
-
-
-def _scrubs(model: Network, forget: str, solver: str, stage: Stage) -> bool:
-    if stage.change is None or not scrubs_under(forget, solver):
-        return False
-    return stage.change.withdrawn is not None or owes_scrub(model, stage.settings.refresh_fraction)
 
 
 def _for_classes(model: AnyNetwork, problem: Problem) -> tuple[AnyNetwork, Array | None]:
@@ -126,7 +142,8 @@ def _for_classes(model: AnyNetwork, problem: Problem) -> tuple[AnyNetwork, Array
         head = mixing(old, new, module.head.out_features, model.is_linear)
         state = {k: v for k, v in model.momentum.state.items() if not k.startswith("head.")}
         momentum = model.momentum._replace(state=state)
-        model = replace(model, momentum=momentum, offsets={}, anchor=None)
+        first = model.first and model.first.mix_head(head)
+        model = replace(model, momentum=momentum, offsets={}, anchor=None, first=first)
     if not set(active) <= set(model.active):  # the average knows nothing of a new class
         model = model.without_average()
     return replace(model, outputs=outputs, active=active), head
@@ -148,9 +165,11 @@ def _with_trainer(
         settings.warn_of_criterion(criterion)
         momentum = model.momentum._replace(state=of_module(model.momentum.state))
         model = replace(model, momentum=momentum, offsets=of_module(model.offsets))
+        if first := model.first:
+            model = replace(model, first=replace(first, weights=of_module(first.weights)))
     if trainer is None or head is not None or not trainer.setup.matches(setup):
         check_structure(old.module_, model.structure, only_shapes=True)
-        module = _tensors.copy_module(old.module_).eval()
+        module = _tensors.set_mode(_tensors.copy_module(old.module_))
         if head is not None and isinstance(module, SelfSizing):
             module._mix_outputs(torch.from_numpy(head))
         criterion = criterion or _tensors.copy_module(old.criterion_)
@@ -186,25 +205,33 @@ def _tuning(model: Network, setup: Setup) -> Tuning:
 
 
 def _trained(
-    model: AnyNetwork, trainer: Trainer, objective: NetworkObjective, call: Call, scrubs: bool
+    model: AnyNetwork,
+    trainer: Trainer,
+    objective: NetworkObjective,
+    call: Call,
+    run_scrub: Callable[[], None] | None = None,
 ) -> tuple[AnyNetwork, Report]:
-    net, setup, stage = trainer.net, trainer.setup, call.stage
+    """Run the solver, or ``run_scrub`` in its place."""
+    net, setup, stage, scrubs = trainer.net, trainer.setup, call.stage, run_scrub is not None
     hooks = _equip(trainer, objective, call)
     if scrubs:  # its few steps would lose more to the decay than they could make up
         objective.decay = None
     for part in net.modules():
         part.train()
+    if first := model.first:  # a callback may unfreeze any weight at any time
+        model = replace(model, first=first.add_weights(net.learnable(), bool(setup.callbacks)))
     if setup.is_tuned and not setup.callbacks and not scrubs:
         objective.average = Average(trainer.averaged(), model.offsets, model.n_averaged)
     if trainer.tuning.restarting and setup.lr is None and not scrubs:
-        objective.pull_back = partial(_pull_back, model, trainer, call.problem)
+        model = start.recover_first(model, net, call.problem)
+        objective.pull_back = partial(_pull_back, model, trainer)
     moved, anchor = False, None
     with hooks.watching_signals():
         # A partial call is one epoch. It begins here, so that a callback can freeze parameters
         # before the anchor is trusted. ``fit`` runs its own epochs.
         for _ in objective.epochs(1) if stage.change else [None]:
-            if scrubs:
-                model, moved = _scrubbed(model, trainer, objective, call)
+            if run_scrub is not None:
+                run_scrub()
                 continue
             anchor, size = model.anchor, sum(p.numel() for p in objective.parameters)
             if anchor and (model.trainable != _trainable(trainer) or len(anchor.point) != size):
@@ -241,38 +268,14 @@ def _equip(trainer: Trainer, objective: NetworkObjective, call: Call) -> Hooks:
 
 
 @torch.no_grad()
-def _pull_back(model: Network, trainer: Trainer, problem: Problem, share: float) -> None:
+def _pull_back(model: Network, trainer: Trainer, share: float) -> None:
     """Move the weights that began at random this share of the way back there."""
-    if not model.first:
-        first = start.first_state(model, trainer.net, problem).weights
-        model.first.update({k: first[k] for k in trainer.tuning.restarting if k in first})
-    for name, parameter in trainer.net.learnable().items():
-        if name in model.first and parameter.requires_grad:
-            model.first[name] = model.first[name].to(parameter)
-            parameter.lerp_(model.first[name], share)
-
-
-def _scrubbed(
-    model: AnyNetwork, trainer: Trainer, objective: NetworkObjective, call: Call
-) -> tuple[AnyNetwork, bool]:
-    """Also whether the scrub was deep. Rows that came in the same call are trained on next."""
-    stage, change = call.stage, call.stage.change
-    assert change is not None
-    removed, first = change.withdrawn, start.first_state(model, trainer.net, call.problem)
-    share = model.lightly_scrubbed + scrub.removed_share(objective, removed)
-    is_due = scrub.is_due(share, stage.settings.refresh_fraction)
-    if removed is None or is_due or scrub.ends_a_class(objective, removed):
-        is_set = stage.settings.lr is not None or callable(stage.settings.lr_schedule)
-        has_default_steps = trainer.setup.is_tuned and not is_set
-        scrub.deep(objective, stage, removed, first, has_default_steps, trainer.tuning.normalised)
-        share, is_deep = 0.0, True
-    else:
-        scrub.quick(objective, stage, removed, first.weights, model.family)
-        is_deep = False
-    if change.added is not None and change.added.size:
-        learn = replay.replay if model.solver == "auto" else paper.sgd
-        learn(objective, None, None, replace(stage, change=change._replace(removed=None)))
-    return replace(model, lightly_scrubbed=share), is_deep
+    assert model.first is not None
+    named = trainer.net.learnable()
+    restarting = {name: named[name] for name in trainer.tuning.restarting if name in named}
+    for name, value in model.first.select_weights(restarting).items():
+        if named[name].requires_grad:
+            named[name].lerp_(value, share)
 
 
 def _trainable(trainer: Trainer) -> tuple[str, ...]:

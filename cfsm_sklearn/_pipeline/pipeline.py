@@ -178,10 +178,10 @@ class IncrementalPipeline(ServingPipeline):
         weighs = bunch.sample_weight.nonzero()[0]
         return rows.all().take(weighs).native(), bunch.y[weighs]
 
-    def _count_held(self, X: Any, y: Any) -> int:
+    def _count_held(self, X: Any, y: Any, sample_ids: Any = None) -> int:
         with lock_of(self):
             rows = self._in_step(_holding(self._held)).raw_rows()
-            return self._last().count(matches(rows, X), y)
+            return self._last().count(matches(rows, X), y, sample_ids)
 
     def _retrained(self, **params: Any) -> Self:
         """A copy that is refitted on the rows held, with these parameters for its last step."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 Arguments = ParamSpec("Arguments")
@@ -18,18 +18,20 @@ def kernel(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]
     def call(*arguments: Any) -> Any:
         nonlocal compiled
         if compiled is None:
-            compiled = _compiled(function)
+            compiled = _compile(function)
         return compiled(*arguments)
 
     return call  # type: ignore[return-value]
 
 
-def _compiled(function: Callable[..., Any]) -> Any:
+def _compile(function: Callable[..., Any]) -> Any:
     import numba
 
+    from cfsm_sklearn._jit_cache import attach_cache
+
     # Sums may be reordered, as BLAS reorders them. Infinities and NaN behave as in NumPy.
-    jit = partial(numba.njit, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
-    try:
-        return jit(function, cache=True)
-    except RuntimeError:  # no folder for the cache can be written to, as in a read-only container
-        return jit(function)
+    jit = numba.njit(nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
+    compiled = jit(function)
+    if compiled is not function:  # as it is under NUMBA_DISABLE_JIT
+        attach_cache(compiled)
+    return compiled

@@ -5,7 +5,7 @@ import numpy as np
 from sklearn.base import is_classifier
 
 from benchmarks.linear.oracle import PARAMS, Oracle
-from cfsm_sklearn import CSVRGClassifier, CSVRGRegressor
+from cfsm_sklearn import CSVRGClassifier, CSVRGRegressor, load, save
 
 KINDS = ["binary", "multiclass", "regression", "multioutput"]
 #: The ``storage`` fixture adds to these.
@@ -49,8 +49,6 @@ def untimed_history(model):
 def reloaded(model):
     if getattr(model, "storage", None) is None:
         return pickle.loads(pickle.dumps(model))
-    from cfsm_sklearn.distributed import load_sharded, save_sharded
-
     with tempfile.TemporaryDirectory() as folder:
-        save_sharded(model, folder)
-        return load_sharded(folder, model.storage._client)
+        save(model, folder)
+        return load(folder, model.storage._client)

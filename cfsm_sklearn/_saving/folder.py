@@ -4,18 +4,29 @@ from __future__ import annotations
 
 import errno
 import os
-from collections.abc import Iterable
+import threading
+import time
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 from xxhash import xxh3_128_hexdigest
 
+Result = TypeVar("Result")
+
 #: These have no directories, and a file appears in them whole or not at all.
 OBJECT_STORES = frozenset({"s3", "gs", "abfs", "memory"})
 #: How a file system says that it has no such operation.
 _UNSUPPORTED = (errno.EINVAL, errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
+#: How s3fs gives the replies that say a request had no effect: 400, 405, 409, 412, 501 and 503.
+_REJECTED = (*_UNSUPPORTED, errno.EBUSY)
+#: Windows' codes for a file that another process has open.
+_IN_USE = (5, 32, 33)
+#: Seconds to wait before each try, where the obstacle is another job's and should soon pass.
+WAITS = (0, 0.05, 0.1, 0.2, 0.4, 0.8, 1.5, 3)
 
 
 class File(NamedTuple):
@@ -30,6 +41,9 @@ class File(NamedTuple):
 class Folder:
     """Any fsspec file system. No call expands a pattern, so a path may have any character."""
 
+    #: Held for each request. SFTP, FTP and the like have one connection, which fsspec shares.
+    _turn: ClassVar[AbstractContextManager[Any]] = threading.RLock()
+
     def __init__(self, fs: Any, root: str) -> None:
         self.fs, self.root = fs, root
 
@@ -40,13 +54,15 @@ class Folder:
         return f"{self.root.rstrip('/')}/{name}"
 
     def create(self) -> None:
-        self.fs.makedirs(self.root, exist_ok=True)
+        with self._turn:
+            self.fs.makedirs(self.root, exist_ok=True)
 
     def sizes(self) -> dict[str, int]:
         """Of the files that are here just now, by name."""
-        self.fs.invalidate_cache()
         try:
-            entries = self.fs.ls(self.root, detail=True)
+            with self._turn:
+                self.fs.invalidate_cache()
+                entries = self.fs.ls(self.root, detail=True)
         except FileNotFoundError:
             return {}
         files = (one for one in entries if one["type"] != "directory")
@@ -62,9 +78,17 @@ class Folder:
             raise self.damaged(file.name)
         return content
 
-    def read_unchecked(self, name: str) -> bytes:
+    def is_intact(self, file: File) -> bool:
         try:
-            return self._get(name)
+            return xxh3_128_hexdigest(self._get(file.name)) == file.checksum
+        except OSError as error:
+            if isinstance(error, FileNotFoundError) or error.errno in (errno.EIO, errno.EBADMSG):
+                return False
+            raise
+
+    def read_unchecked(self, name: str, length: int | None = None) -> bytes:
+        try:
+            return self._get(name, length)
         except FileNotFoundError:
             raise self.missing(name) from None
 
@@ -79,12 +103,28 @@ class Folder:
         """
         self._move(scratch, name)
 
+    def may_still_publish(self, error: BaseException) -> bool:
+        """Whether a ``publish`` that raised this could take effect later all the same."""
+        return False
+
     def remove(self, names: Iterable[str]) -> None:
-        for name in names:
-            try:
-                self.fs.rm_file(self.path(name))
-            except FileNotFoundError:  # another writer was quicker
-                continue
+        """Try every file, wait for those that are in use, and then raise the first error left."""
+        errors: dict[str, OSError] = {}
+        for wait in WAITS:
+            time.sleep(wait)
+            for name in names:
+                errors.pop(name, None)
+                try:
+                    with self._turn:
+                        self.fs.rm_file(self.path(name))
+                except OSError as error:
+                    if error.errno != errno.ESTALE and not isinstance(error, FileNotFoundError):
+                        errors[name] = error  # and otherwise another writer was quicker
+            names = [name for name in errors if getattr(errors[name], "winerror", 0) in _IN_USE]
+            if not names:
+                break
+        for first in errors.values():
+            raise first
 
     def flush(self) -> None:
         """Make sure that a power cut would not undo the making or removal of a file."""
@@ -95,19 +135,27 @@ class Folder:
     def missing(self, name: str) -> FileNotFoundError:
         return FileNotFoundError(f"{self.path(name)} is missing, and the saved model needs it.")
 
-    def _get(self, name: str) -> bytes:
-        return self.fs.cat_file(self.path(name))
+    def _get(self, name: str, length: int | None = None) -> bytes:
+        with self._turn:
+            return self.fs.cat_file(self.path(name), *((0, length) if length else ()))
 
     def _put(self, name: str, content: Any) -> None:
-        self.fs.pipe_file(self.path(name), bytes(content))
+        with self._turn:
+            self.fs.pipe_file(self.path(name), bytes(content))
 
     def _move(self, source: str, name: str) -> None:
+        with self._turn:
+            self._check_free(name)
+            self.fs.mv(self.path(source), self.path(name))
+
+    def _check_free(self, name: str) -> None:
         if name in self.sizes():
             raise FileExistsError(self.path(name))
-        self.fs.mv(self.path(source), self.path(name))
 
 
 class ObjectFolder(Folder):
+    _turn = nullcontext()
+
     def create(self) -> None:
         """A prefix needs no making, and s3fs would make a bucket whose name was mistyped."""
 
@@ -115,10 +163,33 @@ class ObjectFolder(Folder):
         """One request does it all."""
 
     def publish(self, name: str, content: bytes, scratch: str) -> None:
-        self.fs.pipe_file(self.path(name), content, mode="create")
+        for wait in WAITS:
+            time.sleep(wait)
+            try:
+                self.fs.pipe_file(self.path(name), content, mode="create")
+            except OSError as error:
+                if error.errno == errno.ENOSYS:  # it has no conditional writes
+                    self._check_free(name)
+                    self._put(name, content)
+                elif _is_conflict(error) and wait != WAITS[-1]:  # S3 says to try again
+                    self._check_free(name)
+                    continue
+                else:
+                    raise
+            return
+
+    def may_still_publish(self, error: BaseException) -> bool:
+        """A request that got no answer may still be on its way."""
+        if isinstance(error, FileExistsError | FileNotFoundError | PermissionError):
+            return False
+        return not (
+            isinstance(error, OSError) and (error.errno in _REJECTED or _is_conflict(error))
+        )
 
 
 class LocalFolder(Folder):
+    _turn = nullcontext()
+
     def __str__(self) -> str:
         return self.root
 
@@ -132,22 +203,25 @@ class LocalFolder(Folder):
             _flush_directory(directory.parent)
 
     def sizes(self) -> dict[str, int]:
-        if not os.path.isdir(self.root):
+        try:
+            entries = _repeat_if_stale(lambda: list(os.scandir(self.root)))
+        except (FileNotFoundError, NotADirectoryError):
             return {}
         sizes = {}
-        for entry in list(os.scandir(self.root)):
+        for entry in entries:
             try:
                 if entry.is_file():
                     sizes[entry.name] = entry.stat().st_size
-            except FileNotFoundError:  # another writer has just removed it
-                continue
+            except OSError as error:  # another writer may have just removed it
+                if error.errno not in (errno.ENOENT, errno.ESTALE):
+                    raise
         return sizes
 
     def flush(self) -> None:
         _flush_directory(Path(self.root))
 
-    def _get(self, name: str) -> bytes:
-        return Path(self.path(name)).read_bytes()
+    def _get(self, name: str, length: int | None = None) -> bytes:
+        return _repeat_if_stale(Path(self.path(name)).read_bytes)[:length]
 
     def _put(self, name: str, content: Any) -> None:
         with open(self.path(name), "wb") as file:
@@ -177,6 +251,22 @@ def folder_at(path: str | os.PathLike[str]) -> Folder:
     protocols = [fs.protocol] if isinstance(fs.protocol, str) else fs.protocol
     kind = ObjectFolder if OBJECT_STORES.intersection(protocols) else Folder
     return kind(fs, root.rstrip("/"))
+
+
+def _is_conflict(error: OSError) -> bool:
+    """S3's 409, for a request that met another for the same name. s3fs has no errno for it."""
+    return error.errno == errno.EBUSY or "conflict" in f"{error} {error.__cause__}".lower()
+
+
+def _repeat_if_stale(work: Callable[[], Result]) -> Result:
+    """An NFS handle goes stale when another machine removes its file. A new try looks afresh."""
+    for _ in range(3):
+        try:
+            return work()
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+    return work()
 
 
 def _flush_directory(path: Path) -> None:

@@ -48,11 +48,15 @@ def files_among(folder: Folder, names: Collection[str]) -> list[str]:
     return [name for name in names if _could_be_ours(name) and _is_marked(folder, name)]
 
 
+def has_files(folder: Folder, names: Collection[str]) -> bool:
+    return MODEL in names or bool(files_among(folder, names))
+
+
 def _could_be_ours(name: str) -> bool:
     return name == MODEL or bool(_DATA.fullmatch(name))
 
 
 def _is_marked(folder: Folder, name: str) -> bool:
     with suppress(FileNotFoundError):
-        return bool(folder.fs.cat_file(folder.path(name), 0, len(_MARKER)) == _MARKER)
+        return folder.read_unchecked(name, len(_MARKER)) == _MARKER
     return False

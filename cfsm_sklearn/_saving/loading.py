@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import io
+import logging
 import os
 import pickle
 import sys
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -21,6 +23,7 @@ from cfsm_sklearn._saving.manifest import (
     Piece,
     SavedRows,
     Stored,
+    find_orphans,
     latest_number,
     manifest_name,
     number_of,
@@ -45,8 +48,10 @@ def load(path: str | os.PathLike[str], client: Any = None) -> Any:
 
     Raises
     ------
-    FileNotFoundError, ValueError
-        If a file is missing, or damaged. The message names it.
+    FileNotFoundError
+        Only if no model has been saved there, so that it is safe to start afresh.
+    ValueError
+        If a file of the saved model is missing or damaged. The message names it.
 
     Examples
     --------
@@ -55,34 +60,50 @@ def load(path: str | os.PathLike[str], client: Any = None) -> Any:
     >>> load("memory://answers").predict([[2]]).tolist()
     ['yes']
     """
-    return load_folder(folder_at(path), client)
-
-
-def load_folder(folder: Folder, client: Any, *, pipeline_ignores_client: bool = False) -> Any:
+    folder, started = folder_at(path), time.perf_counter()
     sizes = folder.sizes()
     while True:
+        if not (latest_number(sizes) or find_orphans(sizes) or format1.has_files(folder, sizes)):
+            raise FileNotFoundError(
+                f"{folder} has no saved model. load() opens a folder that save() has written, and "
+                "a single file is for pickle, joblib or skops to open."
+            )
         try:
-            return _load_latest(folder, sizes, client, pipeline_ignores_client)
-        except FileNotFoundError:
+            estimator, name, n_rows = _load_latest(folder, sizes, client)
+            break
+        except OSError as error:
             # A save that commits meanwhile erases the files of the one that is being read.
             tried, sizes = latest_number(sizes), folder.sizes()
-            if latest_number(sizes) == tried:
-                raise
+            if latest_number(sizes) != tried:
+                continue
+            if isinstance(error, FileNotFoundError):
+                raise ValueError(
+                    f"{folder} has a model, but it cannot be loaded: {error}"
+                ) from error
+            raise
+    origins.add_ancestor(estimator, folder, name, is_loaded=True)
+    logging.getLogger("cfsm_sklearn").info(
+        "load: number=%d n_samples=%d seconds=%.3f",
+        latest_number(sizes),
+        n_rows,
+        time.perf_counter() - started,
+    )
+    return estimator
 
 
-def _load_latest(folder: Folder, sizes: dict[str, int], client: Any, lenient: bool) -> Any:
+def _load_latest(folder: Folder, sizes: dict[str, int], client: Any) -> tuple[Any, str, int]:
+    """The estimator, the name of its save, and the number of its rows."""
     if not (number := latest_number(sizes)):
         return _load_format_1(folder, sizes, client)
     if not (manifest := Manifest.read(folder, number)):
         raise folder.damaged(manifest_name(number))
     if absent := [file.name for file in manifest.files() if file.name not in sizes]:
         raise folder.missing(absent[0])
-    if client is not None and manifest.has_pipeline and not lenient:
+    if client is not None and manifest.has_pipeline:
         raise ValueError(
             f"{folder} has an IncrementalPipeline, whose rows cannot be on a cluster, since a "
             "refit needs them all in one process. Load it without a client."
         )
-    client = None if manifest.has_pipeline else client
     places = _Places(folder, client)
     arrays = list(pieces.ahead(lambda one: bytearray(folder.read(one.file)), manifest.arrays))
     batches = list(
@@ -93,7 +114,7 @@ def _load_latest(folder: Folder, sizes: dict[str, int], client: Any, lenient: bo
         "batch": lambda n: batches[n],
         "table": lambda n: pa.Table.from_batches([batches[n]]),
         "storage": places.storage,
-        "origins": dict,
+        "origins": dict,  # format 2 left them out
     }
 
     def resolve(kind: str, *details: Any) -> Any:
@@ -104,21 +125,12 @@ def _load_latest(folder: Folder, sizes: dict[str, int], client: Any, lenient: bo
     for holder in unpickler.load():
         if client is not None and holder.storage is None:
             holder.storage = places.storage(None)
-    origins.record(estimator, folder, manifest.model.name)
-    return estimator
+    return estimator, manifest.model.name, manifest.n_rows
 
 
-def _load_format_1(folder: Folder, sizes: dict[str, int], client: Any) -> Any:
-    if format1.MODEL not in sizes:
-        if number := max(map(number_of, sizes), default=0):
-            raise FileNotFoundError(
-                f"{folder.path(manifest_name(number))} is missing. Either it was deleted, or the "
-                "first save to this folder did not finish."
-            )
-        raise FileNotFoundError(
-            f"{folder} has no saved model. load() opens a folder that save() has written, and a "
-            "single file is for pickle, joblib or skops to open."
-        )
+def _load_format_1(folder: Folder, sizes: dict[str, int], client: Any) -> tuple[Any, str, int]:
+    if format1.MODEL not in sizes and (number := max(map(number_of, sizes), default=0)):
+        raise folder.missing(manifest_name(number))
     name, places = format1.name_of_save(folder, sizes), _Places(folder, client)
 
     def resolve(kind: str, replicas: int, plain: Any) -> Any:
@@ -131,8 +143,7 @@ def _load_format_1(folder: Folder, sizes: dict[str, int], client: Any) -> Any:
         return places.rows(SavedRows(shards, plain["next_serial"]), replicas, format1.read_shard)
 
     estimator = _Unpickler(format1.read(folder, format1.MODEL), resolve, []).load()
-    origins.record(estimator, folder, name)
-    return estimator
+    return estimator, name or "", getattr(estimator, "n_samples_", 0)
 
 
 class _Unpickler(pickle.Unpickler):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 import uuid
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, Literal, NamedTuple
 
 from xxhash import xxh3_128_hexdigest
@@ -52,6 +52,10 @@ class Manifest(NamedTuple):
     rows: list[SavedRows]
     #: A pipeline's rows cannot be loaded onto a cluster.
     has_pipeline: bool
+
+    @property
+    def n_rows(self) -> int:
+        return sum(piece.n_rows for rows in self.rows for piece in rows.pieces)
 
     def reusable(self) -> list[Stored]:
         pieces = (piece.stored for rows in self.rows for piece in rows.pieces)
@@ -122,6 +126,16 @@ def latest_number(names: Iterable[str]) -> int:
 def number_of(name: str) -> int:
     """Of the save that wrote this data file, or 0 if it is not one."""
     return int(found[1]) if (found := _DATA.fullmatch(name)) else 0
+
+
+def find_orphans(names: Collection[str]) -> list[str]:
+    """Of a folder with no manifest: the data files, unless its first save has yet to commit.
+
+    That save begins by writing a ".partial" file, which stays until it has committed.
+    """
+    data = [name for name in names if number_of(name)]
+    is_unfinished = any(name.endswith(".partial") for name in data)
+    return [] if is_unfinished and max(map(number_of, data)) == 1 else data
 
 
 def _checksum(plain: dict[str, Any]) -> str:

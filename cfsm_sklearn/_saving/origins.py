@@ -1,7 +1,7 @@
-"""Which save an estimator descends from, in each folder that it has been loaded from or saved to.
+"""The saves that an estimator descends from. It may replace any of them, in any folder.
 
-It is kept on the estimator, so that a copy or a pickle of a stale model is as stale as the model.
-A clone starts afresh.
+Their names are kept on the estimator, so its copies, pickles and saves have them too. A clone
+starts afresh.
 """
 
 from __future__ import annotations
@@ -14,27 +14,32 @@ from xxhash import xxh3_128_hexdigest
 from cfsm_sklearn._saving.folder import Folder
 
 ATTRIBUTE = "_origins"
-#: Older folders are forgotten, so that a new folder for each save does not grow the estimator.
-MAX_FOLDERS = 100
+#: The save that it was loaded from is kept under this key, and the others under their folder's.
+_LOADED = "loaded"
+#: Only the latest are kept, so that saving does not grow the estimator without end.
+MAX_FOLDERS, MAX_SAVES = 100, 16
 
 
-def of(estimator: Any, folder: Folder) -> list[str | None] | None:
-    key = _key(folder)
-    return [name for known in records(estimator) for name in known.get(key, ())] or None
+def list_ancestors(estimator: Any) -> set[str]:
+    records = (vars(part).get(ATTRIBUTE, {}) for part in _list_parts(estimator))
+    return {name for record in records for names in record.values() for name in names if name}
 
 
-def record(estimator: Any, folder: Folder, *saves: str | None) -> None:
-    key = _key(folder)
-    for part in _parts(estimator):
-        others = [pair for pair in vars(part).get(ATTRIBUTE, {}).items() if pair[0] != key]
-        vars(part)[ATTRIBUTE] = dict([*others[1 - MAX_FOLDERS :], (key, list(saves))])
+def add_ancestor(
+    estimator: Any, folder: Folder, name: str, *, parent: str | None = None, is_loaded: bool = False
+) -> None:
+    """A ``parent`` that is listed becomes recent again, so failed saves cannot crowd it out."""
+    # A hash, since a pickle should not give away a path.
+    key = xxh3_128_hexdigest(str(folder).encode(errors="surrogatepass"))
+    for part in _list_parts(estimator):
+        record = dict(vars(part).get(ATTRIBUTE, {}))  # a shallow copy of the estimator shares it
+        loaded, names = record.pop(_LOADED, []), record.pop(key, [])
+        names = [*sorted(names, key=lambda one: one == parent), name]
+        record = dict([*record.items(), (key, names[-MAX_SAVES:])][-MAX_FOLDERS:])
+        vars(part)[ATTRIBUTE] = record | {_LOADED: [name] if is_loaded else loaded}
 
 
-def records(estimator: Any) -> list[dict[str, list[str | None]]]:
-    return [vars(part)[ATTRIBUTE] for part in _parts(estimator) if ATTRIBUTE in vars(part)]
-
-
-def _parts(estimator: Any) -> list[Any]:
+def _list_parts(estimator: Any) -> list[Any]:
     """It and the estimators that it has fitted. A search's best one is often saved in its place."""
     parts = [estimator]
     for part in parts:
@@ -42,8 +47,3 @@ def _parts(estimator: Any) -> list[Any]:
             if name.endswith("_") and isinstance(value, BaseEstimator) and value not in parts:
                 parts.append(value)
     return parts
-
-
-def _key(folder: Folder) -> str:
-    """A hash, since a pickle should not give away a path."""
-    return xxh3_128_hexdigest(str(folder).encode(errors="surrogatepass"))

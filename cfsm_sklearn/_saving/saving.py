@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import io
+import logging
 import os
 import pickle
+import time
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from sklearn.base import BaseEstimator
 from xxhash import xxh3_128_hexdigest
@@ -27,7 +30,7 @@ LARGE_ARRAY = 1 << 20
 _BUILT_IN = frozenset({bool, float, int, list, str, tuple, type(None)})
 
 
-def save(estimator: Any, path: str | os.PathLike[str]) -> None:
+def save(estimator: Any, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
     """Write an estimator and the rows that it holds to a folder, all or nothing.
 
     Only the files whose contents have changed are written. Those that they supersede are then
@@ -41,12 +44,14 @@ def save(estimator: Any, path: str | os.PathLike[str]) -> None:
         fitted search.
     path : str or path
         A folder, which need not exist, or an fsspec URL such as ``"s3://bucket/model"``.
+    overwrite : bool, default=False
+        Replace the folder's model, and erase its rows, even if this one does not descend from it.
 
     Raises
     ------
     RuntimeError
-        If another writer has saved to the folder since this estimator was loaded from it or saved
-        to it. The folder keeps the other's model.
+        If the folder has a save that this estimator does not descend from: it is another model, or
+        another writer has saved there since this one was loaded. The folder stays as it is.
 
     Examples
     --------
@@ -57,20 +62,41 @@ def save(estimator: Any, path: str | os.PathLike[str]) -> None:
     """
     if not isinstance(estimator, BaseEstimator):
         raise ValueError(f"estimator must be a scikit-learn estimator, got {estimator!r}.")
-    folder = folder_at(path)
+    if not isinstance(overwrite, bool | np.bool_):
+        raise ValueError(f"overwrite must be True or False, got {overwrite!r}.")
+    folder, started = folder_at(path), time.perf_counter()
     with ExitStack() as locks:
         locks.enter_context(lock_of(estimator))
-        transaction = Transaction(folder, origins.of(estimator, folder))
+        transaction = Transaction(folder, None if overwrite else origins.list_ancestors(estimator))
+        pickler = _Pickler(estimator, transaction, locks)
+        pickler.dump_estimator()
+        if not overwrite and pickler.is_without_data and transaction.base and transaction.base.rows:
+            raise RuntimeError(
+                f"This model came from without_data(), so saving it would erase the rows in "
+                f"{folder}. Save it to another folder, or pass overwrite=True."
+            )
         try:
-            manifest = _Pickler(estimator, transaction, locks).written()
-            # Either is this estimator's own, should it never learn how the commit went.
-            origins.record(estimator, folder, transaction.parent, manifest.model.name)
+            manifest = pickler.write_files()
+            # Before the commit, since it may never learn that the commit took effect.
+            parent = transaction.base.model.name if transaction.base else None
+            origins.add_ancestor(estimator, folder, manifest.model.name, parent=parent)
             superseded = transaction.commit(manifest)
         except BaseException:
             transaction.abandon()
             raise
-        origins.record(estimator, folder, manifest.model.name)
         transaction.erase(superseded)
+    kept = {one.file for one in transaction.reusable.values()}
+    new = [file for file in manifest.files() if file not in kept]
+    logging.getLogger("cfsm_sklearn").info(
+        "save: number=%d n_samples=%d files_written=%d bytes_written=%d files_erased=%d "
+        "seconds=%.3f",
+        transaction.number,
+        manifest.n_rows,
+        len(new),
+        sum(file.size for file in new),
+        sum(not name.endswith(".partial") for name in superseded),
+        time.perf_counter() - started,
+    )
 
 
 class _Pickler(pickle.Pickler):
@@ -78,7 +104,6 @@ class _Pickler(pickle.Pickler):
 
     def __init__(self, estimator: Any, transaction: Transaction, locks: ExitStack) -> None:
         self._estimator, self._transaction, self._locks = estimator, transaction, locks
-        self._origins = {id(known) for known in origins.records(estimator)}
         self._content = io.BytesIO()
         self._arrays: list[pickle.PickleBuffer] = []
         self._tables: list[pa.Table | pa.RecordBatch] = []
@@ -87,11 +112,28 @@ class _Pickler(pickle.Pickler):
         self._holders: list[CSVRGEstimator] = []
         super().__init__(self._content, 5, buffer_callback=_keeping_large(self._arrays))
 
-    def written(self) -> Manifest:
+    def dump_estimator(self) -> None:
+        """Into memory, so that a model that cannot be saved leaves the folder untouched."""
+        try:
+            with stored.for_a_folder():
+                self.dump(self._estimator)
+                self.dump(list(self._holders))  # so that a load can tell each where its rows are
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            if (name := _find_unpicklable(self._estimator)) is None:
+                raise
+            raise pickle.PicklingError(
+                f"{name!r} cannot be pickled, so nothing was saved: {error}. Define functions and "
+                "classes by name, with def or class, at the top level of a module that the job "
+                "which loads the model can import. A step cannot keep an open file or connection."
+            ) from error
+
+    @property
+    def is_without_data(self) -> bool:
+        return not self._rows and any(one.__sklearn_is_fitted__() for one in self._holders)
+
+    def write_files(self) -> Manifest:
         transaction = self._transaction
-        with stored.for_a_folder():
-            self.dump(self._estimator)
-            self.dump(list(self._holders))  # so that a load can tell each where its rows now are
+        transaction.begin()
         rows = [self._save_rows(number) for number in range(len(self._rows))]
         arrays = list(pieces.ahead(self._save_array, self._arrays))
         files = list(pieces.ahead(self._save_table, self._tables))
@@ -101,8 +143,6 @@ class _Pickler(pickle.Pickler):
     def persistent_id(self, value: Any) -> Any:
         if type(value) in _BUILT_IN:
             return None
-        if id(value) in self._origins:
-            return ("origins",)
         if isinstance(value, Rows):
             self._rows.append(value)
             return "rows", len(self._rows) - 1, _replicas_of(value)
@@ -134,6 +174,20 @@ class _Pickler(pickle.Pickler):
 
     def _save_array(self, array: pickle.PickleBuffer) -> Stored:
         return self._transaction.store("array", xxh3_128_hexdigest(array.raw()), array.raw)
+
+
+def _find_unpicklable(estimator: Any) -> str | None:
+    """The name of the innermost parameter or step that pickle refuses."""
+    params = estimator.get_params(deep=True)
+    for name in sorted(params, key=lambda name: -name.count("__")):
+        holds_rows = isinstance(params[name], CSVRGEstimator | IncrementalPipeline | Storage)
+        if holds_rows or name.rpartition("__")[2] == "steps":
+            continue
+        try:
+            pickle.dumps(params[name])
+        except (pickle.PicklingError, AttributeError, TypeError):
+            return str(name)
+    return None
 
 
 def _keeping_large(arrays: list[pickle.PickleBuffer]) -> Any:

@@ -22,8 +22,15 @@ def save_rows(rows: ShardedRows, transaction: Transaction) -> SavedRows:
     unhashed = [(shard, None) for shard in rows.shards if not shard.digest]
     for (shard, _), digest in zip(unhashed, cluster.map(_digest, unhashed), strict=True):
         shard.digest = digest
-    jobs = [(one, transaction.new_name("arrow")) for one in rows.shards if one.digest not in known]
-    if jobs and _sees(cluster, folder, folder.write(transaction.new_name("partial"), b"").name):
+    is_seen = _sees(cluster, folder, folder.write(transaction.new_name("partial"), b"").name)
+    kept = [(one, known[one.digest].file) for one in rows.shards if one.digest in known]
+    if is_seen:
+        verdicts = cluster.map(lambda _, file: folder.is_intact(file), kept, "summary")
+    else:
+        verdicts = [folder.is_intact(file) for _, file in kept]
+    whole = {one.digest for (one, _), is_intact in zip(kept, verdicts, strict=True) if is_intact}
+    jobs = [(one, transaction.new_name("arrow")) for one in rows.shards if one.digest not in whole]
+    if is_seen:
         files = cluster.map(lambda part, name: folder.write(name, _file(part)), jobs)
     else:
         files = [folder.write(name, cluster.map(_file, [(one, None)])[0]) for one, name in jobs]

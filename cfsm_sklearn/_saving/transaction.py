@@ -20,6 +20,7 @@ from cfsm_sklearn._saving.folder import Folder
 from cfsm_sklearn._saving.manifest import (
     Manifest,
     Stored,
+    find_orphans,
     is_ours,
     latest_number,
     manifest_name,
@@ -32,28 +33,30 @@ N_EARLIER = 8
 
 
 class Transaction:
-    """``expected`` names the saves that this one may replace. With None, it may replace any."""
+    """It may replace only a save that is one of ``ancestors``. With None, it may replace any."""
 
-    def __init__(self, folder: Folder, expected: Collection[str | None] | None) -> None:
+    def __init__(self, folder: Folder, ancestors: Collection[str] | None) -> None:
         folder.create()
         self.folder, self._written = folder, list[str]()
-        sizes = folder.sizes()
-        self.number = latest_number(sizes) + 1
-        try:
-            #: The save that is here, unless there is none or it cannot be read.
-            self.base = Manifest.read(folder, self.number - 1) if self.number > 1 else None
-        except FileNotFoundError:
-            raise self._conflict() from None
-        self.parent = self.base.model.name if self.base else format1.name_of_save(folder, sizes)
-        if expected is not None and not self._replaces_one_of(expected, sizes):
-            raise self._conflict()
-        self.earlier = [self.base.model.name, *self.base.earlier][:N_EARLIER] if self.base else []
-        #: The files that need not be written again, by the digest of their contents.
+        number, base, sizes = self._read_latest()
+        #: The save that is here, unless there is none or it cannot be read.
+        self.base, self.number = base, number + 1
+        self._is_first = not number and not find_orphans(sizes)
+        if ancestors is not None:
+            self._check_descent(ancestors, sizes)
+        self.earlier = [base.model.name, *base.earlier][:N_EARLIER] if base else []
+        #: The files that need not be written again if they are intact, by their contents' digest.
         self.reusable = {
             one.digest: one
-            for one in (self.base.reusable() if self.base else [])
+            for one in (base.reusable() if base else [])
             if sizes.get(one.file.name) == one.file.size
         }
+
+    def begin(self) -> None:
+        """Mark a first save, so that its files are not taken for a model without its manifest."""
+        if self._is_first:
+            self.folder.write(self.new_name("partial"), b"")
+            self.folder.flush()
 
     def new_name(self, kind: Literal["pickle", "arrow", "array", "partial"]) -> str:
         self._written.append(name := new_name(self.number, kind))
@@ -63,8 +66,9 @@ class Transaction:
         self, kind: Literal["arrow", "array"], digest: str, content: Callable[[], Any]
     ) -> Stored:
         """A file with these contents, which is written only if the folder has none."""
-        known = self.reusable.get(digest)
-        return known or Stored(self.folder.write(self.new_name(kind), content()), digest)
+        if (known := self.reusable.get(digest)) and self.folder.is_intact(known.file):
+            return known
+        return Stored(self.folder.write(self.new_name(kind), content()), digest)
 
     def commit(self, manifest: Manifest) -> set[str]:
         """Returns the files that are now superseded."""
@@ -79,20 +83,29 @@ class Transaction:
         superseded = {*filter(is_ours, sizes), *format1.files_among(folder, sizes), scratch}
         folder.prepare(content := manifest.to_bytes(), scratch)
 
-        # After an error the manifest may be there all the same, or even still be on its way.
-        written, self._written = self._written, []
+        written, self._written, failure = self._written, [], None
         try:
             folder.publish(name, content, scratch)
-        except (FileExistsError, FileNotFoundError):
-            # Another writer took the name, and perhaps erased the scratch file. Or a request
-            # was repeated, and the name was taken by this very save. The folder will tell.
-            if latest_number(folder.sizes()) < self.number:
+        except BaseException as error:
+            if folder.may_still_publish(error):
+                error.add_note(
+                    f"The save may yet take effect, so its files stay in {folder}. Save again."
+                )
+            else:
+                self._written = written
+            if not isinstance(error, Exception):
                 raise
+            # Another writer took the name, and perhaps erased the scratch file. Or the name was
+            # taken by this very save, and only the answer was lost. The folder will tell.
+            failure = error
+        number, latest, _ = self._read_latest()
+        if failure is not None and number < self.number:
+            raise failure
         # The name may also have been free only because its save has been superseded already.
-        number, latest = self._latest()
         if not latest or manifest.model.name not in (latest.model.name, *latest.earlier):
             self._written = [*written, name] if number > self.number else written
             raise self._conflict()
+        self._written = []
         return superseded.difference(file.name for file in manifest.files())
 
     def erase(self, superseded: set[str]) -> None:
@@ -110,34 +123,50 @@ class Transaction:
     def abandon(self) -> None:
         """Remove what this save wrote. Whatever cannot be removed now goes at the next save."""
         with suppress(Exception):  # the error that brought us here matters more
-            _, latest = self._latest()
+            _, latest, _ = self._read_latest()
             needed = {file.name for file in latest.files()} if latest else ()
-            self.folder.remove(name for name in self._written if name not in needed)
+            names = [name for name in self._written if name not in needed]
+            self.folder.remove(name for name in names if not name.endswith(".partial"))
+            self.folder.remove(name for name in names if name.endswith(".partial"))
 
-    def _latest(self) -> tuple[int, Manifest | None]:
-        number = latest_number(self.folder.sizes())
-        while number:
+    def _read_latest(self) -> tuple[int, Manifest | None, dict[str, int]]:
+        """The number and the manifest of the save that is here, and the sizes of all files."""
+        sizes = self.folder.sizes()
+        while number := latest_number(sizes):
             try:
-                return number, Manifest.read(self.folder, number)
-            except FileNotFoundError:
-                tried, number = number, latest_number(self.folder.sizes())
-                if number == tried:
+                return number, Manifest.read(self.folder, number), sizes
+            except OSError:  # a later save may have just erased it
+                if latest_number(sizes := self.folder.sizes()) == number:
                     raise
-        return 0, None
+        return 0, None, sizes
 
-    def _replaces_one_of(self, expected: Collection[str | None], sizes: dict[str, int]) -> bool:
-        if self.parent is not None:
-            return self.parent in expected
-        if self.number == 1:  # the folder has been emptied, so there is nothing to lose
-            return True
-        # The manifest is damaged, and its pickle says whose it was.
-        return any(
-            name in sizes and number_of(name) == self.number - 1 for name in expected if name
+    def _check_descent(self, ancestors: Collection[str], sizes: dict[str, int]) -> None:
+        if all(name in ancestors for name in self._name_present_saves(sizes)):
+            return
+        if ancestors:
+            raise self._conflict()
+        raise RuntimeError(
+            f"{self.folder} has a saved model that this one does not come from, so this save was "
+            "refused: it would erase that model and its rows. Go on from load() of that folder, "
+            "or save to another one. To replace it all the same, pass overwrite=True."
         )
+
+    def _name_present_saves(self, sizes: dict[str, int]) -> list[str | None]:
+        """None stands for a save that is too damaged to tell."""
+        if self.base:
+            return [self.base.model.name]
+        if self.number == 1 and (old := format1.files_among(self.folder, sizes)):
+            return [format1.name_of_save(self.folder, old)]
+        number = self.number - 1 or max(map(number_of, find_orphans(sizes)), default=0)
+        if not number:
+            return []
+        # The manifest is damaged or missing, and the pickle beside it says whose it was.
+        pickles = [name for name in sizes if name.endswith(".pickle") and number_of(name) == number]
+        return [*pickles] or [None]
 
     def _conflict(self) -> RuntimeError:
         return RuntimeError(
-            f"Another writer has saved to {self.folder} since this model was loaded from it or "
-            "saved to it, so this save was refused. Load the folder again and repeat the changes, "
-            "or save to another folder."
+            f"Another writer has saved to {self.folder}, and this model does not descend from that "
+            "save, so this one was refused. Load the folder again and repeat the changes, or save "
+            "to another folder. To discard the other's work, pass overwrite=True."
         )

@@ -1,13 +1,12 @@
-"""Rows on a Dask cluster, and saving them. This needs the ``dask`` extra."""
+"""Rows on a Dask cluster. This needs the ``dask`` extra."""
 
 from cfsm_sklearn import _extras
 
 _extras.require("distributed")
 
 from cfsm_sklearn._rows.sharded.storage import DaskStorage  # noqa: E402
-from cfsm_sklearn.distributed._saving import load_sharded, save_sharded  # noqa: E402
 
-__all__ = ["DaskStorage", "load_sharded", "save_sharded"]
+__all__ = ["DaskStorage"]
 
 # A pickle names its class's module. This one is public, so the private layout is free to change.
 DaskStorage.__module__ = __name__

@@ -29,7 +29,7 @@ def check_whole(model, size):
 
 
 def saved(model):
-    save(model, "memory://threads")
+    save(model, "memory://threads", overwrite=True)
     return load("memory://threads")
 
 

@@ -65,6 +65,13 @@ def trained(name, model):
     return model
 
 
+def go_on(name, model):
+    """Add the rows that were not saved."""
+    X, y = rows(name)
+    ids = {} if name == "meta-learner" else {"sample_ids": range(SAVED, 60)}
+    return model.partial_fit(X[SAVED:], y[SAVED:], **ids)
+
+
 def predictions(name, model):
     return getattr(model, "predict_proba", model.predict)(rows(name)[0][-5:]).tolist()
 
@@ -72,7 +79,7 @@ def predictions(name, model):
 def main():
     from distributed import Client
 
-    from cfsm_sklearn.distributed import DaskStorage, save_sharded
+    from cfsm_sklearn.distributed import DaskStorage
 
     (folder := HERE / f"format-{FORMAT}").mkdir()
     expected = {}
@@ -89,7 +96,7 @@ def main():
     expected["shipped"] = predictions("image-network", shipped)
     with Client(processes=False, dashboard_address=None):
         model = trained("sharded", CSVRGClassifier(storage=DaskStorage(), random_state=0))
-        save_sharded(model, folder / "sharded")
+        save(model, folder / "sharded")
         expected["sharded"] = predictions("sharded", model)
     (folder / "predictions.json").write_text(json.dumps(expected, indent=1) + "\n")
 

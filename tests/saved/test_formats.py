@@ -8,10 +8,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 from cfsm_sklearn import load
-from cfsm_sklearn.distributed import load_sharded
 from tests.helpers import true_gap
 from tests.saved import dated
-from tests.saved.make import HERE, SAVED, models, predictions, rows, trained
+from tests.saved.make import HERE, go_on, models, predictions, rows, trained
 
 # The pipeline's encoder is scikit-learn's own.
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
@@ -22,20 +21,20 @@ pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.Inconsistent
 def test_it_loads_predicts_as_it_did_and_goes_on_training(number, name, request):
     folder, (X, y) = HERE / f"format-{number}", rows(name)
     if name == "sharded":
-        model = load_sharded(folder / name, request.getfixturevalue("client"))
+        model = load(folder / name, request.getfixturevalue("client"))
     else:
         model = pickle.loads((folder / f"{name}.pkl").read_bytes())
     expected = json.loads((folder / "predictions.json").read_text())[name]
     assert_allclose(predictions(name, model), expected, atol=1e-5)
 
-    model.partial_fit(X[SAVED:], y[SAVED:])
+    go_on(name, model)
     assert predictions(name, model) != expected
     if name == "meta-learner":
         assert model.history_[-1]["round"] == 102
         assert model.adapt(X, y).classes_.tolist() == ["high", "low", "mid"]
         return
     model.partial_unfit(X[:1], y[:1], sample_ids=[0]).partial_unfit(sample_ids=[1])
-    assert model.sample_ids_.tolist() == [*range(2, SAVED), *[None] * (60 - SAVED)]
+    assert model.sample_ids_.tolist() == list(range(2, 60))
     assert [call["call"] for call in model.history_] == [1, 2, 3, 4, 5]
     X, y = X[2:], y[2:]
     if name == "pipeline":
@@ -82,7 +81,7 @@ def test_a_later_version_may_add_a_parameter_and_change_the_solvers_state(monkey
     monkeypatch.setattr("cfsm_sklearn._linear.stored.LAYOUT", 0)
     loaded = pickle.loads(saved)
     assert loaded._state.model.state[0].state is None
-    assert true_gap(loaded.partial_fit(X[SAVED:], y[SAVED:]), X, y) <= 1e-4
+    assert true_gap(go_on(name, loaded), X, y) <= 1e-4
 
 
 @pytest.mark.parametrize("name", models())
@@ -92,7 +91,6 @@ def test_what_is_saved_today_names_no_private_module(name):
 
 def test_a_released_network_goes_on_with_its_optimizers_state():
     model = pickle.loads((HERE / "format-1/image-network.pkl").read_bytes())
-    X, y = rows("image-network")
     name, before = next(iter(model._state.model.momentum.state.items()))
-    model.set_params(n_steps=1).partial_fit(X[SAVED:], y[SAVED:])
+    go_on("image-network", model.set_params(n_steps=1))
     assert model._state.model.momentum.state[name]["step"] == before["step"] + 1

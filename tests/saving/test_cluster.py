@@ -5,7 +5,8 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.preprocessing import StandardScaler
 
 from cfsm_sklearn import CSVRGClassifier, load, make_incremental_pipeline, save
-from cfsm_sklearn.distributed import DaskStorage, load_sharded, save_sharded
+from cfsm_sklearn._saving.folder import folder_at
+from cfsm_sklearn.distributed import DaskStorage
 from cfsm_sklearn.modules import MLP
 from tests.conftest import start_cluster
 from tests.helpers import make_data, make_model, true_gap
@@ -25,16 +26,17 @@ def test_another_cluster_has_the_same_rows_and_goes_on(tmp_path):
     with start_cluster(n_workers=1) as other:
         # The workers see the first, and not the second.
         for path in (tmp_path / "new" / "folder", f"memory://{tmp_path.name}"):
-            save_sharded(model, path)
-            loaded = load_sharded(path, other)
+            save(model, path)
+            loaded = load(path, other)
             assert contents(loaded) == contents(model)
-            loaded.partial_fit(X[2500:], Y[2500:]).partial_unfit(sample_ids=range(500))
+            loaded.partial_fit(X[2500:], Y[2500:], sample_ids=range(2500, 3000))
+            loaded.partial_unfit(sample_ids=range(500))
             assert true_gap(loaded, X[500:], Y[500:]) <= 1e-4
             eventually(lambda: set(other.cluster.scheduler.tasks) == keys_of(loaded))  # noqa: B023
 
 
 def test_rows_go_from_memory_to_a_cluster_and_back(tmp_path, client, small_files):
-    """The later shards are sparse and have no ids, unlike the earlier ones."""
+    """The later shards are sparse, unlike the earlier ones."""
     model = fitted(storage=None)
     save(model, tmp_path)
     there = load(tmp_path, client)
@@ -42,7 +44,9 @@ def test_rows_go_from_memory_to_a_cluster_and_back(tmp_path, client, small_files
     assert len(rows_of(there).shards) > 1
     assert contents(there) == contents(model)
 
-    save(there.partial_fit(sparse.csr_array(X[2500:]), Y[2500:]), tmp_path)
+    save(
+        there.partial_fit(sparse.csr_array(X[2500:]), Y[2500:], sample_ids=range(1, 501)), tmp_path
+    )
     here = load(tmp_path)
     assert here.storage is None
     assert contents(here) == contents(there) == contents(load(tmp_path, client))
@@ -84,7 +88,7 @@ def test_a_pipeline_refuses_a_client(tmp_path, client):
     save(make_incremental_pipeline(StandardScaler(), CSVRGClassifier()).fit(X, Y), tmp_path)
     with pytest.raises(ValueError, match=r"IncrementalPipeline.*without a client"):
         load(tmp_path, client)
-    assert load_sharded(tmp_path, client).partial_unfit(X[:1], Y[:1]).n_samples_ == 2999
+    assert load(tmp_path).partial_unfit(X[:1], Y[:1]).n_samples_ == 2999
 
 
 def test_a_network_and_a_search_are_saved_too(tmp_path, client):
@@ -93,6 +97,16 @@ def test_a_network_and_a_search_are_saved_too(tmp_path, client):
     loaded = load(tmp_path, client)
     assert (loaded.predict_proba(X) == search.predict_proba(X)).all()
     assert loaded.best_estimator_.partial_unfit(X[:5], Y[:5]).n_samples_ == 195
+
+
+@pytest.mark.parametrize("is_seen", [True, False])
+def test_a_shards_file_that_has_gone_bad_is_written_again(is_seen, tmp_path):
+    save(model := fitted(), path := tmp_path if is_seen else f"memory://{tmp_path.name}")
+    folder = folder_at(path)
+    name, size = next(pair for pair in folder.sizes().items() if pair[0].endswith(".arrow"))
+    folder.write(name, bytes(size))
+    save(model, path)
+    assert contents(load(path)) == contents(model)
 
 
 def test_a_save_writes_only_the_shard_that_changed_and_erases_the_old_one(tmp_path, client):

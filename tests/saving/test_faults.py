@@ -6,17 +6,20 @@ import itertools
 import os
 import pickle
 import shutil
-from contextlib import suppress
+import threading
+import time
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import fsspec
 import numpy as np
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
-from sklearn.base import clone
+from sklearn.compose import make_column_transformer
 from sklearn.model_selection import GridSearchCV
+from sklearn.preprocessing import FunctionTransformer
 
-from cfsm_sklearn import load, save
+from cfsm_sklearn import load, make_incremental_pipeline, save
 from cfsm_sklearn._saving import folder as folders
 from cfsm_sklearn._saving import manifest as manifests
 from tests.helpers import make_data, make_model
@@ -31,7 +34,9 @@ def fitted():
 
 
 def changed(model):
-    return model.partial_unfit(sample_ids=[0]).partial_fit(X[250:], Y[250:])
+    return model.partial_unfit(sample_ids=[0]).partial_fit(
+        X[250:], Y[250:], sample_ids=range(250, 300)
+    )
 
 
 @pytest.fixture
@@ -119,8 +124,8 @@ def test_a_fault_at_any_step_leaves_the_old_model_or_the_new(fault, first, folde
             found = old
         assert found in (old, contents(model))
         outcomes.append(found != old)
-        if fault != "kill" and found == old and struck[0] == "write" and not first:
-            assert set(sizes(path)) == listed(path)  # so that the disk does not stay full
+        if fault != "kill" and found == old and path.exists():
+            assert set(sizes(path)) == (set() if first else listed(path))  # no copy of a row stays
 
         save(model, path)
         assert contents(load(path)) == contents(model)
@@ -225,11 +230,108 @@ def test_a_file_system_whose_files_grow_in_place_never_shows_half_a_manifest(tmp
     assert load(path).n_samples_ == 299
 
 
-def test_an_estimator_that_cannot_be_pickled_changes_nothing(folder):
+def test_what_cannot_be_pickled_is_named_and_changes_nothing(folder):
     model, before = changed(load(folder)), sizes(folder)
-    with pytest.raises(Exception, match="lambda"):
+    with pytest.raises(pickle.PicklingError, match=r"'n_steps'.*lambda.*top level of a module"):
         save(model.set_params(n_steps=lambda stage: 1), folder)
+    columns = make_column_transformer((FunctionTransformer(lambda X: X), [0]))
+    model = make_incremental_pipeline(columns, make_model("regression")).fit(X, Y)
+    with pytest.raises(
+        pickle.PicklingError, match="'columntransformer__functiontransformer__func'"
+    ):
+        save(model, folder, overwrite=True)
     assert sizes(folder) == before
+
+
+def test_requests_over_one_connection_never_overlap(tmp_path, small_files):
+    busy, n_requests = threading.Lock(), itertools.count()
+
+    def alone(real):
+        def request(*arguments, **options):
+            assert busy.acquire(blocking=False)
+            time.sleep(0.002)
+            busy.release()
+            next(n_requests)
+            return real(*arguments, **options)
+
+        return request
+
+    class OneConnection(MemoryFileSystem):
+        protocol = "wire"
+        pipe_file, cat_file = alone(MemoryFileSystem.pipe_file), alone(MemoryFileSystem.cat_file)
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path.removeprefix("wire://"))
+
+    fsspec.register_implementation("wire", OneConnection, clobber=True)
+    save(make_model("regression").fit(*make_data("regression", 2000)), url := f"wire://{tmp_path}")
+    save(load(url), url)
+    assert next(n_requests) > 30
+
+
+@pytest.mark.parametrize("n_refusals", [2, 99])
+def test_a_file_that_is_open_on_windows_is_waited_for_and_holds_up_no_other(
+    n_refusals, folder, monkeypatch
+):
+    model, remove, tries = changed(load(folder)), os.remove, itertools.count()
+    in_use = next(folder.glob("*.pickle"))
+
+    def refuse(path):
+        if Path(path) == in_use and next(tries) < n_refusals:
+            error = PermissionError(errno.EACCES, "The file is in use", path)
+            error.winerror = 32
+            raise error
+        remove(path)
+
+    monkeypatch.setattr(os, "remove", refuse)
+    monkeypatch.setattr(folders, "WAITS", (0, 0, 0, 0))
+    with pytest.raises(PermissionError, match="Save again") if n_refusals > 3 else nullcontext():
+        save(model, folder)
+    assert set(sizes(folder)) - listed(folder) == ({in_use.name} if n_refusals > 3 else set())
+
+
+@pytest.mark.parametrize("is_overtaken", [False, True])
+@pytest.mark.parametrize("operation", ["read", "scandir"])
+def test_a_stale_nfs_handle_fails_neither_a_load_nor_a_save(
+    operation, is_overtaken, folder, monkeypatch
+):
+    model, steps = changed(load(folder)), itertools.count()
+
+    def go_stale(now, _):
+        if now == operation and (step := next(steps)) % 2 == 0:
+            if is_overtaken and not step:
+                save(model, folder)
+            raise OSError(errno.ESTALE, "Stale file handle")
+
+    watch(monkeypatch, go_stale)
+    assert load(folder).n_samples_ == (299 if is_overtaken else 250)
+    save(model, folder)
+    assert contents(load(folder)) == contents(model)
+
+
+def test_a_folder_that_cannot_be_listed_is_not_taken_for_empty(folder, monkeypatch):
+    def refuse(path):
+        raise PermissionError(errno.EACCES, "Permission denied", path)
+
+    monkeypatch.setattr(os, "scandir", refuse)
+    with pytest.raises(PermissionError):
+        load(folder)
+
+
+def test_any_number_of_failed_commits_leave_a_model_its_folder(folder, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    save(model := changed(load(folder)), folder)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "link", refuse)
+        patch.setattr("cfsm_sklearn._saving.origins.MAX_SAVES", 2)
+        for _ in range(3):
+            with pytest.raises(OSError, match="No space"):
+                save(model, folder)
+    save(model, folder)
+    assert contents(load(folder)) == contents(model)
 
 
 @pytest.mark.parametrize("pattern", ["*.arrow", "*.pickle", "*.json"])
@@ -237,16 +339,20 @@ def test_a_damaged_or_missing_file_is_named_and_a_save_mends_it(pattern, folder)
     model, path = load(folder), next(folder.glob(pattern))
     whole = path.read_bytes()
     flipped = [whole[:i] + bytes([whole[i] ^ 1]) + whole[i + 1 :] for i in range(0, len(whole), 97)]
-    for content in (b"", *flipped, whole[:-1]):
+    for content in (b"", whole[:-1], *flipped):
         path.write_bytes(content)
         with pytest.raises(ValueError, match=f"{path.name} is damaged"):
             load(folder)
+    with pytest.raises(RuntimeError, match="does not come from"):
+        save(fitted(), folder)
     save(model, folder)
     assert contents(load(folder)) == contents(model)
 
     (path := next(folder.glob(pattern))).unlink()
-    with pytest.raises(FileNotFoundError, match=f"{path.name} is missing"):
+    with pytest.raises(ValueError, match=f"{path.name} is missing"):
         load(folder)
+    with pytest.raises(RuntimeError, match="does not come from"):
+        save(fitted(), folder)
     save(model, folder)
     assert contents(load(folder)) == contents(model)
     assert set(sizes(folder)) == listed(folder)
@@ -256,9 +362,9 @@ def test_a_newer_format_is_neither_loaded_nor_overwritten(folder, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(manifests, "FORMAT", 99)
         patch.setattr(manifests, "check_format", lambda number: None)
-        save(fitted(), folder)
+        save(fitted(), folder, overwrite=True)
     before = sizes(folder)
-    for call in (lambda: load(folder), lambda: save(fitted(), folder)):
+    for call in (lambda: load(folder), lambda: save(fitted(), folder, overwrite=True)):
         with pytest.raises(ValueError, match=r"format 99.*Upgrade"):
             call()
     assert sizes(folder) == before
@@ -300,12 +406,31 @@ def test_the_best_estimator_of_a_search_is_as_stale_as_the_search(tmp_path):
     assert load(tmp_path).best_estimator_.n_samples_ == 249
 
 
-def test_a_new_model_replaces_the_one_there_and_a_copied_folder_goes_its_own_way(folder):
-    backup, stale = shutil.copytree(folder, folder.with_name("backup")), load(folder)
-    save(clone(stale).fit(X[:9], Y[:9]), folder)
-    assert load(folder).n_samples_ == 9
-    save(load(backup), folder)
+def test_a_model_from_a_downloaded_copy_replaces_only_the_save_that_was_copied(folder):
+    first, second = (shutil.copytree(folder, folder.with_name(name)) for name in "ab")
+    for row in (0, 1):  # each a job of its own, on the copy
+        save(load(first).partial_unfit(sample_ids=[row]), first)
+    save(load(first), folder)
+    with pytest.raises(RuntimeError, match="Another writer"):
+        save(load(second), folder)
+    assert load(folder).n_samples_ == 248
+    save(load(second), folder, overwrite=True)  # as to restore a backup
     assert load(folder).n_samples_ == 250
+
+
+def test_a_model_goes_back_to_where_it_came_from_after_any_number_of_other_saves(
+    folder, monkeypatch
+):
+    monkeypatch.setattr("cfsm_sklearn._saving.origins.MAX_FOLDERS", 2)
+    model = changed(load(folder))
+    for number in range(3):
+        save(model, folder.with_name(str(number)))
+    save(model, folder)
+    assert load(folder).n_samples_ == 299
+
+
+def test_a_folder_that_was_made_again_is_another_folder(folder):
+    stale = load(folder)
     shutil.rmtree(folder)
     save(fitted(), folder)  # this has the number of the save that stale came from
     with pytest.raises(RuntimeError, match="Another writer"):

@@ -1,6 +1,5 @@
 """What a folder holds, and what comes back from it."""
 
-import copy
 import itertools
 import pickle
 import shutil
@@ -47,34 +46,42 @@ def test_a_model_comes_back_whole_and_goes_on(kind, form, tmp_path):
     X, y = make_data(kind, 600)
     X, ids = X.astype(np.float32).astype(float), [f"row {i}" for i in range(500)]
     model = make_model(kind).fit(form(X[:500]), y[:500], sample_ids=ids)
-    model.partial_fit(form(X[500:550]), y[500:550]).partial_unfit(sample_ids=ids[:7])
+    model.partial_fit(form(X[500:550]), y[500:550], sample_ids=["later"] * 50)
+    model.partial_unfit(sample_ids=ids[:7])
     save(model, tmp_path)
     loaded = load(tmp_path)
     assert contents(loaded) == contents(model)
     assert loaded.history_ == model.history_
-    loaded.partial_unfit(form(X[7:9]), y[7:9]).partial_fit(form(X[550:]), y[550:])
+    loaded.partial_unfit(form(X[7:9]), y[7:9])
+    loaded.partial_fit(form(X[550:]), y[550:], sample_ids=["last"] * 50)
     assert true_gap(loaded, X[9:], y[9:]) <= 1e-4
 
 
 @pytest.mark.parametrize("name", make.models())
 def test_every_kind_of_estimator_goes_on_as_its_pickle_does(name, tmp_path):
-    model, (X, y) = make.trained(name, make.models()[name]), make.rows(name)
+    model = make.trained(name, make.models()[name])
     save(model, tmp_path)
     loaded, unpickled = load(tmp_path), pickle.loads(pickle.dumps(model))
     assert make.predictions(name, loaded) == make.predictions(name, model)
     assert b"cfsm_sklearn._" not in every_byte(tmp_path)
     for one in (loaded, unpickled):
-        one.partial_fit(X[make.SAVED :], y[make.SAVED :])
+        make.go_on(name, one)
     exact = name not in ("linear-classifier", "sparse-regressor", "pipeline")
     expected = np.array(make.predictions(name, unpickled))
     assert make.predictions(name, loaded) == pytest.approx(expected, abs=0 if exact else 0.03)
 
 
-def test_a_model_with_no_rows_is_saved_too_and_erases_those_before(tmp_path):
-    model = fitted()
-    for other in (clone(model), model.without_data(), Ridge().fit(X, Y)):
-        save(copy.deepcopy(model), tmp_path)
-        save(other, tmp_path)
+@pytest.mark.parametrize("piped", [False, True], ids=["estimator", "pipeline"])
+def test_a_model_with_no_rows_erases_those_in_the_folder_only_on_request(piped, tmp_path):
+    model = make_model("binary")
+    model = (make_incremental_pipeline(StandardScaler(), model) if piped else model).fit(X, Y)
+    for become in (clone, type(model).without_data, lambda _: Ridge().fit(X, Y)):
+        save(model, tmp_path, overwrite=True)
+        other, before = become(model), sizes(tmp_path)
+        with pytest.raises(RuntimeError, match=r"would erase.*overwrite=True"):
+            save(other, tmp_path)
+        assert sizes(tmp_path) == before
+        save(other, tmp_path, overwrite=True)
         assert repr(load(tmp_path)) == repr(other)
         assert not list(tmp_path.glob("*.arrow"))
 
@@ -143,7 +150,7 @@ def test_other_rows_under_the_same_serial_numbers_are_not_taken_for_saved(tmp_pa
     changed = X[:900].copy()
     changed[450, 2] = np.nextafter(changed[450, 2], 9)
     other = make_model("binary").fit(changed, Y[:900], sample_ids=range(900))
-    new = written_by(lambda: save(other, tmp_path), tmp_path)
+    new = written_by(lambda: save(other, tmp_path, overwrite=True), tmp_path)
     assert sum(name.endswith(".arrow") for name in new) == 1
     assert contents(load(tmp_path)) == contents(other)
 
@@ -217,7 +224,7 @@ def test_no_byte_of_a_removed_row_is_left(kind, way, tmp_path):
     model = load(tmp_path)
     if way == "window":
         (model[-1] if kind == "pipeline" else model).set_params(max_samples=999)
-        model.partial_fit(rows[999:], labels[999:])
+        model.partial_fit(rows[999:], labels[999:], sample_ids=ids[999:])
     elif way == "id":
         model.partial_unfit(sample_ids=[ids[row]])
     else:
@@ -301,6 +308,8 @@ def test_mistakes_in_the_arguments_are_named(tmp_path):
         save(tmp_path, fitted())
     with pytest.raises(ValueError, match="path must be"):
         save(fitted(), "")
+    with pytest.raises(ValueError, match="overwrite must be"):
+        save(fitted(), tmp_path, overwrite="no")
     with pytest.raises(NotADirectoryError, match="is a file"):
         save(fitted(), file)
     for path in (tmp_path, tmp_path / "absent", file):
@@ -312,11 +321,49 @@ def test_mistakes_in_the_arguments_are_named(tmp_path):
 def test_a_format_1_folder_loads_into_memory_and_is_erased_by_the_next_save(tmp_path):
     folder = shutil.copytree(make.HERE / "format-1" / "sharded", tmp_path / "old")
     model, stale, (X, y) = load(folder), load(folder), make.rows("sharded")
-    save(model.partial_unfit(sample_ids=[0]).partial_fit(X[40:], y[40:]), folder)
+    save(
+        model.partial_unfit(sample_ids=[0]).partial_fit(X[40:], y[40:], sample_ids=range(40, 60)),
+        folder,
+    )
     assert set(sizes(folder)) == listed(folder)
     assert true_gap(load(folder), X[1:], y[1:]) <= 1e-4
     with pytest.raises(RuntimeError, match="Another writer"):
         save(stale, folder)
+
+
+@pytest.mark.parametrize("pattern", ["model.cfsm", "*.shard"])
+def test_a_format_1_folder_that_lacks_a_file_is_not_taken_for_empty(pattern, tmp_path):
+    folder = shutil.copytree(make.HERE / "format-1" / "sharded", tmp_path / "old")
+    next(folder.glob(pattern)).unlink()
+    with pytest.raises(ValueError, match="is missing"):
+        load(folder)
+    with pytest.raises(RuntimeError, match="does not come from"):
+        save(fitted(), folder)
+
+
+@pytest.mark.parametrize("name", ["sharded", "texts"])
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+def test_a_format_2_folder_takes_back_its_model_even_from_a_pickle(name, tmp_path):
+    folder = shutil.copytree(make.HERE / "format-2" / name, tmp_path / "old")
+    model = pickle.loads(pickle.dumps(load(folder)))
+    size = model.n_samples_
+    ids = [0] if name == "sharded" else {"customer": ["customer-11"]}
+    save(model.partial_unfit(sample_ids=ids), folder)
+    assert set(sizes(folder)) == listed(folder)
+    assert load(folder).n_samples_ == model.n_samples_ < size
+
+
+def test_a_save_and_a_load_are_logged_with_counts_and_no_path(tmp_path, caplog):
+    model = fitted()
+    with caplog.at_level("INFO", "cfsm_sklearn"):
+        save(model, tmp_path)
+        load(tmp_path)
+    saved, loaded = caplog.messages
+    assert saved.startswith(
+        f"save: number=1 n_samples=900 files_written={len(sizes(tmp_path)) - 1}"
+    )
+    assert loaded.startswith("load: number=1 n_samples=900 seconds=")
+    assert tmp_path.name not in caplog.text
 
 
 def test_the_nightly_job_imports_neither_dask_nor_torch(tmp_path):

@@ -1,15 +1,17 @@
 """S3, as a moto server on this machine plays it."""
 
 import uuid
-from contextlib import nullcontext
 
 import fsspec
 import numpy as np
 import pytest
+from botocore.exceptions import ClientError
 from moto.server import ThreadedMotoServer
+from s3fs.errors import translate_boto_error
 
 from cfsm_sklearn import load, save
-from cfsm_sklearn._saving.folder import ObjectFolder
+from cfsm_sklearn._saving.folder import ObjectFolder, folder_at
+from cfsm_sklearn._saving.transaction import Transaction
 from tests.helpers import make_data, make_model
 from tests.saving.helpers import contents, every_byte, listed, sizes
 
@@ -105,17 +107,77 @@ def test_a_commit_whose_answer_is_lost_is_still_the_models_own(repeated, url, mo
 
     with monkeypatch.context() as patch:
         patch.setattr(ObjectFolder, "publish", unanswered)
-        with nullcontext() if repeated else pytest.raises(TimeoutError):
-            save(model.partial_unfit(sample_ids=[0]), url)
+        save(model.partial_unfit(sample_ids=[0]), url)
     assert contents(load(url)) == contents(model)
     save(model.partial_unfit(sample_ids=[1]), url)
     assert load(url).n_samples_ == 298
 
 
+def reply_to_commits(patch, code, before=lambda: None, times=1):
+    """The store answers so many conditional writes with this code, as s3fs passes it on."""
+    fs = folder_at("s3://models").fs  # which fsspec shares
+    real, left = fs.pipe_file, [times]
+
+    def pipe_file(path, value, mode="overwrite"):
+        if mode == "create" and left[0]:
+            left[0] -= 1
+            before()
+            raise translate_boto_error(ClientError({"Error": {"Code": code}}, "PutObject"))
+        return real(path, value, mode=mode)
+
+    patch.setattr(fs, "pipe_file", pipe_file)
+    patch.setattr("cfsm_sklearn._saving.folder.WAITS", (0, 0.001, 0.002))
+
+
+@pytest.mark.parametrize("code", ["PreconditionFailed", "ConditionalRequestConflict"])
+def test_the_loser_of_a_race_is_told_so_and_leaves_no_row(code, s3, url, tmp_path, monkeypatch):
+    save(fitted(), url)
+    loser, winner = (load(url).partial_unfit(sample_ids=[row]) for row in (0, 1))
+
+    def win():
+        # Or the winner would clear the loser's files away.
+        with monkeypatch.context() as patch:
+            patch.setattr(Transaction, "erase", lambda *_: None)
+            save(winner, url)
+
+    before = set(sizes(downloaded(s3, url, tmp_path)))
+    reply_to_commits(monkeypatch, code, win)
+    with pytest.raises(RuntimeError, match="Another writer"):
+        save(loser, url)
+    assert contents(load(url)) == contents(winner)
+    (tmp_path / "after").mkdir()
+    after = downloaded(s3, url, tmp_path / "after")
+    (after / "cfsm-00000001.json").unlink()
+    assert set(sizes(after)) <= before | listed(after)
+
+
+@pytest.mark.parametrize(
+    ("code", "times", "saves"),
+    [
+        ("NotImplemented", 9, True),
+        ("ConditionalRequestConflict", 2, True),
+        ("ConditionalRequestConflict", 9, False),
+        ("AccessDenied", 9, False),
+    ],
+)
+def test_a_refused_commit_is_made_another_way_or_leaves_nothing(
+    code, times, saves, s3, url, tmp_path, monkeypatch
+):
+    reply_to_commits(monkeypatch, code, times=times)
+    if saves:
+        save(model := fitted(), url)
+        assert contents(load(url)) == contents(model)
+        assert set(sizes(downloaded(s3, url, tmp_path))) == listed(tmp_path)
+    else:
+        with pytest.raises(OSError, match=code):
+            save(fitted(), url)
+        assert not folder_at(url).sizes()
+
+
 def test_a_missing_object_is_named(s3, url):
     save(fitted(), url)
     s3.rm_file(path := next(one for one in s3.ls(url, refresh=True) if one.endswith(".arrow")))
-    with pytest.raises(FileNotFoundError, match=path):
+    with pytest.raises(ValueError, match=path):
         load(url)
 
 

@@ -22,8 +22,8 @@ def through_skops(model, path):
 @pytest.mark.parametrize("name", ["linear-classifier", "sparse-regressor", "pipeline", "network"])
 def test_a_model_from_a_folder_passes_through_other_formats_and_goes_on(name, through, tmp_path):
     save(model := make.trained(name, make.models()[name]), tmp_path / "folder")
-    back, (X, y) = through(load(tmp_path / "folder"), tmp_path / "file"), make.rows(name)
+    back = through(load(tmp_path / "folder"), tmp_path / "file")
     assert make.predictions(name, back) == make.predictions(name, model)
-    back.partial_fit(X[make.SAVED :], y[make.SAVED :]).partial_unfit(sample_ids=[0])
+    make.go_on(name, back).partial_unfit(sample_ids=[0])
     save(back, tmp_path / "folder")
     assert load(tmp_path / "folder").n_samples_ == 59

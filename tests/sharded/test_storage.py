@@ -178,7 +178,7 @@ def test_a_search_runs_on_the_workers_that_hold_its_rows(client):
 
 def test_what_is_shipped_is_an_ordinary_local_model(client):
     model = make_model("multiclass").fit(X, Y)
-    with pytest.raises(TypeError, match="save_sharded"):
+    with pytest.raises(TypeError, match=r"cfsm_sklearn\.save"):
         pickle.dumps(model)
     for shipped in (model.without_data(), certified_release(model, 1, 1e-6)):
         content = pickle.dumps(shipped)

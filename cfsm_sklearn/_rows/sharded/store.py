@@ -200,7 +200,7 @@ class ShardedRows(Rows):
     def __reduce__(self) -> NoReturn:
         raise TypeError(
             "This estimator's rows are on a Dask cluster, so it cannot be pickled. Save it with "
-            "cfsm_sklearn.save (or save_sharded), or pickle its without_data() copy."
+            "cfsm_sklearn.save, or pickle its without_data() copy."
         )
 
     def __deepcopy__(self, memo: Any) -> ShardedRows:

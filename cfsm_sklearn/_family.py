@@ -41,6 +41,8 @@ class Family(NamedTuple):
 
 #: A classifier's squared error, on targets of -1 and 1.
 INDICATOR_SQUARES = Family("indicator_squares")
+#: A network's binary cross-entropy, for each label of a multi-label ``y``.
+MULTILABEL = Family("multilabel")
 
 
 def choose_family(estimator: Any) -> Family:

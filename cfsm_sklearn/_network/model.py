@@ -14,6 +14,7 @@ from torch import nn
 from cfsm_sklearn import _tensors
 from cfsm_sklearn._data.classes import INACTIVE, coefficients_of
 from cfsm_sklearn._data.inputs import Features
+from cfsm_sklearn._data.label_sets import LabelSets
 from cfsm_sklearn._data.targets import Labels, Targets
 from cfsm_sklearn._family import Family
 from cfsm_sklearn._model import Problem, Report
@@ -81,6 +82,8 @@ class NetworkModel(Network):
 
     def scores(self, x: Table, targets: Targets) -> Array:
         scores = self.serving.scores(x).astype(np.float64)
+        if isinstance(targets, LabelSets):
+            return scores[:, : targets.n_outputs]
         if not isinstance(targets, Labels):
             return self.family.mean(scores)
         scores = scores[:, output_of(self.outputs, targets)[targets.order]]
@@ -93,6 +96,8 @@ class NetworkModel(Network):
         if not self.is_linear:
             raise AttributeError("Only a linear model has coef_ and intercept_. Use module_.")
         lines = [_tensors.to_numpy(part) for part in self.serving.module_.head.parameters()]
+        if isinstance(targets, LabelSets):
+            return lines[0], lines[1] if len(lines) > 1 else np.zeros(len(lines[0]))
         code_of = targets.code_of if isinstance(targets, Labels) else {0: 0}
         active = tuple(code_of[label] for label in self.active)
         return coefficients_of(np.column_stack(lines), lines[0].shape[1], active, targets)

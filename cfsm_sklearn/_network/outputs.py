@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from cfsm_sklearn._data.classes import regrouped
+from cfsm_sklearn._data.label_sets import LabelSets
 from cfsm_sklearn._data.targets import Labels
 from cfsm_sklearn._typing import Array
 
@@ -37,6 +38,16 @@ def assigned(outputs: Outputs, labels: Labels, can_grow: bool) -> Outputs:
             f"{taken[len(outputs)]!r}. Give it more outputs, or use one of cfsm_sklearn.modules."
         )
     return tuple(taken)
+
+
+def assign_columns(outputs: Outputs, labels: LabelSets, can_grow: bool) -> Outputs:
+    """Give each label of a multi-label ``y`` the output of its column. Any others are spare."""
+    if labels.n_outputs > len(outputs) and not can_grow:
+        raise ValueError(
+            f"The module has {len(outputs)} outputs, and there are {labels.n_outputs} labels. Give "
+            "it more outputs, or use one of cfsm_sklearn.modules."
+        )
+    return (*range(labels.n_outputs), *outputs[labels.n_outputs :])
 
 
 def mixing(old: Outputs, new: Outputs, n_lines: int, linear: bool) -> Array:

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from cfsm_sklearn import _tensors
-from cfsm_sklearn._family import Family
+from cfsm_sklearn._family import MULTILABEL, Family
 from cfsm_sklearn._network.losses import FamilyLoss
 from cfsm_sklearn._network.net import ClassifierNet, Net, RegressorNet
 from cfsm_sklearn.modules import BertClassifier, Linear
@@ -132,12 +132,21 @@ def hint(module: nn.Module, name: str) -> Any:
 def make_criterion(recipe: Recipe, classify: bool, family: Family) -> nn.Module:
     if recipe.arguments.get("reduction", "none") != "none":
         raise ValueError("criterion__reduction must be 'none': the objective is a sum over rows.")
-    maker = recipe.maker or (nn.CrossEntropyLoss if classify else lambda: FamilyLoss(family))
+    for_classes = nn.BCEWithLogitsLoss if family == MULTILABEL else nn.CrossEntropyLoss
+    maker = recipe.maker or (for_classes if classify else lambda: FamilyLoss(family))
     if not isinstance(maker, nn.Module):
         recipe.check_arguments("criterion", maker)
         maker = maker(**recipe.arguments)
     if not isinstance(maker, nn.Module):
         raise ValueError(f"criterion must give a torch loss, got {type(maker).__name__}.")
+    if family == MULTILABEL and isinstance(maker, nn.BCELoss):  # a net's scores are always logits
+        maker = nn.BCEWithLogitsLoss(maker.weight)
+    takes_labels = isinstance(maker, nn.BCEWithLogitsLoss | nn.MultiLabelSoftMarginLoss)
+    if family == MULTILABEL and _tensors.is_torchs_own(maker) and not takes_labels:
+        raise ValueError(
+            f"{type(maker).__name__} is no criterion for a multi-label y. Use BCEWithLogitsLoss, "
+            "or your own loss of logits and targets of 0 and 1."
+        )
     criterion = _tensors.copy_module(maker)
     criterion.reduction = "none"  # type: ignore[assignment]
     return criterion

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from cfsm_sklearn._data.label_sets import LabelSets
-from cfsm_sklearn._data.targets import Labels
-from cfsm_sklearn._family import INDICATOR_SQUARES, Family, choose_family
+from cfsm_sklearn._data.targets import Values
+from cfsm_sklearn._family import INDICATOR_SQUARES, MULTILABEL, Family, choose_family
 from cfsm_sklearn._feedback import warn
 from cfsm_sklearn._model import Problem
 from cfsm_sklearn._network import parts, replay
@@ -29,20 +29,18 @@ from cfsm_sklearn._rows import Batch
 FAR_FROM_SCALED = 50
 
 
-def family_of(estimator: Any) -> Family:
+def family_of(estimator: Any, problem: Problem) -> Family:
     if (family := choose_family(estimator)) == INDICATOR_SQUARES:
         raise ValueError(
             "A classifier's loss='squared_error' is for the linear model. Leave module and "
             "criterion at None, or leave loss at 'log_loss'."
         )
-    return family
+    return MULTILABEL if isinstance(problem.targets, LabelSets) else family
 
 
 def check(model: Network, estimator: Any, problem: Problem, stage: Stage) -> None:
     model.recipe.check_unchanged(parts.module_recipe(estimator))
     check_callbacks(estimator.callbacks or [])
-    if isinstance(problem.targets, LabelSets):
-        raise ValueError("A multi-label y needs the linear model.")
     for name, is_set in (
         ("l1_ratio", estimator.l1_ratio),
         ("bounds", estimator.bounds is not None),
@@ -52,8 +50,8 @@ def check(model: Network, estimator: Any, problem: Problem, stage: Stage) -> Non
                 f"{name} applies only to the linear model. Leave it unset, or leave module and "
                 "criterion at None."
             )
-    family, is_new = family_of(estimator), model.serving is None
-    if estimator.criterion is not None and family != Family():
+    family, is_new = family_of(estimator, problem), model.serving is None
+    if estimator.criterion is not None and family not in (Family(), MULTILABEL):
         raise ValueError(f"Set loss={family.name!r} or criterion, not both.")
     if not is_new and (family.power is None) != (model.family.power is None):
         raise ValueError(
@@ -106,7 +104,7 @@ def alpha_of(estimator: Any, problem: Problem) -> float:
 def setup_of(model: Network, estimator: Any, problem: Problem, device: torch.device) -> Setup:
     """The solver "convex" is what "auto" means for the linear module with nothing else set."""
     criterion, optimizer = Recipe.of(estimator, "criterion"), Recipe.of(estimator, "optimizer")
-    solver, lr, family = estimator.solver, estimator.lr, family_of(estimator)
+    solver, lr, family = estimator.solver, estimator.lr, family_of(estimator, problem)
     is_plain = model.is_linear and optimizer.maker is None and "lr" not in optimizer.arguments
     has_extras = estimator.callbacks or estimator.augment or optimizer.arguments
     if is_plain and solver == "auto" and not has_extras:
@@ -123,8 +121,8 @@ def setup_of(model: Network, estimator: Any, problem: Problem, device: torch.dev
 
 def _smoothness(problem: Problem, family: Family, n_classes: int) -> float:
     """A bound on the loss's second derivative. The log link has none, so it gets a high value."""
-    if isinstance(problem.targets, Labels):
-        return 0.25 if n_classes == 2 else 0.5
+    if not isinstance(problem.targets, Values):
+        return 0.25 if n_classes == 2 or family == MULTILABEL else 0.5
     if family.power is None:
         return 1
     statistics = problem.statistics

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from cfsm_sklearn import _tensors
-from cfsm_sklearn._data.targets import Labels
+from cfsm_sklearn._data.targets import Values
+from cfsm_sklearn._family import MULTILABEL
 from cfsm_sklearn._feedback import warn
 from cfsm_sklearn._model import Problem
 from cfsm_sklearn._network import parts, tuning
@@ -39,7 +40,7 @@ def device_of(estimator: Any) -> torch.device:
 def first_rows(problem: Problem) -> tuple[Table, Array | None]:
     """A few rows to build a module for, and a regressor's mean targets."""
     x, statistics = problem.rows.take(np.arange(min(problem.rows.size, 4))).x, problem.statistics
-    if isinstance(problem.targets, Labels):
+    if not isinstance(problem.targets, Values):
         return x, None
     return x, statistics.target_mean if statistics.weight[0] else np.zeros_like(statistics.shift)
 
@@ -73,6 +74,11 @@ def started(
     if target_mean is not None and width != len(target_mean):
         raise ValueError(
             f"The module has {width} outputs, but y has {len(target_mean)} targets a row."
+        )
+    if model.family == MULTILABEL and not resizes and (width < 2 or net.ending_ == "softmax"):
+        raise ValueError(
+            "A multi-label y needs a logit or a sigmoid for each label, and the module ends in "
+            f"{'one output' if width < 2 else 'a softmax'}."
         )
     outputs = () if resizes or not classify else (None,) * max(width, 2)
     fixed: dict[str, Any] = {"resizes": resizes, "outputs": outputs, "loose_tensors": loose}

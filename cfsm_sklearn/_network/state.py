@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import numpy as np
 from torch import Tensor, nn
 
+from cfsm_sklearn._data.label_sets import LabelSets
 from cfsm_sklearn._data.targets import Labels, Targets
 from cfsm_sklearn._family import Family
 from cfsm_sklearn._network import parts
@@ -114,6 +115,10 @@ class Network:
         return replace(self, serving=net, spare=[])
 
     def output_numbers(self, targets: Targets) -> Array | None:
+        """Return the criterion's target for each code: an output's number, or a 0 or 1 for each."""
+        if isinstance(targets, LabelSets):
+            spare = len(self.outputs) - targets.n_outputs
+            return np.pad(targets.table, [(0, 0), (0, spare)]).astype(np.float32)
         return output_of(self.outputs, targets) if isinstance(targets, Labels) else None
 
 

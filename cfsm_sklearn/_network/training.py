@@ -13,14 +13,15 @@ from skorch.dataset import Dataset
 from torch import nn
 
 from cfsm_sklearn import _tensors
-from cfsm_sklearn._data.targets import Labels
+from cfsm_sklearn._data.label_sets import LabelSets
+from cfsm_sklearn._data.targets import Labels, Values
 from cfsm_sklearn._model import Problem, Report
 from cfsm_sklearn._network import forgetting, parts, replay, scrub, settings, start, tuning
 from cfsm_sklearn._network.averaging import SETTLED, Average, Decay
 from cfsm_sklearn._network.hooks import Hooks
 from cfsm_sklearn._network.net import of_module
 from cfsm_sklearn._network.objective import NetworkObjective
-from cfsm_sklearn._network.outputs import assigned, mixing
+from cfsm_sklearn._network.outputs import assign_columns, assigned, mixing
 from cfsm_sklearn._network.parts import Recipe, Tuning
 from cfsm_sklearn._network.state import AnyNetwork, Network
 from cfsm_sklearn._network.step import Step
@@ -55,8 +56,8 @@ def advance(model: AnyNetwork, call: Call, trains: bool = True) -> tuple[AnyNetw
     rng = np.random.default_rng([stage.seed, stage.number, 1])
     with _tensors.seeded(int(rng.integers(2**62)), device):
         if is_new:
-            criterion, family = Recipe.of(estimator, "criterion"), settings.family_of(estimator)
-            model = replace(model, criterion=criterion, family=family)
+            family = settings.family_of(estimator, problem)
+            model = replace(model, criterion=Recipe.of(estimator, "criterion"), family=family)
             model = start.started(model, *start.first_rows(problem), stage.seed, device)
             settings.warn_of_criterion(model.serving.criterion_)
         model, head = _for_classes(settings.warned_of_scale(model, problem), problem)
@@ -129,17 +130,24 @@ def objective_of(
 def _for_classes(model: AnyNetwork, problem: Problem) -> tuple[AnyNetwork, Array | None]:
     """Give each class an output. If one of our heads must change, also the matrix that does it."""
     labels, codes, module = problem.targets, problem.active_codes(), model.serving.module_
-    if not isinstance(labels, Labels):
+    if isinstance(labels, Values):
         return replace(model, active=codes), None
-    active, head = tuple(labels.by_code[code] for code in codes), None
-    if model.resizes:
+    head = None
+    if isinstance(labels, LabelSets):
+        outputs = assign_columns(model.outputs, labels, can_grow=isinstance(module, SelfSizing))
+        old, new = tuple(range(len(model.outputs))), tuple(range(len(outputs)))
+        active = outputs[: labels.n_outputs] if codes else ()
+    elif model.resizes:
+        active = tuple(labels.by_code[code] for code in codes)
         outputs = active if model.is_linear else tuple(sorted(labels.code_of))
         old, new = model.outputs, outputs
     else:
+        active = tuple(labels.by_code[code] for code in codes)
         outputs = assigned(model.outputs, labels, can_grow=isinstance(module, SelfSizing))
         old, new = tuple(range(len(model.outputs))), tuple(range(len(outputs)))
     if old != new and isinstance(module, SelfSizing):
-        head = mixing(old, new, module.head.out_features, model.is_linear)
+        is_regrouped = model.is_linear and isinstance(labels, Labels)
+        head = mixing(old, new, module.head.out_features, is_regrouped)
         state = {k: v for k, v in model.momentum.state.items() if not k.startswith("head.")}
         momentum = model.momentum._replace(state=state)
         first = model.first and model.first.mix_head(head)

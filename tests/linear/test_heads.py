@@ -160,6 +160,7 @@ def test_a_removed_rows_set_of_labels_is_not_stored(loss):
     X, Y = tagged_rows(100)
     Y[:, 0] &= ~Y.all(axis=1)
     model = tight(loss).fit(X, Y).partial_fit(X[:1], [[1, 1, 1, 1]], sample_ids=["rare"])
+    assert not len(model.without_data()._state.targets.table)
     model = reloaded(model.partial_unfit(sample_ids=["rare"]))
     assert not model._state.targets.table.all(axis=1).any()
     assert_is_one_vs_rest(model.partial_unfit(X[:5], Y[:5]), X[5:], Y[5:])

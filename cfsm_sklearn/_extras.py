@@ -5,7 +5,14 @@ from __future__ import annotations
 from importlib import import_module
 from typing import Any
 
-EXTRAS = {"distributed": "dask", "matplotlib": "plot", "pandas": "plot", "transformers": "text"}
+EXTRAS = {
+    "distributed": "dask",
+    "huggingface_hub": "text",
+    "matplotlib": "plot",
+    "pandas": "plot",
+    "timm": "image",
+    "transformers": "text",
+}
 
 
 def require(name: str) -> Any:

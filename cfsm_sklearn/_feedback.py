@@ -18,14 +18,14 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
 
 
 def progress_bar(
-    verbose: int, method: str, unit: str = "gradients"
+    verbose: int, method: str, unit: str = "gradients", total: int | None = None
 ) -> AbstractContextManager[Callable[[int], Any] | None]:
-    return _bar(method, unit, delay=int(verbose == 1)) if verbose else nullcontext()
+    return _bar(method, unit, total, delay=int(verbose == 1)) if verbose else nullcontext()
 
 
 @contextmanager
-def _bar(method: str, unit: str, delay: int) -> Iterator[Callable[[int], Any]]:
+def _bar(method: str, unit: str, total: int | None, delay: int) -> Iterator[Callable[[int], Any]]:
     from tqdm.auto import tqdm
 
-    with tqdm(desc=method, unit=f" {unit}", unit_scale=True, delay=delay) as bar:
+    with tqdm(desc=method, unit=f" {unit}", total=total, unit_scale=True, delay=delay) as bar:
         yield bar.update

@@ -24,6 +24,7 @@ from cfsm_sklearn._paper.stage import Stage
 from cfsm_sklearn._rows import Batch, Change
 from cfsm_sklearn._rows.statistics import TargetStatistics
 from cfsm_sklearn._typing import Array
+from cfsm_sklearn.modules._base import SelfSizing
 
 #: Going back passes over at most this many times the rows that came after the removed one.
 SPACING = 1.75
@@ -58,6 +59,7 @@ def _rolled_back(old: AnyNetwork, call: Call, earliest: int) -> tuple[AnyNetwork
     if clean:
         model = restored(model, clean[-1].learnt, old.classifies, start.device_of(call.estimator))
         model.serving.callbacks, model.serving.callbacks_ = None, []
+        model = _resize_first_head(model)
     model = replace(model, checkpoints=clean, has_warned_of_scale=old.has_warned_of_scale)
     serials, n_evals = call.problem.rows.values("serial"), 0
     for stop, last in [*marks, (end, call.stage.number)]:
@@ -72,6 +74,15 @@ def _rolled_back(old: AnyNetwork, call: Call, earliest: int) -> tuple[AnyNetwork
                 model = _with_checkpoint(model, stop, last)
         done, number = stop, last
     return model, Report(n_evals)
+
+
+def _resize_first_head(model: AnyNetwork) -> AnyNetwork:
+    """The outputs that a head has gained or lost since the checkpoint all began with zeros."""
+    first, module = model.first, model.serving.module_
+    if first is None or not isinstance(module, SelfSizing) or "head.weight" not in first.weights:
+        return model
+    mixing = np.eye(module.head.out_features, len(first.weights["head.weight"]))
+    return replace(model, first=first.mix_head(mixing))
 
 
 def _call_on(

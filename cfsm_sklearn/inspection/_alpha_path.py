@@ -9,7 +9,12 @@ import numpy as np
 from cfsm_sklearn._linear.objective import LinearObjective
 from cfsm_sklearn._linear.penalty import Penalty
 from cfsm_sklearn._typing import Array
-from cfsm_sklearn.inspection._leave_one_out import N_PROBES, enough_for_a_step, mean_loss
+from cfsm_sklearn.inspection._leave_one_out import (
+    N_PROBES,
+    N_PROBES_BY_ID,
+    enough_for_a_step,
+    mean_loss,
+)
 from cfsm_sklearn.inspection._left_out import LeftOut
 from cfsm_sklearn.inspection._optimum import polished, reduced
 from cfsm_sklearn.inspection._subject import Subject, inspecting
@@ -24,7 +29,7 @@ FEW_PROBES = 24
 MAX_UNRELIABLE = 0.01
 
 
-def alpha_path(estimator: Any, alphas: Any = None) -> AlphaPath:
+def alpha_path(estimator: Any, alphas: Any = None, *, by: str | bool | None = None) -> AlphaPath:
     """The leave-one-out loss at each of several ``alphas``, to choose one by.
 
     Parameters
@@ -34,6 +39,8 @@ def alpha_path(estimator: Any, alphas: Any = None) -> AlphaPath:
     alphas : array-like of positive numbers, optional
         By default, 19 values from 1e-7 to 100. With an L1 penalty, 19 that end at the least value
         that makes every coefficient 0.
+    by : str or True, optional
+        Leave out all the rows of an id together: the name of an id, or True for plain ids.
 
     Returns
     -------
@@ -49,6 +56,9 @@ def alpha_path(estimator: Any, alphas: Any = None) -> AlphaPath:
     1e-05
     """
     with inspecting(estimator, "alpha_path") as subject:
+        subject.refuse_supervised_steps("Use GridSearchCV, which refits it.")
+        groups = subject.groups(by)
+        many_probes = N_PROBES if groups is None else N_PROBES_BY_ID
         subject.has_C, l1_ratio = False, subject.model.regularisation.l1_ratio
         parts = [reduced(_at(one, 1.0, l1_ratio), w) for one, w in subject.objectives()]
         alphas = _default_alphas(parts, l1_ratio) if alphas is None else _checked(alphas)
@@ -60,8 +70,8 @@ def alpha_path(estimator: Any, alphas: Any = None) -> AlphaPath:
             for (objective, _), w in zip(parts, starts, strict=True):
                 objective = _at(objective, alphas[place], l1_ratio)
                 w = w if refines else polished(objective, w, enough_for_a_step(objective))
-                n_probes = N_PROBES if refines else FEW_PROBES
-                left_out.append(LeftOut(subject, objective, w, None, n_probes))
+                n_probes = many_probes if refines else FEW_PROBES
+                left_out.append(LeftOut(subject, objective, w, groups, n_probes))
                 if refines:
                     left_out[-1].refine()
             losses[place], reliable[place] = _scored(subject, left_out)

@@ -1,85 +1,139 @@
-"""Standard errors, from the sandwich ``H⁻¹ M H⁻¹``, where ``M`` is the gradient's covariance."""
+"""Standard errors, from the sandwich ``H⁻¹ M H⁻¹``, where ``M`` is the gradient's covariance.
+
+They are those of the fit without the penalty, since a penalty's bias is in no standard error.
+"""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
-from scipy import sparse
+from scipy.special import expit, softmax
 
 from cfsm_sklearn._linear.losses import Huber, Tweedie
-from cfsm_sklearn._linear.narrow.basis import find_basis
 from cfsm_sklearn._linear.objective import Found, LinearObjective
-from cfsm_sklearn._linear.penalty import Penalty
 from cfsm_sklearn._linear.terms import Terms
 from cfsm_sklearn._typing import Array
-from cfsm_sklearn.inspection._hessian import Factored, free_weights
+from cfsm_sklearn.inspection._newton import CHUNK
 from cfsm_sklearn.inspection._optimum import MAX_DIRECT, polished
+from cfsm_sklearn.inspection._sandwich import correct_gradients, sum_gradients
 from cfsm_sklearn.inspection._subject import Subject
+from cfsm_sklearn.inspection._unpenalised import (
+    Unpenalised,
+    factor,
+    find_collinear,
+    fit_unpenalised,
+    get_contrasts,
+)
+
+#: "sandwich" is statsmodels' HC0 or clustered estimate, and "corrected" is that of ``_sandwich``.
+Method = Literal["classical", "sandwich", "corrected"]
+#: With fewer degrees of freedom than this, an interval is withheld.
+MIN_FREEDOM = 1.5
+#: In standard errors: a bias that takes a 95% interval down to 92%, and a shift worth a note.
+MAX_BIAS, NOTABLE = 0.5, 0.25
+
+COLLINEAR = "collinear with other features"
+MOVED = "the penalty or a bound moves coef: see unpenalised"
 
 
 class Estimates(NamedTuple):
-    """Of the weights' shape."""
+    """Each array has the weights' shape, and NaN where the interval is withheld."""
 
     coef: Array
+    unpenalised: Array
     std_error: Array
-    is_collinear: Array
     #: Of Student's t. Infinite for the normal distribution.
-    freedom: float
+    freedom: Array
+    note: Array
 
 
-def estimates(
-    subject: Subject, objective: LinearObjective, w: Array, robust: bool, groups: Array | None
+def estimate_errors(
+    subject: Subject, objective: LinearObjective, w: Array, method: Method, groups: Array | None
 ) -> Estimates:
-    loss, n_rows = objective.loss, np.count_nonzero(subject.weight)
-    _check_size(objective, w)
-    w, is_classical = polished(objective, w), not robust and groups is None
-    free, curved = free_weights(objective, w), objective
-    free[:, : objective.n_features] &= objective.usage > 0
-    if is_classical and isinstance(loss, Tweedie):  # the expected Hessian, and not the observed
-        curved = objective.viewed(lambda terms: terms.with_target(np.exp(terms.scores(w))))
-    inverse = Factored(curved, w, free)
-    information = np.eye(inverse.root.shape[2]) - inverse.whitened_penalty()
-    freedom = n_rows - information.trace()
-    if freedom < 0.5:
+    is_used = np.append(objective.usage > 0, [True] * objective.intercept).astype(bool)
+    if (count := len(w) * np.count_nonzero(is_used)) > MAX_DIRECT:
+        raise ValueError(
+            f"coef_table takes at most {MAX_DIRECT:,} coefficients in use, and this model has "
+            f"{count:,}. Choose fewer features, without looking at y."
+        )
+    fit = fit_unpenalised(objective, w)
+    if method == "classical" and isinstance(objective.loss, Tweedie):
+        expected = fit.objective.viewed(
+            lambda terms: terms.with_target(np.exp(terms.scores(fit.w)))
+        )
+        fit = fit._replace(inverse=factor(expected, fit.w))
+    contrasts = get_contrasts(objective, fit.inverse)
+    meat, freedom = _estimate_meat(subject, fit, contrasts, method, groups)
+    error = np.sqrt(np.maximum(np.vecdot(contrasts @ meat, contrasts), 0))
+    is_logistic = subject.labels is not None and not objective.loss.is_quadratic
+    bias = 0 * error
+    if is_logistic:
+        bias = _estimate_bias(fit, contrasts, meat)
+    has_few = ~(freedom >= MIN_FREEDOM) & (method == "corrected")
+    is_intercept = np.arange(objective.width) == objective.n_features
+    reasons = {
+        "no row has it": ~is_used,
+        COLLINEAR: find_collinear(fit.objective, fit.inverse.columns),
+        "no finite estimate: no events, or the classes are separated": fit.diverges,
+        "a step has chosen or made the features by y": subject.supervised_step is not None,
+        "class weights shift it": is_intercept & subject.has_class_weights,
+        f"too few {'rows' if groups is None else 'ids'} behind it": has_few,
+        "too few rows of a class, so the estimate is biased": np.abs(bias) > MAX_BIAS * error,
+    }
+    note = np.full(w.shape, "", object)
+    for reason, applies in reversed(reasons.items()):
+        note[np.broadcast_to(applies, w.shape)] = reason
+    is_given, penalty = note == "", objective.penalty
+    estimate = _centre(objective, fit.w)
+    if penalty.is_coercive or not penalty.is_smooth:
+        coef = polished(objective, w)
+        centred = _centre(objective, coef)
+        note[is_given & (np.abs(centred - estimate) > NOTABLE * error)] = MOVED
+        coef = np.where(penalty.lasso == 0, centred, coef)
+    else:
+        coef = np.where(is_given, estimate, _centre(objective, w))
+    estimate, error = np.where(is_given, [estimate, error], np.nan)
+    return Estimates(coef=coef, unpenalised=estimate, std_error=error, freedom=freedom, note=note)
+
+
+def _centre(objective: LinearObjective, w: Array) -> Array:
+    return w - w.mean(axis=0) if objective.loss.is_shift_invariant else w
+
+
+def _estimate_meat(
+    subject: Subject, fit: Unpenalised, contrasts: Array, method: Method, groups: Array | None
+) -> tuple[Array, Array]:
+    """Return the covariance of the whitened gradient, and each coefficient's degrees of freedom."""
+    has_weight, rank = subject.weight > 0, contrasts.shape[2]
+    n_rows, freedom = np.count_nonzero(has_weight), np.full(fit.w.shape, np.inf)
+    if (n_left := n_rows - rank) < 1:
         raise ValueError(
             f"There are as many coefficients as the {n_rows} rows, which leaves nothing to "
             "estimate their errors from."
         )
-    if is_classical:
-        meat = information * _dispersion(subject, objective, w, freedom)
-    else:
-        meat = _scatter(objective, w, inverse, subject.serials, groups)
+    if method == "classical":
+        if fit.objective.loss.is_quadratic:
+            freedom[:] = n_left
+        return np.eye(rank) * _estimate_dispersion(subject, fit, n_left), freedom
+    numbers = np.where(has_weight, np.arange(len(has_weight)) if groups is None else groups, -1)
+    if (count := len(np.unique(numbers[has_weight]))) < 2:
+        raise ValueError("Clustered errors need at least two ids, and all these rows have one.")
+    if not rank:
+        return np.eye(0), freedom
+    if method == "corrected":
+        found = correct_gradients(fit, subject.rows, numbers, contrasts.reshape(-1, rank))
+        return found.meat, found.freedom.reshape(fit.w.shape)
+    meat = sum_gradients(fit, subject.rows, numbers)
     if groups is not None:
-        if (count := len(np.unique(groups[subject.weight > 0]))) < 2:
-            raise ValueError("Clustered errors need at least two ids, and all these rows have one.")
-        meat *= count / (count - 1) * (n_rows - 1) / freedom
-    root, std_error = inverse.root, np.full(w.shape, np.nan)
-    if loss.is_shift_invariant:  # the coefficients of the classes are given less their mean
-        is_whole = np.count_nonzero(free, axis=0) == len(w)
-        w = w - w.mean(axis=0) * (is_whole & (objective.penalty.lasso == 0))
-        root = root - root.mean(axis=1, keepdims=True) * is_whole[inverse.columns, None, None]
-    std_error[:, inverse.columns] = np.sqrt(np.maximum(np.vecdot(root @ meat, root), 0)).T
-    is_collinear = free & _collinear(objective, inverse.columns)
-    std_error[is_collinear | ~free] = np.nan
-    return Estimates(
-        w, std_error, is_collinear, freedom if is_classical and loss.is_quadratic else np.inf
-    )
+        meat *= count / (count - 1) * (n_rows - 1) / n_left
+    return meat, freedom
 
 
-def _check_size(objective: LinearObjective, w: Array) -> None:
-    used = np.append(objective.usage > 0, [True] * objective.intercept).astype(bool)
-    if (count := np.count_nonzero(free_weights(objective, w) & used)) > MAX_DIRECT:
-        raise ValueError(
-            f"coef_table takes at most {MAX_DIRECT:,} free coefficients, and this model has "
-            f"{count:,}. Select features first, or set l1_ratio."
-        )
-
-
-def _dispersion(subject: Subject, objective: LinearObjective, w: Array, freedom: float) -> float:
-    """Pearson's estimate, or 1 in the units of the true weights if the distribution fixes it."""
-    loss = objective.loss
-    if subject.labels or subject.model.family.name == "poisson":
+def _estimate_dispersion(subject: Subject, fit: Unpenalised, freedom: float) -> float:
+    """Return Pearson's estimate, or 1 in the true weights' units if the distribution fixes it."""
+    objective, w, loss = fit.objective, fit.w, fit.objective.loss
+    if not loss.is_quadratic and (subject.labels or subject.model.family.name == "poisson"):
         return 1 / subject.problem.weight_scale
 
     def block(terms: Terms) -> Found:
@@ -95,48 +149,31 @@ def _dispersion(subject: Subject, objective: LinearObjective, w: Array, freedom:
     )
 
 
-def _scatter(
-    objective: LinearObjective, w: Array, inverse: Factored, serials: Array, groups: Array | None
-) -> Array:
-    """The sum of the outer products of the whitened gradients of the rows, or of the groups."""
-    loss, rank = objective.loss, inverse.root.shape[2]
-    # Under a penalty the gradients' mean is not 0, and a large group's would pass for variance.
-    mean = inverse.whiten(objective.full_gradient(w)) / objective.total_weight
+def _estimate_bias(fit: Unpenalised, contrasts: Array, meat: Array) -> Array:
+    """Return logistic regression's bias to first order, as in Cordeiro and McCullagh (1991).
+
+    The estimate's noise gives each row's scores a covariance ``V``. That adds half of
+    ``l'''`` times ``V`` to the row's expected gradient, which the estimate moves to cancel.
+    """
+    w, inverse = fit.w, fit.inverse
+    step = max(CHUNK // max(inverse.root[:1].size, 1), 1)
 
     def block(terms: Terms) -> Found:
-        residual, design = terms.derivatives(loss, w)[0], inverse.restricted(terms.design)
-        total, numbers, sums = np.zeros((rank, rank)), [], []
-        step = max((1 << 20) // max(len(w) * rank, 1), 1)
+        design, pulls = inverse.restricted(terms.design), []
         for span in (slice(start, start + step) for start in range(0, terms.size, step)):
-            rows = inverse.whitened(design.select(span))
-            slopes = np.einsum("ikp,ki->ip", rows, residual[:, span]) - mean
-            slopes *= terms.weight[span, None]
-            if groups is None:
-                total += slopes.T @ slopes
+            rows, scores = inverse.whitened(design.select(span)), terms.scores(w)[:, span].T
+            if len(w) == 1:
+                proba = expit(scores)
+                slope = proba * (1 - proba) * (1 - 2 * proba)
+                pulls.append(slope * _compute_variances(rows, meat))
             else:
-                own, summed = _by_group(groups[serials.searchsorted(terms.serial[span])], slopes)
-                numbers.append(own)
-                sums.append(summed)
-        return Found([total, numbers, sums])
+                proba = softmax(scores, axis=1)
+                spread = _compute_variances(rows - proba[:, None] @ rows, meat)
+                pulls.append(proba * (spread - np.vecdot(proba, spread)[:, None]))
+        return Found([terms.design.rmatvec(np.vstack(pulls).T * terms.weight)])
 
-    total, numbers, sums = objective.sweep(block).sums
-    if groups is None:
-        return total
-    slopes = _by_group(np.concatenate(numbers), np.concatenate(sums))[1]
-    return slopes.T @ slopes
+    return contrasts @ inverse.whiten(fit.objective.sweep(block).sums[0]) / -2
 
 
-def _by_group(groups: Array, values: Array) -> tuple[Array, Array]:
-    numbers, places = np.unique(groups, return_inverse=True)
-    members = sparse.csr_array((np.ones(len(groups)), (places, np.arange(len(groups)))))
-    return numbers, members @ values
-
-
-def _collinear(objective: LinearObjective, columns: Array) -> Array:
-    """Whether each column of the weights has a part in a direction that changes no score."""
-    part = objective.on_columns(columns[: len(columns) - objective.intercept])
-    is_collinear = np.zeros(objective.width, bool)
-    unpenalised = Penalty(0.0, 0.0, None, part.n_features, part.intercept)
-    if len(columns) and (basis := find_basis(part.variant(penalty=unpenalised))) is not None:
-        is_collinear[columns] = basis.null_space.any(axis=1)
-    return is_collinear
+def _compute_variances(rows: Array, meat: Array) -> Array:
+    return np.vecdot(np.tensordot(rows, meat, 1), rows)

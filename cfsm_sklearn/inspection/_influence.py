@@ -46,6 +46,7 @@ def row_influence(estimator: Any, X: Any, y: Any) -> RowInfluence:
     2
     """
     with inspecting(estimator, "row_influence") as subject:
+        subject.refuse_supervised_steps("Wrap it in FrozenEstimator, fitted on other rows.")
         objectives, batch = subject.objectives(), subject.other_rows(X, y)
         parts, changes = [], np.zeros(subject.rows.size)
         for objective, w in objectives:

@@ -24,7 +24,8 @@ def leave_one_out(estimator: Any, *, by: str | bool | None = None) -> LeaveOneOu
     """Predict every held row with the model that lacks it, without fitting all those models.
 
     Each answer is one Newton step from the optimum, which is exact for ridge regression. The rows
-    for which that step is least certain are refitted. A pipeline's transformers stay as they are.
+    for which that step is least certain are refitted. A pipeline's transformers stay as they are,
+    so one that learns from ``y`` is refused.
 
     Parameters
     ----------
@@ -48,15 +49,21 @@ def leave_one_out(estimator: Any, *, by: str | bool | None = None) -> LeaveOneOu
     7
     """
     with inspecting(estimator, "leave_one_out") as subject:
-        groups, parts = subject.groups(by), []
-        n_probes = N_PROBES if groups is None else N_PROBES_BY_ID
-        for objective, w in subject.objectives():
-            objective, w = reduced(objective, w)
-            if subject.gap > (gap := enough_for_a_step(objective)):
-                w = polished(objective, w, gap)
-            parts.append(LeftOut(subject, objective, w, groups, n_probes))
-            parts[-1].refine()
-        return LeaveOneOut(subject, parts, groups)
+        subject.refuse_supervised_steps("Use model_selection.cross_val_predict, which refits it.")
+        groups = subject.groups(by)
+        return LeaveOneOut(subject, leave_out(subject, groups), groups)
+
+
+def leave_out(subject: Subject, groups: Array | None) -> list[LeftOut]:
+    """Find every row's scores without its group, for each of the objectives."""
+    parts, n_probes = [], N_PROBES if groups is None else N_PROBES_BY_ID
+    for objective, w in subject.objectives():
+        objective, w = reduced(objective, w)
+        if subject.gap > (gap := enough_for_a_step(objective)):
+            w = polished(objective, w, gap)
+        parts.append(LeftOut(subject, objective, w, groups, n_probes))
+        parts[-1].refine()
+    return parts
 
 
 def enough_for_a_step(objective: LinearObjective) -> float:

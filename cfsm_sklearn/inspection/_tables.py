@@ -34,10 +34,12 @@ class Table(ABC):
     def __repr__(self) -> str:
         title, cells, notes = self._cells()
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        aligns = [str.ljust] * len(self._index) + [str.rjust] * len(self._columns)
+        aligns = [str.ljust] * len(self._index) + [
+            str.ljust if name == "note" else str.rjust for name in self._columns
+        ]
         lines = (zip(aligns, line, widths, strict=True) for line in cells)
         body = ("  ".join(align(cell, width) for align, cell, width in line) for line in lines)
-        return "\n".join([title, *body, *notes])
+        return "\n".join([title, *map(str.rstrip, body), *notes])
 
     def _repr_html_(self) -> str:
         def tagged(tag: str, *texts: str) -> str:

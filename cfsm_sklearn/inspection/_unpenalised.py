@@ -1,0 +1,91 @@
+"""The optimum without the penalty, and the coefficients that have none."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from cfsm_sklearn._linear.line_search import line_search
+from cfsm_sklearn._linear.losses import Huber
+from cfsm_sklearn._linear.narrow.basis import find_basis
+from cfsm_sklearn._linear.objective import LinearObjective
+from cfsm_sklearn._linear.penalty import Penalty
+from cfsm_sklearn._typing import Array
+from cfsm_sklearn.inspection._hessian import Factored, free_weights
+from cfsm_sklearn.inspection._optimum import polished
+
+#: The last Newton step is one that gains less than this share of a typical row's loss.
+SETTLED = 1e-8
+MAX_STEPS = 100
+
+
+class Unpenalised(NamedTuple):
+    objective: LinearObjective
+    w: Array
+    inverse: Factored
+    #: For each weight, whether the loss falls for as long as it moves, so that it has no estimate.
+    diverges: Array
+
+
+def fit_unpenalised(objective: LinearObjective, start: Array) -> Unpenalised:
+    """Minimise the loss alone, by Newton's method.
+
+    Where a level has no events, or a hyperplane separates some rows, the other coefficients still
+    converge. Those that do not are known by their variance: each step multiplies it by about e,
+    however little the step gains, until the factorisation drops their direction as flat.
+    """
+    if not objective.null.is_attained:
+        raise ValueError("Every target is 0, so no coefficient can be estimated.")
+    penalty = Penalty(0.0, 0.0, None, objective.n_features, objective.intercept)
+    objective, diverges = objective.variant(penalty=penalty), np.zeros(start.shape, bool)
+    if isinstance(objective.loss, Huber):  # far from the optimum, few rows have any curvature
+        w = polished(objective, start)
+        return Unpenalised(objective, w, factor(objective, w), diverges)
+    w = objective.baseline()
+    inverse = factor(objective, w)
+    settled = SETTLED * objective.null.unit * objective.total_weight / objective.size
+    for _ in range(MAX_STEPS):
+        gradient = objective.full_gradient(w)
+        step = inverse.solve(gradient)
+        is_last = np.vdot(gradient, step) <= settled
+        w = w - step if is_last else line_search(objective, w, w - step)[1]
+        if not objective.loss.is_quadratic:
+            before, inverse = inverse, factor(objective, w)
+            growth = _get_variances(objective, inverse) / _get_variances(objective, before)
+            if inverse.root.shape[2] < before.root.shape[2]:
+                diverges |= growth < 1e-3
+            if is_last:
+                diverges |= growth > 1.2
+        if is_last:
+            return Unpenalised(objective, w, inverse, diverges)
+    # Rounding has kept the steps from settling. The last one shows whether that matters.
+    diverges |= step**2 > 1e-4 * _get_variances(objective, inverse) * settled / SETTLED
+    return Unpenalised(objective, w, inverse, diverges)
+
+
+def factor(objective: LinearObjective, w: Array) -> Factored:
+    return Factored(objective, w, free_weights(objective, w))
+
+
+def get_contrasts(objective: LinearObjective, inverse: Factored) -> Array:
+    """Return the whitened form of each reported coefficient, of shape (outputs, columns, rank).
+
+    The coefficients of several classes are reported less their mean.
+    """
+    root = np.zeros((objective.loss.n_outputs, objective.width, inverse.root.shape[2]))
+    root[:, inverse.columns] = inverse.root.transpose(1, 0, 2)
+    return root - root.mean(axis=0) if objective.loss.is_shift_invariant else root
+
+
+def find_collinear(objective: LinearObjective, columns: Array) -> Array:
+    """Tell for each column of the weights if it has a part in a move that changes no score."""
+    part = objective.on_columns(columns[: len(columns) - objective.intercept])
+    is_collinear = np.zeros(objective.width, bool)
+    if len(columns) and (basis := find_basis(part)) is not None:
+        is_collinear[columns] = basis.null_space.any(axis=1)
+    return is_collinear
+
+
+def _get_variances(objective: LinearObjective, inverse: Factored) -> Array:
+    return np.square(get_contrasts(objective, inverse)).sum(axis=2)

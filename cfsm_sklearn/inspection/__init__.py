@@ -7,15 +7,18 @@ from cfsm_sklearn.inspection._alpha_path import AlphaPath, alpha_path
 from cfsm_sklearn.inspection._coef_table import CoefTable, coef_table
 from cfsm_sklearn.inspection._influence import RowInfluence, row_influence
 from cfsm_sklearn.inspection._leave_one_out import LeaveOneOut, leave_one_out
+from cfsm_sklearn.inspection._prediction_interval import PredictionInterval, prediction_interval
 
 __all__ = [
     "AlphaPath",
     "CoefTable",
     "LeaveOneOut",
+    "PredictionInterval",
     "RowInfluence",
     "alpha_path",
     "coef_table",
     "leave_one_out",
+    "prediction_interval",
     "row_influence",
 ]
 

@@ -69,20 +69,15 @@ def _changes(left_out: LeftOut, test: Terms, serials: Array) -> Array:
         for terms, design in newton.chunks(test):
             rows = weighted_roots(loss, terms, w).transpose(2, 0, 1) @ inverse.whitened(design)
             curvature += np.tensordot(rows, rows, ([0, 1], [0, 1]))
-        whitened = np.array(list(map(inverse.whiten, newton.gradients)))
 
     def block(terms: Terms) -> Found:
-        changes = []
-        for part, design in newton.chunks(terms):
-            own = duals[:, serials.searchsorted(part.serial)]
-            shares = newton.removal.factors(objective, part, part.size).coefficients()[:, 1:]
-            change = (part.design.matvec(direction) * own).sum(axis=0) - shares @ slopes[1:]
-            if curvature is not None:
-                step = np.einsum("ikp,ki->ip", inverse.whitened(design), own)
-                step -= shares @ whitened[1:]
-                change += np.vecdot(step @ curvature, step) / 2
-            changes.append(change)
-        return Found([changes])
+        own = duals[:, serials.searchsorted(terms.serial)]
+        shares = newton.removal.factors(objective, terms, terms.size).coefficients()[:, 1:]
+        change = (terms.design.matvec(direction) * own).sum(axis=0) - shares @ slopes[1:]
+        if curvature is not None:
+            steps = newton.whiten_steps(terms, own)
+            change += np.concatenate([np.vecdot(step @ curvature, step) for step in steps]) / 2
+        return Found([[change]])
 
     changes = np.concatenate(left_out.every_row.sweep(block).sums[0])
     changes[np.isinf(left_out.steps.errors)] = np.nan

@@ -78,6 +78,19 @@ class Newton:
             return Steps(scores, 0 * scores, 0 * scores, unknown * np.nan, unknown)
         return Steps.joined([self._of_groups(*chunk, size) for chunk in self.chunks(terms, size)])
 
+    def whiten_steps(self, terms: Terms, duals: Array) -> Iterator[Array]:
+        """Yield each single row's step ``e`` in whitened form, in chunks of shape (rows, rank)."""
+        assert isinstance(self.inverse, Factored)
+        gradients, start = np.array(list(map(self.inverse.whiten, self.gradients[1:]))), 0
+        for part, design in self.chunks(terms):
+            own = duals[:, start : (start := start + part.size)]
+            factors = self.removal.factors(self.objective, part, part.size)
+            steps = np.einsum("ikp,ki->ip", self.inverse.whitened(design), own)
+            steps -= factors.coefficients()[:, 1:] @ gradients
+            if self._penalty_shares is not None:
+                steps /= 1 - (1 - factors.penalty[:, None]) * self._penalty_shares
+            yield steps
+
     def _of_single_scores(self, terms: Terms) -> Steps:
         """``_of_groups`` where every matrix is a number."""
         factors, design = self.removal.factors(self.objective, terms, terms.size), terms.design

@@ -48,11 +48,22 @@ NAMES = {
     "inspection.AlphaPath": "alphas, losses, reliable, best",
     "inspection.CoefTable": "subject, parts, kind, level",
     "inspection.LeaveOneOut": "subject, parts, groups",
+    "inspection.PredictionInterval": "prediction, lower, upper, level",
     "inspection.RowInfluence": "subject, parts, changes",
-    "inspection.alpha_path": "estimator, alphas=None",
-    "inspection.coef_table": "estimator, *, robust=False, by=None, level=0.95",
+    "inspection.alpha_path": "estimator, alphas=None, *, by=None",
+    "inspection.coef_table": "estimator, *, robust='auto', by=None, level=0.95",
     "inspection.leave_one_out": "estimator, *, by=None",
+    "inspection.prediction_interval": "estimator, X, *, level=0.9, by=None, sample_weight=None",
     "inspection.row_influence": "estimator, X, y",
+    "model_selection.cross_val_predict": (
+        "estimator, X, y=None, *, groups=None, cv=None, n_jobs=None, verbose=0, params=None, "
+        "pre_dispatch='2*n_jobs', method='predict'"
+    ),
+    "model_selection.cross_validate": (
+        "estimator, X, y=None, *, groups=None, scoring=None, cv=None, n_jobs=None, verbose=0, "
+        "params=None, pre_dispatch='2*n_jobs', return_train_score=False, return_estimator=False, "
+        "return_indices=False, error_score=nan"
+    ),
     "modules.BertClassifier": (
         "name='google-bert/bert-base-uncased', max_length=128, n_outputs=None"
     ),
@@ -98,7 +109,7 @@ MEMBERS = {
     "modules.RandomCropFlip": {"padding", "flip"},
     **{
         f"inspection.{name}": {"to_frame()", "plot()"}
-        for name in ("AlphaPath", "CoefTable", "LeaveOneOut", "RowInfluence")
+        for name in ("AlphaPath", "CoefTable", "LeaveOneOut", "PredictionInterval", "RowInfluence")
     },
     "modules.FrozenEncoder": {
         "fit(X=None, y=None)",

@@ -65,8 +65,7 @@ def coef_table(
         method: Method = "sandwich" if robust or groups is not None else "classical"
         if robust == "auto":
             # Only a label's variance is fixed by its mean.
-            is_logistic = subject.labels is not None and not objectives[0][0].loss.is_quadratic
-            is_plain = is_logistic and groups is None and subject.has_unit_weights
+            is_plain = subject.labels is not None and groups is None and subject.has_unit_weights
             method = "classical" if is_plain else "corrected"
         parts = [estimate_errors(subject, *part, method, groups) for part in objectives]
         kind = "Classical" if method == "classical" else "Robust"

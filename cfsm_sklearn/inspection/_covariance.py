@@ -66,9 +66,8 @@ def estimate_errors(
     contrasts = get_contrasts(objective, fit.inverse)
     meat, freedom = _estimate_meat(subject, fit, contrasts, method, groups)
     error = np.sqrt(np.maximum(np.vecdot(contrasts @ meat, contrasts), 0))
-    is_logistic = subject.labels is not None and not objective.loss.is_quadratic
     bias = 0 * error
-    if is_logistic:
+    if subject.labels is not None:
         bias = _estimate_bias(fit, contrasts, meat)
     has_few = ~(freedom >= MIN_FREEDOM) & (method == "corrected")
     is_intercept = np.arange(objective.width) == objective.n_features
@@ -133,7 +132,7 @@ def _estimate_meat(
 def _estimate_dispersion(subject: Subject, fit: Unpenalised, freedom: float) -> float:
     """Return Pearson's estimate, or 1 in the true weights' units if the distribution fixes it."""
     objective, w, loss = fit.objective, fit.w, fit.objective.loss
-    if not loss.is_quadratic and (subject.labels or subject.model.family.name == "poisson"):
+    if subject.labels or subject.model.family.name == "poisson":
         return 1 / subject.problem.weight_scale
 
     def block(terms: Terms) -> Found:

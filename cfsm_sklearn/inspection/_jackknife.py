@@ -34,11 +34,16 @@ def find_moves(left_out: LeftOut, new: Batch, serials: Array) -> Moves | None:
     """Return None where the Hessian is not formed, or the steps are too many to keep."""
     newton, duals = left_out.newton, left_out.steps.duals
     inverse = newton.inverse
-    if not isinstance(inverse, Factored) or len(serials) * inverse.root[0:1].size > MAX_STEP_ENTRIES:
+    if (
+        not isinstance(inverse, Factored)
+        or len(serials) * inverse.root[0:1].size > MAX_STEP_ENTRIES
+    ):
         return None
 
     def block(terms: Terms) -> Found:
-        return Found([list(newton.whiten_steps(terms, duals[:, serials.searchsorted(terms.serial)]))])
+        return Found(
+            [list(newton.whiten_steps(terms, duals[:, serials.searchsorted(terms.serial)]))]
+        )
 
     steps = np.concatenate(left_out.every_row.sweep(block).sums[0])
     rows = inverse.whitened(inverse.restricted(newton.objective.viewed_rows(new).design))[:, 0]

@@ -67,7 +67,7 @@ def prediction_interval(
     >>> X, y = load_diabetes(return_X_y=True)
     >>> result = prediction_interval(CSVRGRegressor().fit(X[:300], y[:300]), X[300:])
     >>> float(((result.lower <= y[300:]) & (y[300:] <= result.upper)).mean().round(2))
-    0.92
+    0.91
     """
     check_level(level)
     with inspecting(estimator, "prediction_interval") as subject:

@@ -25,7 +25,6 @@ from cfsm_sklearn.inspection._unpenalised import Unpenalised
 EXACT_FIT = 1e-6
 #: The share of a coefficient's variance that such groups may have.
 MAX_UNSEEN = 0.05
-POWER = 0.5
 
 
 class Sandwich(NamedTuple):
@@ -58,7 +57,7 @@ def correct_gradients(fit: Unpenalised, rows: Rows, groups: Array, contrasts: Ar
     for gradients, roots, weights in _read_groups(fit, rows, groups):
         leverages, axes = _diagonalise(roots)
         is_exact = leverages > 1 - EXACT_FIT
-        gain = np.where(is_exact, 0, np.abs(1 - leverages) ** -POWER)
+        gain = np.where(is_exact, 0, np.abs(1 - leverages) ** -0.5)
         factors = np.where(leverages > 1e-12, (gain - 1) / leverages, 0)
         along = factors * np.vecdot(axes, gradients[:, None])
         gradients = gradients + (along[:, None] @ axes)[:, 0]

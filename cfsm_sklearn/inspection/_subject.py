@@ -26,13 +26,20 @@ from cfsm_sklearn._linear.objective import LinearObjective
 from cfsm_sklearn._pipeline.pipeline import IncrementalPipeline
 from cfsm_sklearn._rows import Batch
 from cfsm_sklearn._rows.ids import id_field
-from cfsm_sklearn._typing import Array
+from cfsm_sklearn._typing import Array, Table
+from cfsm_sklearn.inspection._supervision import find_supervised_step
 
 
 class Subject:
     def __init__(
-        self, last: RowHolder, names: Array | None, transform: Callable[[Any], Any], caller: str
+        self,
+        estimator: Any,
+        last: RowHolder,
+        names: Array | None,
+        transform: Callable[[Any], Any],
+        caller: str,
     ) -> None:
+        self._estimator = estimator
         self.state, self._transform, self._caller = last._fitted(), transform, caller
         model, self.problem = last._current(self.state)
         if not isinstance(model, LinearModel):
@@ -49,11 +56,34 @@ class Subject:
         self.labels = self.targets if isinstance(self.targets, Labels) else None
         #: Whether the penalty keeps its weight against the sum of the losses, and not their mean.
         self.has_C = last.C is not None
+        self.has_decay = last.half_life is not None
         self.is_balanced = isinstance(getattr(last, "class_weight", None), str)
         self.gap = last._proven_gap(model, self.problem)
         assert model.features is not None
         names = model.features.names if names is None else names
         self._names, self._width = names, model.features.width
+
+    @cached_property
+    def supervised_step(self) -> str | None:
+        """The name of a pipeline's step that learns from ``y``, if there is one."""
+        return find_supervised_step(self._estimator)
+
+    def refuse_supervised_steps(self, instead: str) -> None:
+        if self.supervised_step is not None:
+            raise ValueError(
+                f"{self._caller} keeps the transformers as they are, and {self.supervised_step} "
+                f"has learnt from the y of every row, so the losses would be too low. {instead}"
+            )
+
+    @property
+    def has_class_weights(self) -> bool:
+        by_class = self.problem.class_weight
+        return by_class is not None and bool(np.ptp(by_class[list(self.model.active)]))
+
+    @property
+    def has_unit_weights(self) -> bool:
+        weights = self.weight[self.weight > 0] * self.problem.weight_scale
+        return bool((weights == 1).all())
 
     @property
     def feature_names(self) -> list[str]:
@@ -89,6 +119,11 @@ class Subject:
         ids = ids_of(self.state, self.rows)
         return {} if ids is None else ids if isinstance(ids, dict) else {"sample_id": ids}
 
+    def has_repeated_ids(self) -> bool:
+        kinds = kinds_by_name(self.state.id_kind)
+        groups = (self.groups(name or True) for name in kinds)
+        return any(one is not None and one.max() + 1 < len(one) for one in groups)
+
     def groups(self, by: Any) -> Array | None:
         """A number for each row, which those of one id share. A row with no id has its own."""
         if by is None or by is False:
@@ -120,14 +155,21 @@ class Subject:
         by_class[own, np.flatnonzero(is_last)] = -np.inf
         return softmax(by_class, axis=0).T
 
-    def other_rows(self, X: Any, y: Any) -> Batch:
-        """Rows that are not held, in the store's form."""
+    def check_features(self, X: Any) -> Table:
+        """Put rows that are not held through the transformers, and in the store's form."""
         if is_lazy(X):
-            X, (y, *_) = lazy.computed(X, (y, None, None, None))
+            X = lazy.computed(X, (None, None, None, None))[0]
         if has_no_rows(X):
             raise ValueError(f"X has no rows, and {self._caller} needs at least one.")
         x = self.model.check_rows(self._transform(X), self._caller, predicting=True)[1]
         check_magnitude(x, "X")
+        return x
+
+    def other_rows(self, X: Any, y: Any) -> Batch:
+        """Rows that are not held, in the store's form."""
+        if is_lazy(X):
+            X, (y, *_) = lazy.computed(X, (y, None, None, None))
+        x = self.check_features(X)
         codes = self.targets.encode(y)
         check_length(codes, x.shape[0], "y")
         if self.labels is None:
@@ -146,7 +188,7 @@ def inspecting(estimator: Any, caller: str) -> Iterator[Subject]:
     if not isinstance(estimator, RowHolder | IncrementalPipeline):
         raise TypeError(
             f"{caller} takes a CSVRGClassifier, a CSVRGRegressor or an IncrementalPipeline, not a "
-            f"{type(estimator).__name__}. From a plain Pipeline, pass its last step."
+            f"{type(estimator).__name__}. For a plain Pipeline, fit IncrementalPipeline(its.steps)."
         )
     with lock_of(estimator):
         is_plain = isinstance(estimator, RowHolder)
@@ -154,4 +196,4 @@ def inspecting(estimator: Any, caller: str) -> Iterator[Subject]:
             (estimator, None, lambda X: X) if is_plain else estimator._inspected()
         )
         with last._reading(), np.errstate(all="ignore"):
-            yield Subject(last, names, transform, caller)
+            yield Subject(estimator, last, names, transform, caller)

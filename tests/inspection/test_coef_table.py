@@ -5,8 +5,13 @@ import pandas as pd
 import pytest
 import statsmodels.api as sm
 from numpy.testing import assert_allclose
+from scipy.linalg import sqrtm
+from scipy.stats import ttest_1samp
+from sklearn.feature_selection import SelectKBest
 
-from cfsm_sklearn.inspection import alpha_path, coef_table, leave_one_out, row_influence
+from benchmarks.linear.coverage import CASES, simulate
+from cfsm_sklearn import make_incremental_pipeline
+from cfsm_sklearn.inspection import _sandwich, alpha_path, coef_table, leave_one_out, row_influence
 from tests.helpers import make_data, make_model
 from tests.inspection.test_leave_one_out import data, texts
 from tests.linear.test_families import model_of
@@ -36,7 +41,7 @@ def test_the_table_is_that_of_statsmodels(loss, weighted, kind, storage):
     model = model_of(loss, alpha=0).fit(X, y, sample_weight=weight, sample_ids=groups)
     table = coef_table(model, robust=kind == "HC0", by=kind == "cluster", level=0.9)
     wanted = np.column_stack([peer.params, peer.bse, peer.conf_int(0.1), peer.pvalues])
-    assert_allclose(table.to_frame(), wanted, rtol=5e-5, atol=1e-20)
+    assert_allclose(table.to_frame().iloc[:, :5], wanted, rtol=5e-5, atol=1e-20)
 
 
 def test_several_classes_are_given_about_their_mean():
@@ -50,26 +55,102 @@ def test_several_classes_are_given_about_their_mean():
     assert table.to_frame().index.names == ["class", "feature"]
 
 
-@pytest.mark.parametrize("robust", [False, True])
-@pytest.mark.parametrize(("loss", "alpha"), [("huber", 0), ("poisson", 1.0)])
-def test_the_errors_are_the_spread_over_new_targets(loss, alpha, robust):
+@pytest.mark.parametrize("robust", [False, True, "auto"])
+def test_hubers_errors_are_the_spread_over_new_targets(robust):
     rng, (X, _) = np.random.default_rng(0), make_data("regression", 300, 2)
-    draws = (
-        rng.poisson(np.exp(0.3 * X[:, :1]), (300, 300)) if alpha else rng.standard_t(3, (300, 300))
-    )
-    model = model_of(loss, alpha=alpha).fit(X, draws)
-    errors = coef_table(model_of(loss, alpha=alpha).fit(X, draws[:, :10]), robust=robust).std_error
+    draws = rng.standard_t(3, (300, 300))
+    model = model_of("huber", alpha=0).fit(X, draws)
+    errors = coef_table(model_of("huber").fit(X, draws[:, :10]), robust=robust).std_error
     assert_allclose(errors[:, 1:].mean(axis=0), model.coef_.std(axis=0), rtol=0.13)
 
 
-def test_clustered_errors_under_a_penalty_are_the_spread_over_new_samples():
-    rng, ids = np.random.default_rng(0), np.arange(2000) // 50
-    X = rng.normal(size=(300, 2000))
-    y = 3 * X + rng.normal(size=X.shape)
-    slopes = np.mean(X * y, axis=1) / (np.mean(X**2, axis=1) + 1)
-    model = make_model("regression", alpha=1.0, fit_intercept=False)
-    table = coef_table(model.fit(X[:1].T, y[0], sample_ids=ids), by=True)
-    assert_allclose(table.std_error, slopes.std(), rtol=0.25)
+@pytest.mark.parametrize("by", [None, True])
+@pytest.mark.parametrize("chunk", [1 << 20, 30])
+def test_the_default_is_bell_and_mccaffreys_sandwich(by, chunk, storage, monkeypatch):
+    monkeypatch.setattr(_sandwich, "CHUNK", chunk)
+    (X, y), rng = make_data("regression", 90, 3), np.random.default_rng(0)
+    ids = rng.zipf(1.2, 90) % 15 if by else np.arange(90)
+    weight = rng.uniform(0.5, 2, 90) * (np.arange(90) != 7)
+    table = coef_table(make_model("regression", alpha=3).fit(X, y, weight, sample_ids=ids), by=by)
+    peer = sm.WLS(y, sm.add_constant(X), weight).fit()
+    rows, meat = peer.model.wexog, 0
+    bread = np.linalg.inv(rows.T @ rows)
+    for own in (ids == one for one in np.unique(ids)):
+        left = np.eye(own.sum()) - rows[own] @ bread @ rows[own].T
+        slope = rows[own].T @ np.linalg.solve(sqrtm(left), peer.wresid[own])
+        meat = meat + np.outer(slope, slope)
+    assert_allclose(table.unpenalised, peer.params)
+    assert_allclose(table.std_error**2, (bread @ meat @ bread).diagonal())
+
+
+def test_a_level_has_one_degree_of_freedom_fewer_than_it_has_rows():
+    y, level = np.random.default_rng(0).normal(size=40), np.repeat([0, 1, 2], [34, 5, 1])
+    model = make_model("regression", fit_intercept=False).fit(np.eye(3)[level], y)
+    table = coef_table(model)
+    assert_allclose(table.p_value[:2], [ttest_1samp(y[level == k], 0).pvalue for k in (0, 1)])
+    assert np.isnan(table.p_value[2])
+    assert table.note.tolist() == ["", "", "too few rows behind it"]
+
+
+@pytest.mark.parametrize("case", [name for name in CASES if "Huber" not in name][1::2])
+def test_intervals_cover_the_truth(case):
+    """The benchmark has enough samples for a closer range. The faults were far outside this one."""
+    covered, significant, withheld = simulate(case, 40)
+    assert covered > 0.88
+    assert significant < 0.11
+    assert withheld < 0.03
+
+
+def test_a_penalty_moves_the_coefficient_and_not_its_interval():
+    X, y = data("poisson")
+    wanted = coef_table(model_of("poisson", alpha=0).fit(X, y))
+    model = model_of("poisson", l1_ratio=1.0, alpha=0.3, bounds=(None, 0.3), tol=1e-12).fit(X, y)
+    table = coef_table(model)
+    assert_allclose(table.coef[1:], model.coef_, atol=1e-5)
+    assert_allclose([table.lower, table.upper], [wanted.lower, wanted.upper], rtol=1e-6)
+    assert "moves coef" in table.note[1]
+    assert not any(wanted.note)
+
+
+@pytest.mark.parametrize("robust", ["auto", True])
+@pytest.mark.parametrize("empty", [0, 2])
+@pytest.mark.parametrize("loss", ["binary", "multiclass", "poisson", "tweedie"])
+def test_a_level_with_no_events_is_withheld_and_the_rest_is_as_without_it(loss, empty, robust):
+    (X, y), level = data(loss, 600), np.arange(600) % 3
+    X, y = np.c_[X[:, :2], level == 1, level == 2], np.where(level == empty, 0, y)
+    table = coef_table(model_of(loss).fit(X, y), robust=robust)
+    frame, withheld = table.to_frame().reset_index(), ["x3"] if empty else ["intercept", "x2", "x3"]
+    is_withheld = frame.feature.isin(withheld)
+    assert frame.p_value.isna().tolist() == is_withheld.tolist()
+    assert frame.note[is_withheld].str.contains("no events").all()
+    rest = coef_table(model_of(loss).fit(X[level != empty, :3], y[level != empty]), robust=robust)
+    assert_allclose(table.lower[..., 1:3], rest.lower[..., 1:3], rtol=1e-4)
+
+
+def test_a_far_row_is_not_taken_for_separation():
+    X, y = data("binary")
+    X[y.argmax(), 0] = 9999
+    assert np.isfinite(coef_table(model_of("binary").fit(X[:, :3], y)).p_value).all()
+
+
+@pytest.mark.parametrize("slopes", [[-0.75, 0.75], [-1.5, 0, 1.5]])
+def test_estimates_that_few_rows_bias_are_withheld(slopes):
+    """By simulation, the first coefficient is too large by 0.8 of a standard error."""
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(200, 15))
+    y = (X[:, :1] * slopes + rng.gumbel(size=(200, len(slopes)))).argmax(axis=1)
+    notes = np.atleast_2d(coef_table(make_model("binary").fit(X, y)).note)[-1]
+    assert "biased" in notes[1]
+    assert not any(notes[2:])
+
+
+def test_what_class_weights_or_a_selector_bias_is_withheld():
+    X, y = make_data("binary")
+    table = coef_table(make_model("binary", class_weight={1: 9}).fit(X, y, sample_ids=y))
+    assert table.note.tolist() == ["class weights shift it", *[""] * 5]
+    assert "pass by=" in repr(table)
+    model = make_incremental_pipeline(SelectKBest(k=2), make_model("binary")).fit(X, y)
+    assert np.isnan(coef_table(model).p_value).all()
 
 
 def test_long_names_can_be_told_apart():
@@ -95,23 +176,17 @@ def test_collinear_columns_are_named_and_the_others_keep_their_errors(alpha):
     frame = frame.assign(down=~frame.up, twice=2 * frame.a, empty=0)
     table = coef_table(make_model("regression", alpha=alpha).fit(frame, y))
     assert table.collinear == ["intercept", "a", "up", "down", "twice"]
-    assert_allclose(table.to_frame().dropna(), wanted.loc[["b", "c"]], rtol=1e-4)
-    assert "Collinear, so without standard errors: intercept, a, up" in repr(table)
+    assert_allclose(
+        table.to_frame().dropna().iloc[:, :5], wanted.loc[["b", "c"]].iloc[:, :5], rtol=1e-4
+    )
+    assert repr(table).count("collinear with other features") == 5
     (crosses,), _ = table.plot().axes[0].get_legend_handles_labels()
     assert crosses.get_ydata().tolist() == [0, 1, 4, 5, 6, 7]
 
 
-def test_coefficients_that_are_held_in_place_have_no_error():
-    X, y = data("poisson")
-    model = model_of("poisson", l1_ratio=1.0, alpha=0.3, bounds=(None, 0.3)).fit(X, y)
-    is_held = (model.coef_ == 0) | (model.coef_ == 0.3)
-    assert 1 < is_held.sum() < 6
-    assert np.isnan(coef_table(model).std_error[1:]).tolist() == is_held.tolist()
-
-
 def test_too_many_coefficients_are_refused():
     X, y = texts("binary")
-    with pytest.raises(ValueError, match="at most 3,000 free"):
+    with pytest.raises(ValueError, match="at most 3,000 coefficients"):
         coef_table(make_model("binary").fit(X, y))
     with pytest.raises(ValueError, match="nothing to estimate"):
         coef_table(make_model("regression", alpha=0).fit([[0], [1]], [0, 1]))

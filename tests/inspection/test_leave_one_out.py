@@ -8,12 +8,18 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse
 from scipy.stats import spearmanr
+from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.compose import make_column_transformer
 from sklearn.datasets import load_breast_cancer, load_digits
+from sklearn.decomposition import PCA
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis as LDA
 from sklearn.exceptions import NotFittedError
+from sklearn.feature_selection import SelectKBest
+from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression, LogisticRegressionCV, Ridge, RidgeCV
 from sklearn.metrics import log_loss
-from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.pipeline import make_pipeline, make_union
+from sklearn.preprocessing import OneHotEncoder, StandardScaler, TargetEncoder
 from torch import nn
 
 from benchmarks.linear.hard import LOSSES, targets
@@ -373,3 +379,49 @@ def test_what_cannot_be_inspected_is_refused():
             call()
     with pytest.raises(ValueError, match="for the linear model"):
         leave_one_out(make_model("binary", module=nn.Linear(6, 2), max_epochs=1).fit(X, y))
+
+
+def test_the_path_by_id_is_not_flattered_by_copies():
+    (X, y), alphas = make_data("regression", 30, 25), np.array([1e-4, 0.5])
+    X, y, ids = X.repeat(4, axis=0), y.repeat(4), np.arange(120) // 4
+    model = make_model("regression").fit(X, y, sample_ids=ids)
+    path, peer = alpha_path(model, alphas, by=True), RidgeCV(alphas * 29, store_cv_results=True)
+    assert_allclose(path.losses, peer.fit(X[::4], y[::4]).cv_results_.mean(axis=0) / 2)
+    assert (alpha_path(model, alphas).best_alpha, path.best_alpha) == (1e-4, 0.5)
+
+
+class Centre(TransformerMixin, BaseEstimator):
+    """It declares nothing, and takes y as optional either way."""
+
+    def __init__(self, reads_y=False):
+        self.reads_y = reads_y
+
+    def fit(self, X, y=None):
+        weights = np.asarray(y) if self.reads_y and y is not None else None
+        self.mean_ = np.average(X, axis=0, weights=weights)
+        return self
+
+    def transform(self, X):
+        return X - self.mean_
+
+
+@pytest.mark.parametrize(
+    ("step", "name"),
+    [
+        (SelectKBest(k=2), "SelectKBest"),
+        (make_column_transformer((TargetEncoder(), [5]), remainder=PCA(2)), "TargetEncoder"),
+        (make_union(PCA(2), make_pipeline(StandardScaler(), LDA())), "LinearDiscriminantAnalysis"),
+        (make_column_transformer((PCA(2), [0, 1]), remainder=Centre(reads_y=True)), "Centre"),
+        (make_column_transformer((PCA(2), [0, 1]), remainder=Centre()), None),
+        (FrozenEstimator(SelectKBest(k=2).fit(*data("binary", seed=1))), None),
+    ],
+)
+def test_a_step_that_has_seen_y_is_refused(step, name):
+    X, y = data("binary")
+    model = make_incremental_pipeline(step, make_model("binary")).fit(X, y)
+    if name is None:
+        assert leave_one_out(model).reliable.all()
+        return
+    for call in leave_one_out, alpha_path, lambda model: row_influence(model, X, y):
+        with pytest.raises(ValueError, match=f"{name} has learnt from the y"):
+            call(model)

@@ -75,6 +75,7 @@ def _fit_small_units(rng: Rng) -> Sample:
 
 CASES: dict[str, Callable[[Rng], Sample]] = {
     "Logistic": lambda rng: _fit_labels(rng, 500, -1),
+    "Logistic, 100 rows": lambda rng: _fit_labels(rng, 100, -0.5),
     "Balanced class weights, 8% positive": (
         lambda rng: _fit_labels(rng, 1000, -3.1, class_weight="balanced")
     ),

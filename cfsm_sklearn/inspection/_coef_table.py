@@ -9,7 +9,7 @@ from scipy import stats
 
 from cfsm_sklearn._estimators.params import BOOLEAN, POSITIVE, one_of
 from cfsm_sklearn._typing import Array
-from cfsm_sklearn.inspection._covariance import COLLINEAR, Estimates, Method, estimate_errors
+from cfsm_sklearn.inspection._covariance import COLLINEAR, Estimates, choose_method, estimate_errors
 from cfsm_sklearn.inspection._subject import Subject, inspecting
 from cfsm_sklearn.inspection._tables import Table, counted, new_axes, shown
 
@@ -62,13 +62,8 @@ def coef_table(
         raise ValueError(f"robust must be 'auto', True or False. Got {robust!r}.")
     with inspecting(estimator, "coef_table") as subject:
         groups, objectives = subject.groups(by), subject.objectives()
-        method: Method = "sandwich" if robust or groups is not None else "classical"
-        if robust == "auto":
-            # Only a label's variance is fixed by its mean.
-            is_plain = subject.labels is not None and groups is None and subject.has_unit_weights
-            method = "classical" if is_plain else "corrected"
-        parts = [estimate_errors(subject, *part, method, groups) for part in objectives]
-        kind = "Classical" if method == "classical" else "Robust"
+        parts = [estimate_errors(subject, *part, robust, groups) for part in objectives]
+        kind = "Classical" if choose_method(subject, robust, groups) == "classical" else "Robust"
         return CoefTable(subject, parts, kind if groups is None else "Clustered", level)
 
 
@@ -89,8 +84,9 @@ class CoefTable(Table):
         Their names, after "intercept" if there is one.
     coef : ndarray
         At the exact optimum, so within ``tol`` of the estimator's own.
-    unpenalised : ndarray
-        The estimate without the penalty or bounds, which is the middle of the interval.
+    unbiased : ndarray
+        The middle of the interval: the estimate without the penalty or bounds. Under "auto", the
+        bias that few rows give logistic regression is taken off too, where it matters.
     std_error, lower, upper : ndarray
     p_value : ndarray
         Two-sided, for a coefficient of 0.
@@ -121,12 +117,12 @@ class CoefTable(Table):
             "lower": estimate - margin,
             "upper": estimate + margin,
             "p_value": 2 * stats.t.sf(np.abs(estimate / error), freedom),
-            "unpenalised": estimate,
+            "unbiased": estimate,
             "note": note,
         }
         lines = [array[0] if len(array) == 1 else array for array in arrays.values()]
         self.coef, self.std_error, self.lower, self.upper, self.p_value = lines[:5]
-        self.unpenalised, self.note = lines[5:]
+        self.unbiased, self.note = lines[5:]
         self.collinear = [self.features[j] for j in np.flatnonzero((note == COLLINEAR).any(axis=0))]
         self._columns = {name: array.ravel() for name, array in arrays.items()}
         self._index = {"feature": np.tile(np.array(self.features, object), len(coef))}
@@ -152,7 +148,7 @@ class CoefTable(Table):
         parts = zip(*(column[lines].tolist() for column in self._index.values()), strict=True)
         names = [": ".join(map(shown, name)) for name in parts]
         axes = new_axes(1.4 + 0.22 * len(lines), 5 + 0.08 * max(map(len, names)))
-        middle = columns["unpenalised"][lines]
+        middle = columns["unbiased"][lines]
         known = np.isfinite(margin := columns["upper"][lines] - middle)
         axes.errorbar(middle[known], places[known], xerr=margin[known], fmt="o", markersize=4)
         if not known.all():  # a bare dot would pass for a very narrow interval
@@ -160,7 +156,7 @@ class CoefTable(Table):
             axes.figure.legend(loc="outside upper right")
         axes.axvline(0, color="grey", linestyle=":")
         axes.set_yticks(places, names, parse_math=False)
-        axes.set(xlabel=f"unpenalised coefficient, with its {100 * self._level:g}% interval")
+        axes.set(xlabel=f"unbiased coefficient, with its {100 * self._level:g}% interval")
         axes.set(ylim=(len(lines) - 0.5, -0.5))
         return axes.figure
 

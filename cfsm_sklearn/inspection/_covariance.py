@@ -30,27 +30,41 @@ from cfsm_sklearn.inspection._unpenalised import (
 Method = Literal["classical", "sandwich", "corrected"]
 #: With fewer degrees of freedom than this, an interval is withheld.
 MIN_FREEDOM = 1.5
-#: In standard errors: a bias that takes a 95% interval down to 92%, and a shift worth a note.
-MAX_BIAS, NOTABLE = 0.5, 0.25
+#: In standard errors: a shift that costs an interval 1% of coverage, and a bias too large to mend.
+NOTABLE, MAX_BIAS = 0.3, 2.0
 
 COLLINEAR = "collinear with other features"
-MOVED = "the penalty or a bound moves coef: see unpenalised"
+MENDED = "few rows bias coef: see unbiased"
+MOVED = "the penalty or a bound moves coef: see unbiased"
 
 
 class Estimates(NamedTuple):
     """Each array has the weights' shape, and NaN where the interval is withheld."""
 
     coef: Array
-    unpenalised: Array
+    unbiased: Array
     std_error: Array
     #: Of Student's t. Infinite for the normal distribution.
     freedom: Array
     note: Array
 
 
+def choose_method(subject: Subject, robust: bool | Literal["auto"], groups: Array | None) -> Method:
+    if robust != "auto":
+        return "sandwich" if robust or groups is not None else "classical"
+    # Only a label's variance is fixed by its mean.
+    is_plain = subject.labels is not None and groups is None and subject.has_unit_weights
+    return "classical" if is_plain else "corrected"
+
+
 def estimate_errors(
-    subject: Subject, objective: LinearObjective, w: Array, method: Method, groups: Array | None
+    subject: Subject,
+    objective: LinearObjective,
+    w: Array,
+    robust: bool | Literal["auto"],
+    groups: Array | None,
 ) -> Estimates:
+    method = choose_method(subject, robust, groups)
     is_used = np.append(objective.usage > 0, [True] * objective.intercept).astype(bool)
     if (count := len(w) * np.count_nonzero(is_used)) > MAX_DIRECT:
         raise ValueError(
@@ -67,7 +81,7 @@ def estimate_errors(
     meat, freedom = _estimate_meat(subject, fit, contrasts, method, groups)
     error = np.sqrt(np.maximum(np.vecdot(contrasts @ meat, contrasts), 0))
     bias = 0 * error
-    if subject.labels is not None:
+    if subject.labels is not None and robust == "auto":
         bias = _estimate_bias(fit, contrasts, meat)
     has_few = ~(freedom >= MIN_FREEDOM) & (method == "corrected")
     is_intercept = np.arange(objective.width) == objective.n_features
@@ -78,7 +92,7 @@ def estimate_errors(
         "a step has chosen or made the features by y": subject.supervised_step is not None,
         "class weights shift it": is_intercept & subject.has_class_weights,
         f"too few {'rows' if groups is None else 'ids'} behind it": has_few,
-        "too few rows of a class, so the estimate is biased": np.abs(bias) > MAX_BIAS * error,
+        "too few rows of a class for so many features": np.abs(bias) > MAX_BIAS * error,
     }
     note = np.full(w.shape, "", object)
     for reason, applies in reversed(reasons.items()):
@@ -92,8 +106,10 @@ def estimate_errors(
         coef = np.where(penalty.lasso == 0, centred, coef)
     else:
         coef = np.where(is_given, estimate, _centre(objective, w))
+    is_biased = is_given & (np.abs(bias) > NOTABLE * error)
+    estimate, note[is_biased & (note == "")] = estimate - bias * is_biased, MENDED
     estimate, error = np.where(is_given, [estimate, error], np.nan)
-    return Estimates(coef=coef, unpenalised=estimate, std_error=error, freedom=freedom, note=note)
+    return Estimates(coef=coef, unbiased=estimate, std_error=error, freedom=freedom, note=note)
 
 
 def _centre(objective: LinearObjective, w: Array) -> Array:

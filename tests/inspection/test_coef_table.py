@@ -46,7 +46,7 @@ def test_the_table_is_that_of_statsmodels(loss, weighted, kind, storage):
 
 def test_several_classes_are_given_about_their_mean():
     X, y = make_data("multiclass", 500, 2)
-    table = coef_table(make_model("multiclass", alpha=0).fit(X, y))
+    table = coef_table(make_model("multiclass", alpha=0).fit(X, y), robust=False)
     peer = sm.MNLogit(y, sm.add_constant(X)).fit(disp=0)
     centring = np.kron((np.eye(3) - 1 / 3)[:, 1:], np.eye(3))
     assert_allclose(table.coef.ravel(), centring @ peer.params.T.ravel(), rtol=1e-5)
@@ -79,7 +79,7 @@ def test_the_default_is_bell_and_mccaffreys_sandwich(by, chunk, storage, monkeyp
         left = np.eye(own.sum()) - rows[own] @ bread @ rows[own].T
         slope = rows[own].T @ np.linalg.solve(sqrtm(left), peer.wresid[own])
         meat = meat + np.outer(slope, slope)
-    assert_allclose(table.unpenalised, peer.params)
+    assert_allclose(table.unbiased, peer.params)
     assert_allclose(table.std_error**2, (bread @ meat @ bread).diagonal())
 
 
@@ -92,7 +92,7 @@ def test_a_level_has_one_degree_of_freedom_fewer_than_it_has_rows():
     assert table.note.tolist() == ["", "", "too few rows behind it"]
 
 
-@pytest.mark.parametrize("case", [name for name in CASES if "Huber" not in name][1::2])
+@pytest.mark.parametrize("case", [name for name in CASES if "Huber" not in name][::2])
 def test_intervals_cover_the_truth(case):
     """The benchmark has enough samples for a closer range. The faults were far outside this one."""
     covered, significant, withheld = simulate(case, 40)
@@ -134,14 +134,14 @@ def test_a_far_row_is_not_taken_for_separation():
 
 
 @pytest.mark.parametrize("slopes", [[-0.75, 0.75], [-1.5, 0, 1.5]])
-def test_estimates_that_few_rows_bias_are_withheld(slopes):
-    """By simulation, the first coefficient is too large by 0.8 of a standard error."""
+def test_estimates_that_few_rows_bias_are_mended(slopes):
+    """By simulation, the first coefficient is too large by 0.21 on average."""
     rng = np.random.default_rng(0)
     X = rng.normal(size=(200, 15))
     y = (X[:, :1] * slopes + rng.gumbel(size=(200, len(slopes)))).argmax(axis=1)
-    notes = np.atleast_2d(coef_table(make_model("binary").fit(X, y)).note)[-1]
-    assert "biased" in notes[1]
-    assert not any(notes[2:])
+    table = coef_table(make_model("binary").fit(X, y))
+    assert "few rows bias" in np.atleast_2d(table.note)[-1, 1]
+    assert 0.1 < np.atleast_2d(table.coef - table.unbiased)[-1, 1] < 0.45
 
 
 def test_what_class_weights_or_a_selector_bias_is_withheld():

@@ -121,7 +121,10 @@ def make_table():
 def test_no_test_row_reaches_a_transformer(front, refit_fraction):
     x, step = {
         "table": make_table(),
-        "selector": (np.random.default_rng(0).normal(size=(203, 50)), SelectKBest(f_regression, k=3)),
+        "selector": (
+            np.random.default_rng(0).normal(size=(203, 50)),
+            SelectKBest(f_regression, k=3),
+        ),
         "sampler": (X, Nystroem(n_components=9, random_state=0)),
     }[front]
     model = make_incremental_pipeline(

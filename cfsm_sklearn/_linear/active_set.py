@@ -81,7 +81,7 @@ def _newton_on_face(
     if not slope.any():
         return None
     lower, upper = penalty.face(w, slope)
-    free = entering(np.abs(slope), (lower < w) & (w < upper))
+    free = entering(np.abs(penalty.unscale(slope)), (lower < w) & (w < upper))
     direction = -quadratic.solve(slope, free)
     while quadratic.is_direct:
         blocked = ((w <= lower) & (direction < 0)) | ((w >= upper) & (direction > 0))

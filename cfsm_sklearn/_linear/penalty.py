@@ -14,6 +14,7 @@ class Penalty:
     """``l1 * |w|_1 + l2 / 2 * |w|²`` within ``bounds``. None of these applies to the intercept.
 
     The L2 term counts as a part of the objective's smooth part, whose gradient the methods take.
+    With ``spread``, the two terms are those of ``w * spread``: see ``scaling.py``.
     """
 
     def __init__(
@@ -23,8 +24,9 @@ class Penalty:
         bounds: tuple[Array, Array] | None,
         n_features: int,
         intercept: bool,
+        spread: Array | None = None,
     ) -> None:
-        self.l1, self.l2, self.bounds = l1, l2, bounds
+        self.l1, self.l2, self.bounds, self.spread = l1, l2, bounds, spread
         self.n_features, self.intercept = n_features, intercept
         self.is_smooth = not l1 and bounds is None
         #: Whether it grows in every direction, so that the objective surely has a minimum.
@@ -32,11 +34,12 @@ class Penalty:
 
     def on_columns(self, features: Array) -> Penalty:
         bounds = self.bounds and (self.bounds[0][features], self.bounds[1][features])
-        return Penalty(self.l1, self.l2, bounds, len(features), self.intercept)
+        spread = None if self.spread is None else self.spread[features]
+        return Penalty(self.l1, self.l2, bounds, len(features), self.intercept, spread)
 
     def scaled(self, factor: float) -> Penalty:
         l1, l2 = factor * self.l1, factor * self.l2
-        return Penalty(l1, l2, self.bounds, self.n_features, self.intercept)
+        return Penalty(l1, l2, self.bounds, self.n_features, self.intercept, self.spread)
 
     @cached_property
     def allows_zero(self) -> bool:
@@ -45,11 +48,11 @@ class Penalty:
     @cached_property
     def ridge(self) -> Array:
         """The L2 term's curvature in each column of the weights."""
-        return self._by_column(self.l2, 0)
+        return self._by_column(self.l2 if self.spread is None else self.l2 * self.spread**2, 0)
 
     @cached_property
     def lasso(self) -> Array:
-        return self._by_column(self.l1, 0)
+        return self._by_column(self.l1 if self.spread is None else self.l1 * self.spread, 0)
 
     @cached_property
     def box(self) -> tuple[Array, Array]:
@@ -58,12 +61,22 @@ class Penalty:
 
     def value(self, w: Array) -> float:
         coef = w[:, : self.n_features]
+        if self.spread is not None:
+            coef = coef * self.spread
         squares = self.l2 / 2 * np.vecdot(coef, coef).sum()
         return float(squares + self.l1 * np.abs(coef).sum() if self.l1 else squares)
 
     def slope(self, w: Array, direction: Array) -> float:
         """A derivative of ``value`` along ``direction``."""
         return float(np.vdot(self.ridge * w + self.lasso * np.sign(w), direction))
+
+    def unscale(self, gradient: Array) -> Array:
+        """Return ``gradient`` in the units in which every coefficient is penalised alike."""
+        return gradient if self.spread is None else gradient / self._by_column(self.spread, 1)
+
+    def measure_slope(self, w: Array, gradient: Array) -> float:
+        """Return the length of the least subgradient, in those units."""
+        return float(np.linalg.norm(self.unscale(self.least_subgradient(w, gradient))))
 
     def clipped(self, w: Array) -> Array:
         return w if self.bounds is None else w.clip(*self.box)
@@ -94,7 +107,10 @@ class Penalty:
         ``ceiling / l1``, and they can be confined to that, which keeps the gap finite at ``l2=0``.
         """
         count, l1, l2 = self.n_features, self.l1, self.l2
-        w, gradient = w[:, :count], gradient[:, :count]
+        w, gradient, bounds = w[:, :count], gradient[:, :count], self.bounds
+        if (spread := self.spread) is not None:
+            w, gradient = w * spread, gradient / spread
+            bounds = bounds and (bounds[0] * spread, bounds[1] * spread)
         if self.is_smooth:
             return gradient**2 / (2 * l2) if l2 else np.where(gradient == 0, 0, np.inf)
         pull = l2 * w - gradient
@@ -102,8 +118,8 @@ class Penalty:
         best = best / l2 if l2 else np.where(best == 0, 0, np.copysign(np.inf, best))
         if l1:
             best = best.clip(-ceiling / l1, ceiling / l1)
-        if self.bounds is not None:
-            best = best.clip(*self.bounds)
+        if bounds is not None:
+            best = best.clip(*bounds)
         move = w - best
         gaps = move * (gradient - l2 / 2 * move) + l1 * (np.abs(w) - np.abs(best))
         return np.where(np.isfinite(best), np.maximum(gaps, 0), np.inf)

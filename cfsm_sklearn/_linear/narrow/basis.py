@@ -15,6 +15,7 @@ from scipy.linalg import lapack, solve_triangular
 from cfsm_sklearn._linear.design import Design
 from cfsm_sklearn._linear.losses import ROUNDING
 from cfsm_sklearn._linear.objective import Found, LinearObjective
+from cfsm_sklearn._linear.penalty import Penalty
 from cfsm_sklearn._linear.terms import Terms
 from cfsm_sklearn._typing import Array
 
@@ -39,12 +40,19 @@ class Basis(NamedTuple):
     def holds_for(self, objective: LinearObjective, design: Design) -> bool:
         return not self.null_space.size or bool(_are_null(objective, design, self.null_space).all())
 
-    def without_null(self, w: Array, n_features: int) -> Array:
+    def without_null(self, w: Array, penalty: Penalty) -> Array:
         """The weights of least L2 penalty that give the same scores."""
         if not self.null_space.size:
             return w
-        parts = np.linalg.lstsq(self.null_space[:n_features], w[:, :n_features].T)[0]
+        count, spread = penalty.n_features, 1.0 if penalty.spread is None else penalty.spread
+        null = self.null_space[:count].T * spread
+        lengths = np.linalg.norm(null, axis=1, keepdims=True)
+        parts = np.linalg.lstsq((null / lengths).T, (w[:, :count] * spread).T)[0] / lengths
         return w - (self.null_space @ parts).T
+
+    def align(self, penalty: Penalty) -> Basis:
+        """Return a basis with the same scores, whose steps keep the least L2 penalty for theirs."""
+        return self._replace(matrix=self.without_null(self.matrix.T, penalty).T.copy())
 
 
 def find_basis(objective: LinearObjective) -> Basis | None:
@@ -67,8 +75,7 @@ def find_basis(objective: LinearObjective) -> Basis | None:
         gram = _gram(objective, matrix)
     if not replaced.any():
         return None
-    basis = Basis(matrix[:, ~null], matrix[:, null])
-    return basis._replace(matrix=basis.without_null(basis.matrix.T, objective.n_features).T.copy())
+    return Basis(matrix[:, ~null], matrix[:, null]).align(objective.penalty)
 
 
 def _gram(objective: LinearObjective, matrix: Array | None) -> Array:

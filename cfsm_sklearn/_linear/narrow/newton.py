@@ -238,7 +238,7 @@ def _constrained(
         exact = system.minimum(centre)
         change = system.product(exact - centre)
         rise = np.vdot(exact - centre, gradient + change / 2)
-        rise += summed.l1 * (np.abs(exact) - np.abs(centre))[:, : objective.n_features].sum()
+        rise += (np.abs(exact) - np.abs(centre)).dot(summed.lasso).sum()
         if rise <= 0:  # which rounding can spoil, along a flat direction
             w, gradient = exact, gradient + change
     if w is centre or not is_enough(w, gradient):

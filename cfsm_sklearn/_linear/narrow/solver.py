@@ -159,7 +159,7 @@ class _Iteration:
         if basis is None and self.expansion.basis is None:
             return False
         w = w if self.is_fresh else better_start(objective, w)
-        w = w if basis is None else basis.without_null(w, objective.n_features)
+        w = w if basis is None else basis.without_null(w, objective.penalty)
         self.expansion = Expansion.at(objective, w, basis)
         self.is_fresh = self.is_rebuilt = True
         return True

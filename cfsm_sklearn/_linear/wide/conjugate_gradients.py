@@ -69,5 +69,6 @@ class ConjugateGradients:
         """Even a call that needs no step takes most of one, so that every change takes effect."""
         if size > 0.1 * first:
             return False
-        centred = self.preconditioner.centred(residual)[:, : self.hessian.objective.n_features]
+        penalty = self.hessian.objective.penalty
+        centred = penalty.unscale(self.preconditioner.centred(residual))[:, : penalty.n_features]
         return bool(np.vecdot(centred, centred).sum() <= self.enough**2)

@@ -28,14 +28,14 @@ def constrained_step(solver: ConjugateGradients, w: Array, gradient: Array) -> t
     """Weights near the minimum of the expansions plus the penalty, and half the step's ``eᵀHe``."""
     objective, at = solver.hessian
     limit, subgradient = solver.max_products, objective.penalty.least_subgradient(w, gradient)
-    wanted = max(solver.forcing * float(np.linalg.norm(subgradient)), solver.enough)
+    wanted = max(solver.forcing * objective.penalty.measure_slope(w, gradient), solver.enough)
     solver.forcing, solver.max_products = max(solver.forcing, 0.1), min(limit, QUICK_PRODUCTS)
     columns, new, slope = _working_set(solver.hessian, w, subgradient), w, gradient
     is_small = len(columns) <= SMALL_SET * objective.width and solver.roots is None
     if not is_small:
         new, slope = _minimised(solver, w, gradient, wanted)
         subgradient = objective.penalty.least_subgradient(new, slope)
-        if np.linalg.norm(subgradient) <= wanted or solver.n_products >= limit:
+        if objective.penalty.measure_slope(new, slope) <= wanted or solver.n_products >= limit:
             return new, float(np.vdot(new - w, slope - gradient)) / 2
         columns = _working_set(solver.hessian, new, subgradient)
 
@@ -52,7 +52,7 @@ def constrained_step(solver: ConjugateGradients, w: Array, gradient: Array) -> t
         diagonal = preconditioner.Preconditioner(mean[features], inverse.take(columns, axis=1))
         quick = replace(solver, hessian=hessian, preconditioner=diagonal)
         found, slope = _minimised(quick, found, slope, wanted)
-    if not is_small or np.linalg.norm(part.penalty.least_subgradient(found, slope)) > wanted:
+    if not is_small or part.penalty.measure_slope(found, slope) > wanted:
         diagonal = preconditioner.diagonal(part, preconditioner.moments(*hessian))
         most = int(limit / max(share, 0.1))
         inner = _WithDescent(hessian, diagonal, None, 0.03, solver.enough, most)
@@ -67,7 +67,8 @@ def _working_set(hessian: Hessian, w: Array, subgradient: Array) -> Array:
     """The columns with a weight here or at the Hessian, and those that most need one."""
     is_set = ((w != 0) | (hessian.w != 0)).any(axis=0)
     is_set[hessian.objective.n_features :] = True
-    return np.flatnonzero(active_set.entering(np.abs(subgradient).max(axis=0), is_set))
+    push = np.abs(hessian.objective.penalty.unscale(subgradient)).max(axis=0)
+    return np.flatnonzero(active_set.entering(push, is_set))
 
 
 def _minimised(
@@ -76,7 +77,7 @@ def _minimised(
     penalty = solver.hessian.objective.penalty
 
     def is_enough(w: Array, gradient: Array) -> bool:
-        length = float(np.linalg.norm(penalty.least_subgradient(w, gradient)))
+        length = penalty.measure_slope(w, gradient)
         return length <= wanted or solver.n_products >= solver.max_products
 
     return active_set.minimise(w, gradient, solver, penalty, is_enough, MAX_ROUNDS)

@@ -109,6 +109,8 @@ def rotated(objective: LinearObjective, w: Array) -> Preconditioner:
     share = curvature.sum(axis=0)
     mean = share @ rows / share.sum() if objective.intercept else np.zeros(count)
     rows -= mean
+    unit = objective.penalty.unscale(np.ones(objective.width))[:count]
+    rows *= unit
     scaled = rows * np.sqrt(share)[:, None]
     covariance = scaled.T @ scaled
     # Eigenvalues far below the largest are lost to rounding, so large features are shrunk first.
@@ -117,6 +119,7 @@ def rotated(objective: LinearObjective, w: Array) -> Preconditioner:
     rotation = np.linalg.eigh(covariance * shrink * shrink[:, None])[1] * shrink[:, None]
     spread = curvature @ np.square(rows @ rotation, out=scaled)
     spread += 1e-14 * spread.max() + l2 * np.square(rotation).sum(axis=0)
+    rotation, shrink = rotation * unit[:, None], shrink * unit
     if (
         shrink.min() > 1e-6
         and shrink.max() < 1e6

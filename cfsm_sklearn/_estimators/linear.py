@@ -17,17 +17,19 @@ from cfsm_sklearn._estimators.penalties import Regularisation
 from cfsm_sklearn._family import INDICATOR_SQUARES, Family, choose_family
 from cfsm_sklearn._frozen import evolved
 from cfsm_sklearn._linear import stored
+from cfsm_sklearn._linear.columns import take_columns
 from cfsm_sklearn._linear.design import compressed
 from cfsm_sklearn._linear.null_model import NullModel
 from cfsm_sklearn._linear.objective import LinearObjective
 from cfsm_sklearn._linear.penalty import Penalty
+from cfsm_sklearn._linear.scaling import Scaling
 from cfsm_sklearn._linear.stage import optimality_gap
 from cfsm_sklearn._linear.tally import Tally
 from cfsm_sklearn._model import Problem, Report
 from cfsm_sklearn._paper import algorithms as paper
 from cfsm_sklearn._paper.objective import total_weight
 from cfsm_sklearn._paper.stage import Stage
-from cfsm_sklearn._rows import Change, MemoryRows, Rows
+from cfsm_sklearn._rows import MEMORY, Batch, Change, MemoryRows, Rows
 from cfsm_sklearn._typing import Array, Plain, Table
 
 MAX_WEIGHTS = 100_000_000
@@ -61,6 +63,8 @@ class LinearModel:
     _penalty: Penalty | None = None
     #: As in ``Lines``.
     universal: tuple[int, ...] = ()
+    #: From the columns held to the features. ``weights`` are those of the columns held.
+    scaling: Scaling | None = None
     net = None
 
     @property
@@ -76,7 +80,7 @@ class LinearModel:
         return bool(self.weights.shape[1] > self._width)
 
     def restarted(self) -> Self:
-        return type(self)(self.features, self.compresses)
+        return type(self)(self.features, self.compresses, scaling=self.scaling)
 
     def without_solver_state(self) -> Self:
         return replace(self, state=None, tally=None, remembers_removed=True)
@@ -91,15 +95,86 @@ class LinearModel:
         """For rows whose column ``j`` is now ``scale[j]`` times old column ``source[j]``, plus
         ``shift[j]``. A new column has the source -1. The scores stay as they were, where they can.
         """
-        coef = np.where(source >= 0, self.weights[:, source], 0.0) / scale
-        intercept = self.weights[:, self._width :] - (coef * shift).sum(axis=1, keepdims=True)
+        weights = self._feature_weights
+        coef = np.where(source >= 0, weights[:, source], 0.0) / scale
+        intercept = weights[:, self._width :] - (coef * shift).sum(axis=1, keepdims=True)
         return replace(
             self.without_solver_state(),
             features=features,
             weights=np.hstack([coef, intercept]),
             regularisation=self.regularisation._replace(bounds=None),  # the next stage reads them
+            scaling=None,
             _penalty=None,
         )
+
+    def with_scaling(self, scale: Array | None, shift: Array | None) -> Self:
+        """Return a model whose features are ``x * scale + shift``, for the rows ``x`` held.
+
+        From one scaling to another, the rows keep their scores and the solver its state. To or
+        from none, the rows held are taken to have changed, and the features keep their weights.
+        """
+        old, scaling = self.scaling, None
+        if scale is not None or shift is not None:
+            scaling = Scaling.of(scale, shift, self._width)
+        if not len(self.weights) or scaling is old:
+            return evolved(self, scaling=scaling)
+        if old is None or scaling is None:
+            model, weights = self.without_solver_state(), self._feature_weights
+            weights = weights if scaling is None else scaling.restore_weights(weights)
+        elif np.array_equal(old, scaling):
+            return self
+        else:
+            model, weights = self, self.weights
+        model = evolved(model, scaling=scaling, _penalty=None)
+        penalty = model.penalty()
+        if penalty.bounds is not None and not np.array_equal(penalty.box, self.penalty().box):
+            model, weights = model.without_solver_state(), penalty.clipped(weights)
+        return evolved(model, weights=weights, _penalty=penalty)
+
+    def apply_scaling(self, problem: Problem) -> tuple[Self, Problem]:
+        """Return the same model and problem with no scaling, on a copy of the rows in memory."""
+        if (scaling := self.scaling) is None:
+            return self, problem
+        blocks = (block | {"x": scaling.transform(block["x"])} for block in problem.rows.fields())
+        rows = MEMORY._hold(blocks, problem.rows.next_serial)
+        return self.with_scaling(None, None), problem._replace(rows=rows)
+
+    def with_rewritten_rows(
+        self,
+        problem: Problem,
+        before: Batch | None,
+        after: Batch | None,
+        features: Features | None = None,
+        source: Array | None = None,
+    ) -> Self:
+        """Follow a change of some held rows' ``x``, and keep the solver's state.
+
+        ``problem`` is that of the last stage. With ``source``, the columns change too: column ``j``
+        of ``features`` is old column ``source[j]``, or new for -1. Then ``before`` is in the old
+        columns, and every row that has an entry in one that comes or goes is among these.
+        """
+        model = self
+        if source is not None:
+            model = evolved(
+                self,
+                features=features,
+                weights=take_columns(self.weights, source, self._width),
+                regularisation=self.regularisation._replace(bounds=None),  # as in with_columns
+                scaling=self.scaling and self.scaling.take(source),
+                _penalty=None,
+            )
+        tally = self.tally and self.tally.rewrite(before, after, source)
+        loss = stages.loss_of(self.family, problem, self.active)
+        has_lost_bounds = source is not None and self.regularisation.bounds is not None
+        if not (tally and loss and self.state) or self.solver != "auto" or has_lost_bounds:
+            return evolved(model.without_solver_state(), tally=tally)
+        with np.errstate(all="ignore"):
+            each = stages.objectives(
+                problem, loss, model.penalty(), tally.usage, self.state, Change()
+            )
+            weights = self.weights, model.weights
+            state = stages.rewrite_rows(each, weights, self.state, Change(after, before), source)
+        return evolved(model, state=state, tally=tally, remembers_removed=True)
 
     def check_rows(self, X: Any, owner: str, predicting: bool = False) -> tuple[Self, Table]:
         x, features = check_table(X, self.features, owner)
@@ -162,7 +237,8 @@ class LinearModel:
         return _tolerance(estimator, problem, self._tally(problem))
 
     def scores(self, x: Table, targets: Targets) -> Array:
-        coef, intercept = self.weights[:, : self._width], self.weights[:, self._width :]
+        weights = self._feature_weights
+        coef, intercept = weights[:, : self._width], weights[:, self._width :]
         if not isinstance(x, np.ndarray) and x.nnz < self._width:  # SciPy would copy all of coef
             coef = coef[:, x.indices]
             x = sparse.csr_array((x.data, np.arange(x.nnz), x.indptr), (x.shape[0], x.nnz))
@@ -171,10 +247,10 @@ class LinearModel:
         return self.family.mean(by_output.T + intercept)
 
     def coefficients(self, targets: Targets) -> tuple[Array, Array]:
-        return self.lines.spread(self.weights, self._width, targets, self.family)
+        return self.lines.spread(self._feature_weights, self._width, targets, self.family)
 
     def penalty(self) -> Penalty:
-        return self._penalty or self.regularisation.penalty(self._width, self.has_intercept)
+        return self._penalty or self._make_penalty(self.regularisation, self.has_intercept)
 
     def objectives(
         self, problem: Problem, separately: bool = False
@@ -189,9 +265,10 @@ class LinearModel:
         return list(zip(each, stages.lines_of(self.weights, each), strict=True))
 
     def gradient_norm(self, problem: Problem) -> float:
+        model, problem = self.apply_scaling(problem)
         slopes = [
             objective.norm(objective.penalty.least_subgradient(w, objective.mean_gradient(w)))
-            for objective, w in self.objectives(problem)
+            for objective, w in model.objectives(problem)
         ]
         return float(np.linalg.norm(slopes))
 
@@ -202,7 +279,8 @@ class LinearModel:
         return gap / sum(objective.null.unit for objective, _ in parts) if parts else 0.0
 
     def without_data(self, targets: Targets) -> Self:
-        return replace(self, state=None, tally=None, remembers_removed=False)
+        model = self.with_scaling(None, None)
+        return replace(model, state=None, tally=None, remembers_removed=False)
 
     def reshaped(self, estimator: Any, problem: Problem) -> Self:
         """This model under today's parameters and classes. Solver state that they outdate goes."""
@@ -215,6 +293,11 @@ class LinearModel:
                 f"bounds is for two classes or a regressor, and there are {targets.n_outputs} "
                 "classes. With more, only the differences between their coefficients mean anything."
             )
+        if targets.n_outputs * shape[1] > MAX_WEIGHTS:
+            raise ValueError(
+                f"{targets.n_outputs:,} outputs times {self._width:,} features is "
+                f"more than the limit of {MAX_WEIGHTS:,} weights."
+            )
         new, old = Regularisation.of(estimator, problem, self.features), self.regularisation
         form = shape[1], family, solver
         is_same = form == (self.weights.shape[1], self.family, self.solver) and new.has_form_of(old)
@@ -223,14 +306,9 @@ class LinearModel:
                 return self
             if solver == "auto" or estimator.C is not None:  # the sums do not have the penalty
                 return evolved(self, regularisation=new, _penalty=None)
-        if targets.n_outputs * shape[1] > MAX_WEIGHTS:
-            raise ValueError(
-                f"{targets.n_outputs:,} outputs times {self._width:,} features is "
-                f"more than the limit of {MAX_WEIGHTS:,} weights."
-            )
         if family.power is not None and family != self.family:
             _check_held_targets(family, problem.rows)
-        w, penalty = np.zeros(shape), new.penalty(self._width, intercept)
+        w, penalty = np.zeros(shape), self._make_penalty(new, intercept)
         if len(self.weights) and (family.power is None) == (self.family.power is None):
             w = self._with_intercept(intercept)
         if lines != self.lines and not isinstance(targets, Values):
@@ -259,6 +337,7 @@ class LinearModel:
             "active": list(self.active),
             "universal": list(self.universal),
             "family": self.family._asdict(),
+            "scaling": self.scaling and self.scaling._asdict(),
             **self.regularisation._asdict(),
             "solver": self.solver,
             "gap_bound": self.gap_bound,
@@ -298,12 +377,27 @@ class LinearModel:
             plain.get("gap_bound", np.inf),
             state,
             universal=tuple(plain.get("universal", ())),
+            scaling=Scaling(**plain["scaling"]) if plain.get("scaling") else None,
         )
 
     @property
     def _width(self) -> int:
         assert self.features is not None
         return self.features.width
+
+    @property
+    def _feature_weights(self) -> Array:
+        if self.scaling is None or not len(self.weights):
+            return self.weights
+        return self.scaling.convert_weights(self.weights, self.regularisation.bounds)
+
+    def _make_penalty(self, regularisation: Regularisation, intercept: bool) -> Penalty:
+        penalty = regularisation.penalty(self._width, intercept)
+        if self.scaling is None:
+            return penalty
+        if not intercept and self.scaling.shift.any():
+            raise ValueError("Shifted features need fit_intercept=True.")
+        return self.scaling.convert_penalty(penalty)
 
     def _with_intercept(self, intercept: bool) -> Array:
         w = self.weights[:, : self._width + intercept]

@@ -18,7 +18,7 @@ from cfsm_sklearn._linear.null_model import NullModel, null_model
 from cfsm_sklearn._linear.objective import LinearObjective
 from cfsm_sklearn._linear.penalty import Penalty
 from cfsm_sklearn._linear.progress import Stop
-from cfsm_sklearn._linear.stage import MAX_EPOCHS, Changed, State, run_stage
+from cfsm_sklearn._linear.stage import MAX_EPOCHS, Changed, State, rewrite_state, run_stage
 from cfsm_sklearn._linear.terms import Terms
 from cfsm_sklearn._model import Problem, Report
 from cfsm_sklearn._paper import algorithms as paper
@@ -132,6 +132,21 @@ def proving_stage(
     return Trained(lines[0] if len(lines) == 1 else np.vstack(lines), tuple(kept), report)
 
 
+def rewrite_rows(
+    each: list[LinearObjective],
+    weights: tuple[Array, Array],
+    parts: Sequence[Part],
+    change: Change,
+    source: Array | None,
+) -> tuple[Part, ...]:
+    """Follow rows whose features change. ``weights`` are in the old columns, and in the new."""
+    pairs = zip(*(lines_of(w, each) for w in weights), strict=True)
+    return tuple(
+        Part(null, state and rewrite_state(one, pair, state, _split(one, change), source))
+        for one, pair, (null, state) in zip(each, pairs, parts, strict=True)
+    )
+
+
 def paper_stage(
     objective: LinearObjective, weights: Array, state: Any, stage: Stage, solver: str
 ) -> Trained:
@@ -155,7 +170,11 @@ def paper_stage(
 def _changed(objective: LinearObjective, stage: Stage) -> Changed | None:
     if stage.change is None or stage.number == 1:
         return None
-    added, removed = stage.change.added, stage.change.removed
+    return _split(objective, stage.change)
+
+
+def _split(objective: LinearObjective, change: Change) -> Changed:
+    added, removed, _ = change
     return Changed(
         [] if added is None else objective.split(added),
         [] if removed is None else objective.split(removed),

@@ -27,7 +27,9 @@ class Scaling(NamedTuple):
             shift=np.zeros(width) if shift is None else np.array(shift, float),
         )
         if scaling.scale.shape != (width,) or scaling.shift.shape != (width,):
-            raise ValueError(f"A scaling needs one scale and one shift for each of {width} columns.")
+            raise ValueError(
+                f"A scaling needs one scale and one shift for each of {width} columns."
+            )
         if not (np.isfinite(scaling).all() and scaling.scale.all()):
             raise ValueError("A scaling must be finite, and have no scale of 0.")
         return scaling
@@ -45,6 +47,15 @@ class Scaling(NamedTuple):
         if bounds is not None:  # the division may round a coefficient past its bound
             coef = coef.clip(*bounds)
         return np.hstack([coef, weights[:, len(self.scale) :] - coef.dot(self.shift)[:, None]])
+
+    def restore_weights(self, weights: Array) -> Array:
+        """Return the columns' weights, from those of the features."""
+        coef, intercept = weights[:, : len(self.scale)], weights[:, len(self.scale) :]
+        return np.hstack([coef * self.scale, intercept + coef.dot(self.shift)[:, None]])
+
+    def take(self, source: Array) -> Scaling:
+        """Return that of the columns at ``source``. A new one, at -1, is left as it is."""
+        return Scaling(np.append(self.scale, 1.0)[source], np.append(self.shift, 0.0)[source])
 
     def convert_penalty(self, penalty: Penalty) -> Penalty:
         """Return the penalty on the columns' weights, from that on the features'."""

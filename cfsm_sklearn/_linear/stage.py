@@ -112,6 +112,39 @@ def solve(
     return Result(result.solution._replace(w=w), state, True)
 
 
+def rewrite_state(
+    objective: LinearObjective,
+    weights: tuple[Array, Array],
+    state: State,
+    changed: Changed,
+    source: Array | None,
+) -> State | None:
+    """Follow rows that keep their serials. The removed ones are in the columns before ``source``.
+
+    ``weights`` are in those columns, and in the objective's.
+    """
+    n_features = weights[0].shape[1] - objective.intercept
+    if (expansion := state.expansion) is None:
+        if (memory := state.memory) is None:
+            return None
+        memory = memory.on_columns(None, weights[0].shape[1])
+        memory = memory.after(objective, weights[0], [], changed.removed)
+        memory = memory if source is None else memory.take(source, n_features)
+        return state._replace(memory=memory.after(objective, weights[1], changed.added, []))
+    if not _follow_class_weights(objective, expansion) or (expansion.basis and source is not None):
+        return None
+    if isinstance(objective.loss, Huber) and state.damping is not None:
+        objective.loss = replace(objective.loss, damping=state.damping)
+    for terms in changed.removed:
+        expansion = expansion.removing(objective, terms)
+    if source is not None:
+        expansion = expansion.take(source, n_features)
+    for terms in changed.added:
+        if (expansion := expansion.expand_again(objective, terms)) is None:
+            return None
+    return state._replace(expansion=expansion)
+
+
 def columns_in_use(objective: LinearObjective) -> Array | None:
     """Those of the weights, if they are a small part of many, as they are of hashed features."""
     if objective.n_features <= MAX_HESSIAN or not objective.rows.is_sparse:
@@ -168,6 +201,8 @@ def _continued(
         objective.loss = replace(objective.loss, damping=state.damping)
     if objective.loss.is_quadratic and objective.class_weight is not None:
         expansion = replace(expansion, class_weight=objective.class_weight)
+    if objective.penalty.spread is not None:
+        expansion = expansion.align(objective.penalty)
     objective.count(count)
     for terms in changed.removed:
         expansion = expansion.removing(objective, terms)

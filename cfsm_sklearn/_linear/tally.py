@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cfsm_sklearn._linear.columns import take_columns
 from cfsm_sklearn._linear.design import column_counts
 from cfsm_sklearn._rows import Batch, Change, MemoryRows, Rows
 from cfsm_sklearn._typing import Array
@@ -45,6 +46,17 @@ class Tally(NamedTuple):
                 squares = gross = rows.reduce(count, np.add, "labels")
         return Tally(usage, squares, gross)
 
+    def rewrite(
+        self, before: Batch | None, after: Batch | None, source: Array | None
+    ) -> Tally | None:
+        """Follow rows whose features change. Return None if another row has a column that goes."""
+        usage = self.usage if before is None else self.usage - _count_usage(before)
+        if source is not None:
+            total, usage = usage.sum(), take_columns(usage, source, len(usage))
+            if usage.sum() != total:
+                return None
+        return self._replace(usage=usage if after is None else usage + _count_usage(after))
+
     def count_effective(self, total_weight: float, class_weight: Array | None, size: int) -> float:
         """Return ``sum(s)² / sum(s²)``, or the number of rows where the squares underflow."""
         squares = self.squares if class_weight is None else self.squares * class_weight**2
@@ -53,10 +65,13 @@ class Tally(NamedTuple):
 
 
 def _count(batch: Batch, n_codes: int) -> Tally:
-    x, y, weight, _ = batch
-    usage = column_counts(x if np.count_nonzero(weight) == len(weight) else x[weight > 0])
-    squares = _sum_squares(y, weight, n_codes)
-    return Tally(usage, squares, squares)
+    squares = _sum_squares(batch.y, batch.weight, n_codes)
+    return Tally(_count_usage(batch), squares, squares)
+
+
+def _count_usage(batch: Batch) -> Array:
+    x, _, weight, _ = batch
+    return column_counts(x if np.count_nonzero(weight) == len(weight) else x[weight > 0])
 
 
 def _count_part(part: MemoryRows, n_codes: int) -> Array:

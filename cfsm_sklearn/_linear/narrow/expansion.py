@@ -10,11 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from cfsm_sklearn._frozen import evolved
+from cfsm_sklearn._linear.columns import take_columns
 from cfsm_sklearn._linear.losses import Loss, Remainder, gap_factor
 from cfsm_sklearn._linear.narrow.basis import Basis
 from cfsm_sklearn._linear.narrow.leverage import Leverage, Probe
 from cfsm_sklearn._linear.narrow.sums import ClassSums, Expanded
 from cfsm_sklearn._linear.objective import Found, LinearObjective
+from cfsm_sklearn._linear.penalty import Penalty
 from cfsm_sklearn._linear.terms import Terms
 from cfsm_sklearn._typing import Array
 
@@ -95,6 +97,27 @@ class Expansion:
         points = self._points(terms, scores)
         rows = Expanded(terms, points, None if points is scores else scores - points)
         return evolved(self, sums=self.sums.plus(objective, rows, self.basis, -1.0))
+
+    def expand_again(self, objective: LinearObjective, terms: Terms) -> Expansion | None:
+        """Add rows that were just removed, and so may be among ``serials``."""
+        places = self.serials.searchsorted(terms.serial)
+        known, points = places < len(self.serials), self.points.copy()
+        if known.any():
+            points[:, places[known]] = terms.design.matvec(self.centre)[:, known]
+        return evolved(self, points=points).adding(objective, terms)
+
+    def take(self, source: Array, n_features: int) -> Expansion:
+        """Change the columns. No row has one that comes or goes, and there is no basis."""
+        sums = ClassSums({code: one.take(source, n_features) for code, one in self.sums.items()})
+        centre = take_columns(self.centre, source, n_features)
+        return evolved(self, centre=centre, sums=sums, leverage=None, probe=None, n_checks=0)
+
+    def align(self, penalty: Penalty) -> Expansion:
+        """Share dependent columns' weights as this penalty prefers, which changes no score."""
+        if (basis := self.basis) is None or not basis.null_space.size:
+            return self
+        centre = basis.without_null(self.centre, penalty)
+        return evolved(self, centre=centre, basis=basis.align(penalty))
 
     def with_outputs(self, centre: Array, carry: Callable[[Array], Array]) -> Expansion:
         """Change the outputs of a quadratic loss, and keep its Hessian.

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from cfsm_sklearn._linear.columns import take_columns
 from cfsm_sklearn._linear.losses import Loss
 from cfsm_sklearn._linear.narrow.basis import Basis
 from cfsm_sklearn._linear.objective import LinearObjective
@@ -76,6 +78,21 @@ class Sums(NamedTuple):
 
     def scaled(self, factor: float) -> Sums:
         return Sums(*(factor * part for part in self))  # type: ignore[arg-type]
+
+    def take(self, source: Array, n_features: int) -> Sums:
+        """Change the columns, where there is no basis."""
+        width = self.gradient.shape[1]
+        count, move = len(self.hessian) // width, partial(take_columns, n_features=n_features)
+        blocks = move(
+            move(self.hessian.reshape(count, width, count, width), source, axis=1), source
+        )
+        diagonal = move(self.gross_diagonal.reshape(count, width), source).ravel()
+        return self._replace(
+            hessian=blocks.reshape(len(diagonal), -1),
+            gradient=move(self.gradient, source),
+            gross_gradient=move(self.gross_gradient, source),
+            gross_diagonal=diagonal,
+        )
 
     def product(self, step: Array) -> Array:
         return step.reshape(-1, len(self.hessian)).dot(self.hessian).reshape(step.shape)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cfsm_sklearn._linear.columns import take_columns
 from cfsm_sklearn._linear.objective import LinearObjective
 from cfsm_sklearn._linear.terms import Terms
 from cfsm_sklearn._linear.wide.preconditioner import Preconditioner, moments_of
@@ -26,23 +27,23 @@ class Memory(NamedTuple):
     columns: Array | None = None
 
     def on_columns(self, columns: Array | None, width: int) -> Memory:
+        """Move to these of all the ``width`` columns of the weights, or to them all for None."""
         old = self.columns
-        if old is None or columns is None:
-            return self if old is columns else Memory(columns=columns)
-        if np.array_equal(old, columns):
+        if old is columns or np.array_equal(old, columns):  # type: ignore[arg-type]
             return self
-        source = np.full(width, len(old), np.int32)
+        old = np.arange(width) if old is None else old
+        source = np.full(width, -1, np.int32)
         source[old] = np.arange(len(old), dtype=np.int32)
-        source = source.take(columns).astype(np.intp)
-        is_new = np.flatnonzero(source == len(old))
+        source = source if columns is None else source.take(columns)
+        return self.take(source, len(old))._replace(columns=columns)
 
-        def moved(sums: Array | None) -> Array | None:
-            if sums is not None:
-                sums = sums.take(source, axis=-1, mode="clip")
-                sums[..., is_new] = 0
-            return sums
-
-        return Memory(moved(self.gradient), moved(self.moments), self.n_changed, None, columns)
+    def take(self, source: Array, n_features: int) -> Memory:
+        """Change the columns. No row has one that comes or goes."""
+        gradient, moments = (
+            None if sums is None else take_columns(sums, source, n_features)
+            for sums in (self.gradient, self.moments)
+        )
+        return self._replace(gradient=gradient, moments=moments, rotation=None)
 
     def after(
         self, objective: LinearObjective, w: Array, added: list[Terms], removed: list[Terms]

@@ -1,0 +1,1 @@
+"""Linear heads on frozen features: many classes, and many labels."""

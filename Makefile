@@ -11,7 +11,7 @@ TORCH = torch==2.14.1 torchvision==0.29.1
 endif
 
 .PHONY: demo test test-dask test-oldest test-install lint docs
-.PHONY: bench gaps continual pipelines routine forgetting meta cluster gpu-check
+.PHONY: bench embeddings gaps continual pipelines routine forgetting meta cluster gpu-check
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py
@@ -47,6 +47,11 @@ bench: .venv/installed
 	.venv/bin/python -m benchmarks.linear.inspection $(BENCH)
 	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.paper.complexity $(BENCH)
 	.venv/bin/python -m benchmarks.networks.overhead
+
+embeddings: .venv/installed
+	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.heads.speed classes $(BENCH)
+	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.heads.speed tags $(BENCH)
+	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.heads.photos $(BENCH)
 
 gaps: .venv/installed
 	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.linear.gaps $(BENCH)

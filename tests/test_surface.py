@@ -67,8 +67,8 @@ NAMES = {
     ),
     "modules.Conv4": "width=64, n_outputs=None",
     "modules.FrozenEncoder": (
-        "model='sentence-transformers/all-MiniLM-L6-v2', *, normalize=False, batch_size=64, "
-        "max_length=128, device='auto'"
+        "model='sentence-transformers/all-MiniLM-L6-v2', *, pooling='auto', normalize='auto', "
+        "batch_size=64, max_length=None, device='auto', verbose=1"
     ),
     "modules.Linear": "bias=True, n_outputs=None",
     "modules.MLP": "hidden=(100,), dropout=0, n_outputs=None",
@@ -111,6 +111,7 @@ MEMBERS = {
     },
     "modules.FrozenEncoder": {
         "fit(X=None, y=None)",
+        "fingerprint()",
         "transform(X)",
         "fit_transform(X, y=None, **fit_params)",
         "get_feature_names_out(input_features=None)",

@@ -81,7 +81,9 @@ def compare(train: tuple[Any, Any], test: tuple[Any, Any], n_random: int) -> str
     lines = [[name, *run_method(model, train, test)] for name, model in methods.items()]
     lift = RBFSampler(gamma=1, n_components=n_random, random_state=0).fit(train[0])
     lifted = [(lift.transform(X), y) for X, y in (train, test)]
-    lines.append([f"`squared_error` on {n_random:,} random features", *run_method(squares, *lifted)])
+    lines.append(
+        [f"`squared_error` on {n_random:,} random features", *run_method(squares, *lifted)]
+    )
     header = ["Accuracy", "Last ten classes", "All ten calls", "Removal", "Accuracy after"]
     return table([f"{len(train[1]):,} images", *header], lines)
 

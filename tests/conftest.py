@@ -1,5 +1,3 @@
-import zlib
-
 import pytest
 
 from tests import helpers
@@ -36,16 +34,20 @@ def storage(request):
     return request.getfixturevalue("on_dask") if request.param == "dask" else None
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cluster: its first case also runs on Dask by default")
+
+
 def pytest_collection_modifyitems(config, items):
-    """A call on a cluster is slow, so by default one case of a third of the tests runs there."""
-
-    def is_on_dask(item):
-        return hasattr(item, "callspec") and item.callspec.params.get("storage") == "dask"
-
-    if not config.getoption("--every-dask-case"):
-        cases = sorted(filter(is_on_dask, items), key=lambda item: zlib.crc32(item.name.encode()))
-        chosen = {item.originalname: item for item in reversed(cases)}.values()
-        chosen = [item for item in chosen if zlib.crc32(item.originalname.encode()) % 3 == 0]
-        left_out = set(cases) - {item for item in chosen if not item.get_closest_marker("long")}
-        config.hook.pytest_deselected(items=list(left_out))
-        items[:] = [item for item in items if item not in left_out]
+    """A call on a cluster is slow, so only tests marked ``cluster`` run there, in one case each."""
+    if config.getoption("--every-dask-case"):
+        return
+    left_out, chosen = set(), set()
+    for item in items:
+        if hasattr(item, "callspec") and item.callspec.params.get("storage") == "dask":
+            if item.get_closest_marker("cluster") and item.function not in chosen:
+                chosen.add(item.function)
+            else:
+                left_out.add(item)
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]

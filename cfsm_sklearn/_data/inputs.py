@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sized
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -19,6 +20,8 @@ _CSR = (sparse.csr_array, sparse.csr_matrix)
 _FRAMES = ("pandas", "polars", "pyarrow")
 #: Squares of larger values, summed and multiplied by each other, would overflow float64.
 MAX_MAGNITUDE = 1e60
+#: The most rows times targets or labels in one ``y``.
+MAX_CELLS = 250_000_000
 
 
 class Features(NamedTuple):
@@ -158,6 +161,19 @@ def has_no_rows(X: Any) -> bool:
     if shape is None and isinstance(X, Mapping):
         return all(map(has_no_rows, X.values()))
     return shape[:1] == (0,) if shape is not None else isinstance(X, list | tuple) and not X
+
+
+def check_cells(values: Any, name: str) -> None:
+    """Refuse a matrix that is too large by its shape alone, before anything copies it."""
+    shape = getattr(values, "shape", None)
+    if shape is None and isinstance(values, Sized):
+        first = values[0] if isinstance(values, list | tuple) and values else None
+        shape = len(values), *([len(first)] if np.ndim(first) else [])
+    if shape and not is_lazy(values) and math.prod(shape) > MAX_CELLS:
+        raise ValueError(
+            f"{name} has the shape {tuple(shape)}, and the limit is {MAX_CELLS:,} values in one "
+            "call. Does it have one line for each row, and one column for each target?"
+        )
 
 
 def check_length(values: Array, n_rows: int, name: str) -> None:

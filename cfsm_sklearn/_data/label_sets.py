@@ -15,12 +15,9 @@ import numpy as np
 from scipy import sparse
 
 from cfsm_sklearn._data.blocks import named_columns
-from cfsm_sklearn._data.inputs import local
+from cfsm_sklearn._data.inputs import MAX_CELLS, local
 from cfsm_sklearn._rows.statistics import TargetStatistics
 from cfsm_sklearn._typing import Array, Plain
-
-#: The most rows times labels in one ``y``.
-MAX_CELLS = 250_000_000
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cfsm_sklearn._data.ids import IdKind, check_ids, fields_of_ids
-from cfsm_sklearn._data.inputs import check_length, check_weights
+from cfsm_sklearn._data.inputs import check_cells, check_length, check_weights
 from cfsm_sklearn._data.targets import Targets
 from cfsm_sklearn._data.times import Unit, check_times
 from cfsm_sklearn._estimators.state import Fitted
@@ -44,6 +44,9 @@ class Contents(NamedTuple):
     ) -> Contents:
         if y is None:
             raise ValueError("This estimator requires y to be passed, but the target y is None.")
+        for name, values in (("y", y), ("classes", classes), ("sample_weight", sample_weight)):
+            if values is not None:
+                check_cells(values, name)
         targets, codes = known.targets.learn(y, classes)
         check_length(codes, n_rows, "y")
         ids, id_kind, times, unit = None, known.id_kind, None, None

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cfsm_sklearn._data.ids import check_query, fields_of_ids
-from cfsm_sklearn._data.inputs import check_length, has_no_rows
+from cfsm_sklearn._data.inputs import check_cells, check_length, has_no_rows
 from cfsm_sklearn._data.times import check_times
 from cfsm_sklearn._estimators.state import Fitted
 from cfsm_sklearn._rows import Rows
@@ -68,6 +68,7 @@ def find(state: Fitted, requests: Iterable[Request], missing: str) -> Removal:
         if sample_ids is not None:
             query = check_query(sample_ids, state.id_kind, None if x is None else x.shape[0])
         if x is not None:
+            check_cells(y, "y")
             codes = state.targets.encode(y)
             check_length(codes, x.shape[0], "y")
             found, absent = rows.find_values(x, codes, query, slots)

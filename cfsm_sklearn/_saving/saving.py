@@ -70,7 +70,7 @@ def save(estimator: Any, path: str | os.PathLike[str], *, overwrite: bool = Fals
         transaction = Transaction(folder, None if overwrite else origins.list_ancestors(estimator))
         pickler = _Pickler(estimator, transaction, locks)
         pickler.dump_estimator()
-        if not overwrite and pickler.is_without_data and transaction.base and transaction.base.rows:
+        if not overwrite and pickler.is_without_data and transaction.may_have_rows:
             raise RuntimeError(
                 f"This model came from without_data(), so saving it would erase the rows in "
                 f"{folder}. Save it to another folder, or pass overwrite=True."

@@ -41,6 +41,7 @@ class Transaction:
         number, base, sizes = self._read_latest()
         #: The save that is here, unless there is none or it cannot be read.
         self.base, self.number = base, number + 1
+        self.may_have_rows = bool(base.rows if base else self._name_present_saves(sizes))
         self._is_first = not number and not find_orphans(sizes)
         if ancestors is not None:
             self._check_descent(ancestors, sizes)

@@ -132,6 +132,28 @@ def test_a_call_past_a_limit_is_refused_before_it_allocates(n_rows, n_features, 
     assert peak < 30e6
 
 
+@pytest.mark.parametrize("kind", ["binary", "regression"])
+@pytest.mark.parametrize(
+    "square",
+    [
+        lambda n: np.broadcast_to(np.int8(0), (n, n)),
+        lambda n: pd.DataFrame(np.broadcast_to(np.int8(0), (n, n)), copy=False),
+        lambda n: [[0] * n] * n,
+        sparse.eye_array,
+    ],
+    ids=["array", "frame", "lists", "sparse"],
+)
+def test_a_y_past_the_limit_is_refused_before_it_is_read(square, kind):
+    rows, y, model = np.zeros((20_000, 1)), square(20_000), make_model(kind).fit([[0], [1]], [0, 1])
+    tracemalloc.start()
+    for method in (model.fit, model.partial_fit, model.partial_unfit):
+        with pytest.raises(ValueError, match=r"y has the shape \(20000, 20000\).*250,000,000"):
+            method(rows, y)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 5e6
+
+
 def test_named_targets_in_another_order_are_refused():
     model = reloaded(CSVRGRegressor().fit(X, FRAME))
     with pytest.raises(ValueError, match=r"order of the targets held: \['a', 'b'\]"):

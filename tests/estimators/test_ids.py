@@ -81,6 +81,7 @@ def test_with_several_names_a_row_must_match_in_all(query, sixths):
         (pd.Series(["x", "y"], dtype="category"), pl.Series(["y"])),
     ],
 )
+@pytest.mark.cluster
 def test_an_id_is_the_same_in_any_type_that_holds_it_exactly(added, asked, storage):
     model = make_model("regression").fit([[0], [1]], [0, 1], sample_ids=added)
     assert model.partial_unfit(sample_ids=asked).sample_ids_.tolist() == list(added)[:1]
@@ -117,6 +118,7 @@ def test_bad_ids_are_named_and_change_nothing(method, arguments, message):
 
 
 @pytest.mark.parametrize("if_held", ["skip", "replace"])
+@pytest.mark.cluster
 def test_a_repeated_call_leaves_the_same_rows(if_held, storage):
     model = make_model("binary").fit(X[:40], Y[:40], sample_ids=ids_of(slice(40)))
     corrected = 30 if if_held == "replace" else 40
@@ -234,6 +236,7 @@ def test_a_dask_collection_leaves_the_rows_that_an_array_does(if_held, on_dask, 
         lambda x: pl.DataFrame(x, schema=list("abc")),
     ],
 )
+@pytest.mark.cluster
 def test_held_rows_are_copies_that_fit_takes_back(form, storage):
     labels, days = np.array(["no", "yes"])[Y], np.datetime64("2024-01-01") + ORDERS[::-1]
     model = make_model("binary", half_life="9D", class_weight={"no": 2})

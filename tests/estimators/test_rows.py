@@ -33,6 +33,7 @@ FORMS = {
 
 @pytest.mark.parametrize("added", FORMS)
 @pytest.mark.parametrize("then", FORMS)
+@pytest.mark.cluster
 def test_equal_numbers_are_the_same_row_in_any_form(added, then):
     X, y = make_data("binary", 60)
     X = np.round(X) + 0.0
@@ -54,6 +55,7 @@ def test_frames_and_their_columns_are_accepted(frame):
     assert model.predict(X[1:]).tolist() == ["n", "y", "y"]
 
 
+@pytest.mark.cluster
 def test_by_value_removes_the_newest_equal_row_whatever_its_weight():
     model = make_model("regression")
     model.fit([[1], [2], [1], [1]], [5, 0, 5, 6], [1, 1, 9, 1], sample_ids=[0, 1, 0, 3])
@@ -74,6 +76,7 @@ def test_by_id_removes_every_row_with_it_across_calls():
 @pytest.mark.parametrize(
     ("ids", "left"), [([1, 2], [1, 3, 3]), ([1], [2, 3, 3]), ({3, 4}, [1, 1, 2])]
 )
+@pytest.mark.cluster
 def test_values_and_ids_together_must_both_match(ids, left):
     model = make_model("regression").fit(
         [[0], [1], [1], [0], [1]], [0] * 5, sample_ids=[1, 1, 2, 3, 3]
@@ -82,6 +85,7 @@ def test_values_and_ids_together_must_both_match(ids, left):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.cluster
 def test_zero_weights_are_held_but_change_nothing(kind):
     X, y = make_data(kind)
     model = make_model(kind).partial_fit(X[:100] * 50, y[:100], sample_weight=np.zeros(100))
@@ -120,6 +124,7 @@ def test_the_window_keeps_the_newest_rows_and_can_be_narrowed():
 
 @pytest.mark.parametrize("form", [np.array, sparse.csr_array])
 @pytest.mark.parametrize("solver", ["auto", "csvrg-pl"])
+@pytest.mark.cluster
 def test_changing_an_array_after_passing_it_changes_nothing(form, solver):
     X, y = make_data("multioutput")
     models = []

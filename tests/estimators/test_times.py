@@ -37,6 +37,7 @@ def add(model, rows, times=None, **options):
     [{"max_age": 300}, {"half_life": 40}, {"max_age": 300, "half_life": 90, "max_samples": 250}],
     ids=["max_age", "half_life", "all three"],
 )
+@pytest.mark.cluster
 def test_late_and_unordered_rows_that_drift_are_held_and_weighed_by_age(kind, window, storage):
     rng, (X, y) = np.random.default_rng(0), make_data(kind, 900)
     times, weight = np.arange(900) - rng.exponential(90, 900).round(), rng.lognormal(size=900)

@@ -48,6 +48,7 @@ def assert_proven(model, X, y, weight=None):
 
 @pytest.mark.parametrize("penalty", PENALTIES)
 @pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.cluster
 def test_a_weighted_window_with_removals_is_proven_on_every_call(loss, penalty, solver):
     params = PENALTIES[penalty]
     if loss == "multiclass":
@@ -115,6 +116,7 @@ def test_counts_that_are_nearly_all_zero_and_a_category_with_no_events(loss, sol
 
 @pytest.mark.parametrize("scale", [1, 1e9])
 @pytest.mark.parametrize("loss", ["poisson", "gamma", "tweedie", "huber"])
+@pytest.mark.cluster
 def test_one_huge_claim_comes_and_goes(loss, scale, solver):
     X, y = data(loss)
     y, claim = y * scale, np.array([1e6 * scale])
@@ -145,6 +147,7 @@ def test_a_coefficient_enters_and_leaves_the_support_exactly(loss, solver):
     assert_proven(model, X, y)
 
 
+@pytest.mark.cluster
 def test_a_lasso_with_more_features_than_rows_has_scikit_learns_zeros(solver):
     X, y = make_data("regression", 60, 200)
     model = make_model("regression", l1_ratio=1.0, alpha=0.2, tol=1e-11).fit(X[:50], y[:50])
@@ -155,6 +158,7 @@ def test_a_lasso_with_more_features_than_rows_has_scikit_learns_zeros(solver):
 
 @pytest.mark.parametrize("l1_ratio", [0.5, 1])
 @pytest.mark.parametrize("loss", ["binary", "multiclass", "poisson", "huber"])
+@pytest.mark.cluster
 def test_a_small_support_is_stepped_in_by_itself_and_proven_in_every_column(
     loss, l1_ratio, monkeypatch
 ):
@@ -176,6 +180,7 @@ def test_a_small_support_is_stepped_in_by_itself_and_proven_in_every_column(
 
 
 @pytest.mark.parametrize("loss", ["poisson", "huber", "squared_error"])
+@pytest.mark.cluster
 def test_several_targets_are_fitted_as_each_would_be_alone(loss):
     X, y = data(loss)
     y, options = np.column_stack([y, 3 * y[::-1]]), {"l1_ratio": 0.5, "alpha": 0.01, "tol": 1e-12}
@@ -284,7 +289,6 @@ def test_a_fixed_coefficient_is_an_offset_and_costs_no_pass(narrow_only):
     assert_allclose(model.coef_, [1, *peer.coef_], atol=0.01)
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("weight", [1e-3, 1e-20])
 @pytest.mark.parametrize("loss", ["binary", "multiclass"])
 @pytest.mark.parametrize("l1_ratio", [0, 1])

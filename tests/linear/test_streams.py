@@ -70,6 +70,7 @@ def test_unscaled_real_data_sorted_by_label_is_within_tol(load, stream, tol):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.cluster
 def test_calls_of_one_row_from_the_first_are_within_tol(kind):
     data = Dataset(*make_data(kind, 50, 4), classify=kind in KINDS[:2])
     assert worst_gap(data, streams.mixing(50, 1), 1e-4) <= 1e-4
@@ -81,7 +82,6 @@ def test_rare_features_are_within_tol(tol):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.long
 def test_a_handful_of_heavily_weighted_positives_are_within_tol(seed):
     X, y = rare_features(20_000, seed)
     rng = np.random.default_rng(seed)
@@ -103,6 +103,7 @@ def test_two_large_and_nearly_equal_features_are_told_apart(regime):
 
 
 @pytest.mark.parametrize("scale", [1e9, 1e15])
+@pytest.mark.cluster
 def test_one_huge_feature_does_not_hide_the_others(scale, regime):
     X, y = make_data("multiclass", 1000)
     model = make_model("multiclass", alpha=1e-8).fit(X * [scale, 1, 1, 1, 1], y)
@@ -114,6 +115,7 @@ def test_one_huge_feature_does_not_hide_the_others(scale, regime):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("first", [True, False])
 @pytest.mark.parametrize("where", ["one feature", "every feature", "label", "weight"])
+@pytest.mark.cluster
 def test_removing_gross_outliers_gives_the_model_that_never_saw_them(kind, where, first, regime):
     X, y = make_data(kind, 1500)
     bad_X, bad_y, weight = X[:4].copy(), y[:4].copy(), np.ones(4)
@@ -148,7 +150,6 @@ def test_an_outlier_that_the_optimum_fits_does_not_stall_the_solver(kind, regime
 
 
 @pytest.mark.parametrize("streamed", [False, True])
-@pytest.mark.long
 def test_removing_one_row_takes_effect_although_tol_would_allow_doing_nothing(streamed):
     X, y = rare_features(20_000)
     X = np.column_stack([X, np.arange(20_000) == 7])
@@ -185,7 +186,6 @@ def test_a_timestamp_feature_is_no_obstacle(kind, regime):
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
-@pytest.mark.long
 @pytest.mark.parametrize("offset", [10**10, 10**12])
 @pytest.mark.parametrize("kind", ["binary", "regression"])
 def test_the_bound_allows_for_an_intercept_that_cancels_a_huge_feature(kind, offset, solver):
@@ -243,6 +243,7 @@ def test_a_pickled_copy_goes_on_exactly(kind, form, regime):
 
 
 @pytest.mark.parametrize("kind", KINDS[:3])
+@pytest.mark.cluster
 def test_wide_sparse_rows_are_within_tol_and_never_made_dense(kind):
     rng = np.random.default_rng(0)
     columns = (100_000 * rng.random(12_000) ** 4).astype(np.int32)
@@ -289,6 +290,7 @@ def test_no_penalty_with_constant_duplicate_and_empty_features_is_within_tol(kin
     assert (oracle.value(model) - best.minimum) / best.unit <= 1e-4
 
 
+@pytest.mark.cluster
 def test_reaching_the_work_limit_warns():
     X, y = load_breast_cancer(return_X_y=True)
     with pytest.warns(ConvergenceWarning, match="max_epochs=2"):

@@ -45,6 +45,7 @@ def segment_bytes(request):
 
 
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+@pytest.mark.cluster
 def test_rows_come_in_the_order_asked_for_and_widen_together(form):
     X = np.random.default_rng(0).normal(size=(70, 3))
     X[:50] = X[:50].astype(np.float32)
@@ -58,6 +59,7 @@ def test_rows_come_in_the_order_asked_for_and_widen_together(form):
 
 
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+@pytest.mark.cluster
 def test_the_store_behaves_as_a_list_does(form, storage):
     steps = given(st.just(form), st.lists(STEP, min_size=10, max_size=30))
     settings(max_examples=6 if storage else 40)(steps(compare_with_a_list))()
@@ -95,6 +97,7 @@ def compare_with_a_list(form, steps):
         assert listed(rows) == held
 
 
+@pytest.mark.cluster
 def test_unequal_rows_that_share_a_key_are_told_apart(monkeypatch):
     for module in (memory, search):
         monkeypatch.setattr(module, "hash_pairs", lambda x, y: np.zeros(len(y), np.uint64))
@@ -104,6 +107,7 @@ def test_unequal_rows_that_share_a_key_are_told_apart(monkeypatch):
     assert (slots.tolist(), missing) == ([1, 4], [1, 3])
 
 
+@pytest.mark.cluster
 def test_float32_stays_float32_until_float64_arrives():
     x, y, weight = np.full((1, 1), 0.1), np.zeros(1, np.int32), np.ones(1)
     rows, _ = hold(x.astype("f4"), y, weight, None).add(x.astype("f4"), y, weight, None)

@@ -1,8 +1,11 @@
+from datetime import UTC, datetime
+
 import dask
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
@@ -30,6 +33,7 @@ def lazy(form, rows):
 
 
 @pytest.mark.parametrize("form", ["array", "sparse", "frame"])
+@pytest.mark.cluster
 def test_every_method_takes_them(form, storage):
     model, (x, y, ids) = make_model("multiclass"), lazy(form, slice(600))
     model.fit(x, y, sample_ids=ids)
@@ -61,11 +65,25 @@ def test_the_client_has_one_block_at_a_time_and_the_window_holds(kind, on_dask, 
     assert model.predict(da.from_array(X)).shape == y.shape
 
 
+@pytest.mark.cluster
 def test_equal_rows_in_two_blocks_remove_two_rows(storage):
     model = make_model("regression").fit([[1], [1], [2]], [0, 0, 5])
     with pytest.raises(ValueError, match=r"1 of the 3 rows .* row 2 of X"):
         model.partial_unfit(da.ones((3, 1), chunks=1), da.zeros(3))
     assert model.partial_unfit(da.ones((2, 1), chunks=1), [0, 0]).n_samples_ == 1
+
+
+def test_ids_and_zones_mean_the_same_for_blocks_as_for_an_array(on_dask):
+    times = pl.Series([datetime(2024, 1, 1, tzinfo=UTC)] * 3)
+    model = make_model("regression")
+    model.fit(da.ones((3, 1), chunks=1), [0] * 3, sample_ids=[7, 8, 8], timestamps=times)
+    assert model.held_rows().timestamps.tz is not None
+    rows = da.ones((2, 1), chunks=1), [0, 0]
+    with pytest.raises(ValueError, match="different ids"):
+        model.partial_unfit(*rows)
+    with pytest.raises(ValueError, match="more rows than X"):
+        model.partial_unfit(*rows, sample_ids=[8, 8, 7])
+    assert model.partial_unfit(*rows, sample_ids=[8]).sample_ids_.tolist() == [7]
 
 
 def test_a_fault_in_a_late_block_undoes_the_whole_call(on_dask):

@@ -1,0 +1,1 @@
+"""``AdditiveFeatures`` against boosted trees."""

@@ -1,0 +1,190 @@
+"""Read a table's columns through Arrow, so that every library and dtype gives the same values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+import narwhals.stable.v2 as nw
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from sklearn.utils import check_array
+
+from cfsm_sklearn._typing import Array
+
+#: Infinities are read as this, so that the distance between any two numbers is finite.
+LARGEST = 1e300
+SECONDS_A_DAY = 86_400
+_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+_KINDS = {
+    "missing values": (pa.types.is_null,),
+    "numbers": (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal),
+    "text": (pa.types.is_string, pa.types.is_large_string, pa.types.is_string_view),
+    "dates": (pa.types.is_timestamp, pa.types.is_date),
+    "durations": (pa.types.is_duration,),
+    "times of day": (pa.types.is_time,),
+}
+
+
+class Categories(NamedTuple):
+    """Each row's position in a list of levels, in which None stands for a missing value."""
+
+    codes: Array
+    levels: list[Any]
+
+
+#: One variable's values in some rows. Numbers are floats, with NaN where they are missing.
+Values: TypeAlias = Array | Categories
+
+
+class Column(NamedTuple):
+    """How to read a column. It is settled by the table that is fitted."""
+
+    name: str
+    #: A key of ``_KINDS``.
+    kind: str
+    is_categorical: bool
+    #: The time zone whose clock gives a date's hour and weekday.
+    zone: str | None
+
+
+def split_columns(X: Any) -> list[Any]:
+    """Return the columns of a frame, or of anything that scikit-learn takes as a dense matrix."""
+    if nw.dependencies.is_pandas_dataframe(X):
+        columns = [column for _, column in X.items()]
+    elif nw.dependencies.is_into_dataframe(X):
+        columns = nw.from_native(X, eager_only=True).to_arrow().columns
+    else:
+        if isinstance(X, list | tuple):  # NumPy would turn the numbers beside text into text
+            X = np.array(X, object)
+        columns = list(check_array(X, dtype=None, ensure_all_finite=False, input_name="X").T)
+    if not columns or not len(columns[0]):
+        raise ValueError("X is empty, and at least 1 sample and 1 column are required.")
+    return columns
+
+
+def convert_column(values: Any, name: str) -> Any:
+    """Return a column as one Arrow array."""
+    if isinstance(values, pa.ChunkedArray):
+        return values.combine_chunks()
+    try:
+        array = pa.array(values, from_pandas=True)
+    except (pa.ArrowException, OverflowError) as error:
+        raise TypeError(
+            f"Column {name!r} has values of several types, or of one that has no features. Each "
+            "column of the argument must be all strings, all numbers or all dates: convert it or "
+            "drop it."
+        ) from error
+    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+
+
+def describe_column(array: Any, name: str, is_named_categorical: bool) -> Column:
+    """Choose how to read a column from its type."""
+    is_dictionary = pa.types.is_dictionary(array.type)
+    array = _decode(array)
+    kind = _find_kind(array, name)
+    if is_named_categorical and kind not in ("numbers", "text", "missing values"):
+        raise ValueError(f"categorical_features names {name!r}, which has {kind} and not codes.")
+    is_categorical = kind == "text" or (kind == "numbers" and (is_dictionary or is_named_categorical))
+    zone = getattr(array.type, "tz", None) if kind == "dates" else None
+    return Column(name=name, kind=kind, is_categorical=is_categorical, zone=zone)
+
+
+def list_variables(column: Column) -> list[str]:
+    """Name a column's variables. A date also has its places in the year, the week and the day."""
+    if column.kind == "dates":
+        return [column.name, *(f"{column.name}.{part}" for part in ("yearday", "weekday", "hour"))]
+    return [column.name]
+
+
+def read_variables(array: Any, column: Column) -> Iterator[Values]:
+    """Yield the values of each of ``list_variables(column)``."""
+    array = _decode(array)
+    kind = _find_kind(array, column.name)
+    if "missing values" in (kind, column.kind):
+        if column.is_categorical:
+            yield Categories(np.zeros(len(array), np.intp), [None])
+        else:
+            yield from (np.full(len(array), np.nan) for _ in list_variables(column))
+    elif kind != column.kind:
+        raise ValueError(
+            f"Column {column.name!r} has {kind}, but had {column.kind} in training. Convert it."
+        )
+    elif column.is_categorical:
+        yield _read_categories(array)
+    elif kind == "dates":
+        yield from _read_dates(array, column)
+    elif kind == "durations":
+        yield _read_seconds(array)
+    elif kind == "times of day":
+        yield _read_seconds(array.cast(pa.time64("ns"))) / 3600
+    else:
+        yield _read_numbers(array).clip(-LARGEST, LARGEST) + 0.0  # the sum turns -0.0 into 0.0
+
+
+def _decode(array: Any) -> Any:
+    """Return plain values, with null for every kind of missing one."""
+    if pa.types.is_dictionary(array.type):
+        array = _decode(array.dictionary).take(array.indices)
+    if pa.types.is_string_view(array.type):
+        return array.cast(pa.large_string())
+    return array
+
+
+def _find_kind(array: Any, name: str) -> str:
+    is_float = pa.types.is_floating(array.type)
+    if array.null_count == len(array) or (is_float and np.isnan(_read_numbers(array)).all()):
+        return "missing values"
+    for kind, tests in _KINDS.items():
+        if any(test(array.type) for test in tests):
+            return kind
+    raise TypeError(
+        f"Column {name!r} has the type {array.type}, which is not a number, text or a time. "
+        "Convert it or drop it."
+    )
+
+
+def _read_numbers(array: Any) -> Array:
+    if not (pa.types.is_floating(array.type) or pa.types.is_integer(array.type)):
+        array = array.cast(pa.float64())
+    return array.to_numpy(zero_copy_only=False).astype(np.float64, copy=False)
+
+
+def _read_categories(array: Any) -> Categories:
+    encoded = pc.dictionary_encode(array, null_encoding="encode")
+    levels = [_normalise_level(level) for level in encoded.dictionary.to_pylist()]
+    return Categories(encoded.indices.to_numpy(), levels)
+
+
+def _normalise_level(level: Any) -> Any:
+    """A code is the same level whether its column holds integers or, with gaps, floats."""
+    if level is None or isinstance(level, str):
+        return level
+    if level != level:
+        return None
+    return int(level) if level % 1 == 0 else float(level)
+
+
+def _read_seconds(array: Any) -> Array:
+    """Divide as integers first, so that a time is the same float in every unit."""
+    per_second = _PER_SECOND[array.type.unit]
+    whole, rest = np.divmod(array.cast(pa.int64()).fill_null(0).to_numpy(), per_second)
+    return np.where(array.is_null().to_numpy(zero_copy_only=False), np.nan, whole + rest / per_second)
+
+
+def _read_dates(array: Any, column: Column) -> Iterator[Array]:
+    if pa.types.is_date(array.type):
+        array = array.cast(pa.timestamp("ms"))
+    if (array.type.tz is None) != (column.zone is None):
+        raise ValueError(
+            f"Column {column.name!r} has a time zone either now or in training, but not in both. "
+            "Give the zone in both, or in neither."
+        )
+    if column.zone is not None:
+        array = pc.local_timestamp(array.cast(pa.timestamp(array.type.unit, column.zone)))
+    seconds = _read_seconds(array)
+    yield seconds / SECONDS_A_DAY
+    yield _read_numbers(pc.day_of_year(array))
+    yield _read_numbers(pc.day_of_week(array))
+    yield seconds % SECONDS_A_DAY / 3600

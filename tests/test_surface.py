@@ -47,11 +47,13 @@ NAMES = {
     "inspection.CoefTable": "subject, parts, kind, level",
     "inspection.LeaveOneOut": "subject, parts, groups",
     "inspection.PredictionInterval": "prediction, lower, upper, level",
+    "inspection.RankedPairs": "pairs, scores",
     "inspection.RowInfluence": "subject, parts, changes",
     "inspection.alpha_path": "estimator, alphas=None, *, by=None",
     "inspection.coef_table": "estimator, *, robust='auto', by=None, level=0.95",
     "inspection.leave_one_out": "estimator, *, by=None",
     "inspection.prediction_interval": "estimator, X, *, level=0.9, by=None, sample_weight=None",
+    "inspection.rank_pairs": "pipeline",
     "inspection.row_influence": "estimator, X, y",
     "model_selection.cross_val_predict": (
         "estimator, X, y=None, *, groups=None, cv=None, n_jobs=None, verbose=0, params=None, "
@@ -75,6 +77,7 @@ NAMES = {
     "modules.PreActResNet18": "width=64, n_outputs=None",
     "modules.RandomCropFlip": "padding=4, flip=True",
     "plotting.plot_history": "estimator",
+    "preprocessing.AdditiveFeatures": "*, pairs=None, categorical_features=None",
     "theory.pl_parameters": "L, mu, K, D, epsilon",
 }
 
@@ -104,6 +107,15 @@ MEMBERS = {
     },
     "OnlineMetaRegressor": {"fit(X, y, tasks=None)", "partial_fit(X, y, *, query=None)", *ADAPTS},
     "forgetting.RemovalAudit": {"to_frame()", "plot()", "forgot", "test_change"},
+    "inspection.RankedPairs": {"to_frame()", "plot()"},
+    "preprocessing.AdditiveFeatures": {
+        "fit(X, y=None)",
+        "transform(X)",
+        "fit_transform(X, y=None)",
+        "get_feature_names_out(input_features=None)",
+        "categories_",
+        "knots_",
+    },
     "modules.RandomCropFlip": {"padding", "flip"},
     **{
         f"inspection.{name}": {"to_frame()", "plot()"}

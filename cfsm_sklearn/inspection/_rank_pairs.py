@@ -56,7 +56,7 @@ def rank_pairs(pipeline: Any) -> RankedPairs:
     name, step = steps[-2]
     if step.pairs is not None:
         pipeline = copy.deepcopy(pipeline).set_params(**{f"{name}__pairs": None}).refit()
-    with inspecting(pipeline, "rank_pairs") as subject:
+    with inspecting(pipeline, "rank_pairs", reads_labels=False) as subject:
         X, outputs = pipeline.held_rows().X, _differentiate(subject)
         *others, step = (one for _, one in pipeline.steps[:-1] if one not in (None, "passthrough"))
     for other in others:
@@ -101,6 +101,10 @@ class RankedPairs(Table):
     scores : ndarray
         The fall in the mean loss that each would bring, beyond what noise would give. A pair
         whose score is not above 0 is of no use.
+
+    Examples
+    --------
+    >>> model.set_params(additivefeatures__pairs=rank_pairs(model).pairs[:20])  # doctest: +SKIP
     """
 
     def __init__(self, pairs: list[tuple[str, str]], scores: Array) -> None:

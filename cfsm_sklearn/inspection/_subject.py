@@ -38,6 +38,7 @@ class Subject:
         names: Array | None,
         transform: Callable[[Any], Any],
         caller: str,
+        reads_labels: bool,
     ) -> None:
         self._estimator = estimator
         self.state, self._transform, self._caller = last._fitted(), transform, caller
@@ -47,7 +48,10 @@ class Subject:
                 f"{caller} is for the linear model, and this estimator has a module or a "
                 "criterion. To inspect a network's features, fit a linear model on its embeddings."
             )
-        if isinstance(self.problem.targets, LabelSets) or model.family == INDICATOR_SQUARES:
+        is_unusual = (
+            isinstance(self.problem.targets, LabelSets) or model.family == INDICATOR_SQUARES
+        )
+        if reads_labels and is_unusual:
             raise ValueError(
                 f"{caller} takes a classifier only with loss='log_loss' and one label a row. "
                 "Inspect a classifier for one label, or a CSVRGRegressor on targets of -1 and 1."
@@ -183,8 +187,8 @@ class Subject:
 
 
 @contextmanager
-def inspecting(estimator: Any, caller: str) -> Iterator[Subject]:
-    """No training call comes in between."""
+def inspecting(estimator: Any, caller: str, reads_labels: bool = True) -> Iterator[Subject]:
+    """No training call comes in between. Without ``reads_labels``, any classifier will do."""
     if not isinstance(estimator, RowHolder | IncrementalPipeline):
         raise TypeError(
             f"{caller} takes a CSVRGClassifier, a CSVRGRegressor or an IncrementalPipeline, not a "
@@ -196,4 +200,4 @@ def inspecting(estimator: Any, caller: str) -> Iterator[Subject]:
             (estimator, None, lambda X: X) if is_plain else estimator._inspected()
         )
         with last._reading(), np.errstate(all="ignore"):
-            yield Subject(estimator, last, names, transform, caller)
+            yield Subject(estimator, last, names, transform, caller, reads_labels)

@@ -1,4 +1,4 @@
-"""One variable's basis functions: hats on a number's knots, or indicators of a category's levels."""
+"""One variable's basis functions: hats on a number's knots, or indicators of its levels."""
 
 from __future__ import annotations
 

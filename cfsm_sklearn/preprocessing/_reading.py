@@ -19,7 +19,12 @@ SECONDS_A_DAY = 86_400
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _KINDS = {
     "missing values": (pa.types.is_null,),
-    "numbers": (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal),
+    "numbers": (
+        pa.types.is_integer,
+        pa.types.is_floating,
+        pa.types.is_boolean,
+        pa.types.is_decimal,
+    ),
     "text": (pa.types.is_string, pa.types.is_large_string, pa.types.is_string_view),
     "dates": (pa.types.is_timestamp, pa.types.is_date),
     "durations": (pa.types.is_duration,),
@@ -86,7 +91,9 @@ def describe_column(array: Any, name: str, is_named_categorical: bool) -> Column
     kind = _find_kind(array, name)
     if is_named_categorical and kind not in ("numbers", "text", "missing values"):
         raise ValueError(f"categorical_features names {name!r}, which has {kind} and not codes.")
-    is_categorical = kind == "text" or (kind == "numbers" and (is_dictionary or is_named_categorical))
+    is_categorical = kind == "text" or (
+        kind == "numbers" and (is_dictionary or is_named_categorical)
+    )
     zone = getattr(array.type, "tz", None) if kind == "dates" else None
     return Column(name=name, kind=kind, is_categorical=is_categorical, zone=zone)
 
@@ -170,7 +177,9 @@ def _read_seconds(array: Any) -> Array:
     """Divide as integers first, so that a time is the same float in every unit."""
     per_second = _PER_SECOND[array.type.unit]
     whole, rest = np.divmod(array.cast(pa.int64()).fill_null(0).to_numpy(), per_second)
-    return np.where(array.is_null().to_numpy(zero_copy_only=False), np.nan, whole + rest / per_second)
+    return np.where(
+        array.is_null().to_numpy(zero_copy_only=False), np.nan, whole + rest / per_second
+    )
 
 
 def _read_dates(array: Any, column: Column) -> Iterator[Array]:

@@ -20,7 +20,7 @@ from cfsm_sklearn.preprocessing._knots import MIN_ROWS, choose_knots
 Axes: TypeAlias = Mapping[str, Mapping[int, Axis]]
 
 #: The scale of a curve's term at each resolution.
-CURVE = {2: 1.4, 4: 1.0, 16: 0.5, 64: 0.3}
+CURVE = {2: 2.0, 4: 0.7, 16: 0.3, 64: 0.2}
 CATEGORY = 0.5
 #: For each resolution, the scale of a surface's term and how many of the first pairs have one.
 SURFACE = {4: (0.5, math.inf), 8: (0.5, 6), 32: (0.5, 1)}

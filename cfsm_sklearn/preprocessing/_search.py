@@ -2,9 +2,9 @@
 
 Let ``P`` be a surface's features, ``g`` the loss's gradient in their weights and ``H`` its Hessian
 there, both of the summed loss, and ``λ`` the ridge penalty. One Newton step on those weights alone
-lowers the objective by ``gᵀ(H + λ)⁻¹g / 2``. Noise would give ``φ tr(H (H + λ)⁻¹) / 2`` of that, for
-the dispersion ``φ``, and the score is the difference. Once a pair is chosen, its step is taken out
-of the gradient, so that a second pair gets no credit for the same pattern.
+lowers the objective by ``gᵀ(H + λ)⁻¹g / 2``. Noise would give ``φ tr(H (H + λ)⁻¹) / 2`` of that,
+for the dispersion ``φ``, and the score is the difference. Once a pair is chosen, its step is taken
+out of the gradient, so that a second pair gets no credit for the same pattern.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from scipy.linalg import cho_solve_banded, cholesky_banded
 from cfsm_sklearn._jit import kernel
 from cfsm_sklearn._typing import Array
 from cfsm_sklearn.preprocessing._axes import Entries, multiply
-from cfsm_sklearn.preprocessing._basis import Key
+from cfsm_sklearn.preprocessing._basis import Key, Term
 from cfsm_sklearn.preprocessing._counts import count_values
 from cfsm_sklearn.preprocessing._reading import Values
 from cfsm_sklearn.preprocessing._recipe import is_coarser, list_surface_terms, make_axes
@@ -79,19 +79,24 @@ class _Search:
         self._entries: dict[Key, Entries] = {}
 
     def score(self, pair: Pair, rank: int, takes_step: bool = False) -> float:
-        """Score the finest term that the pair would get at this rank."""
+        """Score the best of the terms that the pair would get at this rank."""
         terms = list_surface_terms(self.axes, pair, rank)
-        if not terms:
-            return 0.0
+        scores = [self._score_term(term, False) for term in terms]
+        if takes_step:
+            self._score_term(terms[int(np.argmax(scores))], True)
+        return max(scores, default=0.0)
+
+    def _score_term(self, term: Term, takes_step: bool) -> float:
         # The smaller axis goes second, where it sets the width of the Hessian's band.
-        small, large = sorted(terms[-1].keys, key=lambda key: self.axes[key[0]][key[1]].size)
-        n_small, n_large = (self.axes[name][resolution].size for name, resolution in (small, large))
-        first, second = self._evaluate(large), self._evaluate(small)
-        variance, score = sum(term.scale**2 for term in terms), 0.0
+        sizes = {key: self.axes[key[0]][key[1]].size for key in term.keys}
+        small, large = sorted(sizes, key=sizes.__getitem__)
+        first, second, score = self._evaluate(large), self._evaluate(small), 0.0
         for output in self._outputs:
-            gradient, band = _accumulate(*first, *second, n_large, n_small, *output[:2])
+            gradient, band = _accumulate(
+                *first, *second, sizes[large], sizes[small], output.gradient, output.curvature
+            )
             ridge = np.zeros((len(band), 1))
-            ridge[0] = max(output.ridge / variance, 1e-9 * band[0].max(), 1e-300)
+            ridge[0] = max(output.ridge / term.scale**2, 1e-9 * band[0].max())
             factor, stretched = (
                 cholesky_banded(stretch * band + ridge, lower=True, check_finite=False)
                 for stretch in (1, np.exp(STEP))
@@ -100,8 +105,8 @@ class _Search:
             step = cho_solve_banded((factor, True), gradient, check_finite=False)
             score += output.share * (gradient @ step - output.dispersion * trace) / 2
             if takes_step:
-                index, value = multiply(first, second, n_small)
-                move = (step[index.clip(min=0)] * value).sum(axis=0)
+                index, value = multiply(first, second, sizes[small])
+                move = (step.take(index, mode="clip") * value).sum(axis=0)
                 np.subtract(output.gradient, output.curvature * move, out=output.gradient)
         return float(score)
 

@@ -19,7 +19,7 @@ def make_table(n_rows, seed=0):
         }
     )
     y = np.sin(np.log(table["tail"]) / 2) + (table["count"] > 0) + table["gappy"].isna()
-    y += 1e4 * table["signed"] * (2 * table["flag"] - 1) + (table["when"].dt.weekday >= 5)
+    y += 1e4 * table["signed"] * (2 * table["flag"] - 1) + (table["when"].dt.day_of_week >= 5)
     return table, y.to_numpy() + rng.normal(0, 0.1, n_rows)
 
 

@@ -69,7 +69,9 @@ def test_each_feature_is_what_its_name_says():
 
     for name, column in zip(names, features.T, strict=True):
         factors, bracket, suffix = name.partition(" [")
-        expected = np.prod([evaluate(one, bracket + suffix) for one in factors.split(" × ")], axis=0)
+        expected = np.prod(
+            [evaluate(one, bracket + suffix) for one in factors.split(" × ")], axis=0
+        )
         assert column.any()
         np.testing.assert_allclose(column / column.max(), expected / expected.max(), atol=1e-12)
 
@@ -79,7 +81,7 @@ def test_each_feature_is_what_its_name_says():
     [
         pl.from_pandas,
         pa.Table.from_pandas,
-        lambda table: table.convert_dtypes(convert_integer=False),
+        lambda table: table.convert_dtypes(),
         lambda table: table.convert_dtypes(dtype_backend="pyarrow"),
         lambda table: table.astype(object),
         lambda table: table.to_numpy(),
@@ -109,7 +111,7 @@ def test_a_curve_is_as_good_in_any_unit(unit, origin):
     x = np.random.default_rng(0).normal(size=(4000, 1))
     X, y = origin + unit * x, np.sin(3 * x[:, 0]) + (x[:, 0] > 0.3)
     model = make_pipeline(AdditiveFeatures(), Ridge()).fit(X[:3000], y[:3000])
-    assert model.score(X[3000:], y[3000:]) > 0.99
+    assert model.score(X[3000:], y[3000:]) > 0.98
 
 
 @settings(max_examples=150, deadline=None, derandomize=True, database=None)

@@ -26,12 +26,15 @@ def draw(n_rows=600):
         (CSVRGRegressor(C=1, loss="tweedie"), lambda y: np.exp(y / 3)),
         (CSVRGClassifier(C=1), lambda y: y > 0.3),
         (CSVRGClassifier(C=1, loss="squared_error"), lambda y: y > 0.3),
+        (CSVRGClassifier(C=1), lambda y: np.c_[y > 0, y < 0.5]),
         (CSVRGClassifier(C=1), lambda y: np.digitize(y, [-0.2, 0.8])),
     ],
 )
 def test_the_true_pairs_come_first_under_every_loss(last, make_target):
     table, y = draw()
-    ranked = rank_pairs(make_incremental_pipeline(AdditiveFeatures(), last).fit(table, make_target(y)))
+    ranked = rank_pairs(
+        make_incremental_pipeline(AdditiveFeatures(), last).fit(table, make_target(y))
+    )
     assert ranked.pairs[:2] == [("a", "c"), ("b", "kind")]
     assert len(set(ranked.pairs)) == 10
     assert (np.diff(ranked.scores) <= 0).all()

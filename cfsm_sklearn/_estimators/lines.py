@@ -22,7 +22,9 @@ class Carry(NamedTuple):
     constant: Array
 
     def map_lines(self, lines: Array) -> Array:
-        return lines[self.source] * self.sign[:, None]
+        mapped, others = lines.take(self.source, axis=0), np.flatnonzero(self.sign != 1)
+        mapped[others] *= self.sign[others, None]
+        return mapped
 
     def map_weights(self, w: Array, has_intercept: bool) -> Array:
         w = self.map_lines(w)

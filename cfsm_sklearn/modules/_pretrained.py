@@ -24,14 +24,15 @@ class Source:
         self.digest = xxhash.xxh3_128()
 
     def find_file(self, path: str) -> str | None:
-        """Return None only if the model surely lacks the file. A hub that is down is an error."""
+        """Return None if the model lacks the file or, with no connection, if the cache does."""
         if Path(self.name).is_dir():
             return str(file) if (file := Path(self.name, path)).is_file() else None
         hub = require("huggingface_hub")
         try:
             return str(hub.hf_hub_download(self.name, path))
-        except hub.errors.EntryNotFoundError:
-            if hub.try_to_load_from_cache(self.name, path) is None:
+        except hub.errors.EntryNotFoundError as error:
+            response = getattr(error.__cause__, "response", None)
+            if response is not None and response.status_code != 404:  # it may well be there
                 raise
             return None
 

@@ -127,7 +127,8 @@ class SentenceNetwork(nn.Module):
             if kind not in allowed or (not place and part["path"]) or len(parts) == 1:
                 source.refuse(f"the module {part['type']} in place {place} of {len(parts)}")
         settings = settings | source.read_json("config_sentence_transformers.json")
-        pooling = source.read_json(f"{parts[1]['path']}/config.json")
+        if not (pooling := source.read_json(f"{parts[1]['path']}/config.json")):
+            source.refuse(f"no settings for {parts[1]['path']}")
         _check_settings(source, settings | pooling)
         modes = pooling.get("pooling_mode") or [_MODES[key] for key in _MODES if pooling.get(key)]
         self.modes = [modes] if isinstance(modes, str) else modes or ["mean"]

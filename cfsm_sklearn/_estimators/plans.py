@@ -7,6 +7,7 @@ evicts those that came first.
 
 from __future__ import annotations
 
+import re
 import time
 from typing import Any, NamedTuple
 
@@ -112,6 +113,7 @@ def adding(
         if spans.max_age is not None:
             counted = skipped | (new.times >= now - spans.max_age)
         expired = _expired(held, replaced, now, spans)
+        _check_not_months(estimator.max_age, held, new.times, now, spans)
         if len(replaced) and spans.max_age is not None:
             _check_replacements_enter(twins, new, now - spans.max_age, spans)
         if spans.horizon < np.inf:
@@ -166,6 +168,7 @@ def removing(
     warnings = []
     if spans is not None:
         assert now is not None
+        _check_not_months(estimator.max_age, held, NO_SLOTS, now, spans)
         leaving = _union(slots, expired := _expired(held, slots, now, spans))
         if spans.horizon < np.inf:
             earlier = _describe_earlier(held, slots, now, expired, spans)
@@ -209,6 +212,19 @@ def _check_may_lack_ids(held: Training) -> None:
         "Every row held has an id, so these need sample_ids too: no deletion by id could find "
         "them otherwise. Nothing was changed."
     )
+
+
+def _check_not_months(
+    max_age: Any, held: Training | None, times: Array, now: float, spans: Spans
+) -> None:
+    """pandas reads "6m" as minutes. Among rows that are days apart, months may well be meant."""
+    if isinstance(max_age, str) and re.fullmatch(r"\s*\d\d?\s*m\s*", max_age):
+        yesterday = now - (span_in_ticks("1D", spans.unit, "max_age") or 0)
+        if (times < yesterday).any() or (held and len(held.rows.older_than(yesterday))):
+            raise ValueError(
+                f"max_age={max_age!r} could mean minutes or months, so nothing was changed. Write "
+                "minutes as in '6min', and months in days, as in '183D'."
+            )
 
 
 def _describe_earlier(

@@ -110,7 +110,8 @@ def test_a_model_saved_by_skops_goes_on_exactly(module, in_pipeline):
     assert all(name.startswith("cfsm_sklearn.") and "._" not in name for name in untrusted)
     models = [model, skops.io.loads(saved, trusted=untrusted)]
     for one in models:
-        one.partial_fit(X[250:], Y[250:].astype(str)).partial_unfit(X[:5], Y[:5].astype(str))
+        one.partial_fit(X[250:], Y[250:].astype(str), sample_ids=IDS[250:].astype(str))
+        one.partial_unfit(X[:5], Y[:5].astype(str))
     assert (models[0].predict_proba(X) == models[1].predict_proba(X)).all()
 
 

@@ -81,7 +81,7 @@ def test_history_is_a_bounded_table_of_calls():
     assert counts == [[8, 3, 0, 5], [0, 1, 1, 4]]
     assert history["n_grad_evals"].sum() == model.n_grad_evals_
     for row in range(1005):
-        model.partial_fit(X[row : row + 1], y[row : row + 1])
+        model.partial_fit(X[row : row + 1], y[row : row + 1], sample_ids=[row])
     assert [call["call"] for call in model.history_] == list(range(8, 1008))
 
 

@@ -60,7 +60,7 @@ def test_a_removed_row_leaves_no_copy_in_memory_or_in_a_pickle(way, form, solver
     assert key in memory_of(model)
 
     if way == "window":
-        model.set_params(max_samples=97).partial_fit(form(X[99:]), labels[99:])
+        model.set_params(max_samples=97).partial_fit(form(X[99:]), labels[99:], sample_ids=ids[99:])
     elif way == "id":
         model.partial_unfit(sample_ids=[SECRET_ID])
     else:
@@ -86,12 +86,13 @@ def test_a_rows_time_weight_and_every_id_are_erased_with_it(way):
     elif way == "before":
         model.partial_unfit(before=19)
     else:
-        new = {"order": [7**20 if way == "replace" else 100], "customer": ["plain"]}
+        new = {"order": [100], "customer": ["plain"]}
+        if way == "replace":  # a replacement has the same ids, so they stay
+            new, traces = {"order": [7**20], "customer": [SECRET_ID]}, traces[:3]
         time = 25 if way == "replace" else 33
         model.partial_fit(X[1:2], y[1:2], sample_ids=new, timestamps=time, if_held="replace")
     traces += [trace[::-1] for trace in traces]  # as pickle writes a Python float
-    found = {trace for trace in traces if trace in pickle.dumps(model) + memory_of(model)}
-    assert found == ({secrets[-1].tobytes()} if way == "replace" else set())
+    assert not {trace for trace in traces if trace in pickle.dumps(model) + memory_of(model)}
 
 
 @pytest.mark.parametrize("solver", ["auto", "csvrg-pl"])

@@ -246,6 +246,16 @@ def test_a_mistyped_year_that_got_in_harms_nothing_and_can_be_corrected():
     assert true_gap(model, X[held], Y[held], 2 ** (held // 4 / 14)) <= 1e-4
 
 
+def test_m_means_minutes_except_where_it_could_be_months():
+    minutes = np.datetime64("2024-01-01T00:00") + np.arange(400)
+    assert add(make_model("binary", max_age="6m"), slice(400), minutes).n_samples_ == 7
+    model = add(make_model("binary"), slice(400)).set_params(max_age="6m")
+    for call in (model.partial_unfit, lambda **_: add(clone(model), slice(400))):
+        with pytest.raises(ValueError, match="minutes or months"):
+            call(sample_ids=[0])
+    assert model.n_samples_ == 400
+
+
 def test_a_correction_that_is_too_old_to_get_in_is_refused():
     model = add(make_model("binary", max_age="365D"), slice(400))
     with pytest.raises(ValueError, match=r"Row 1 would replace a held row.*2014-01-01"):

@@ -131,7 +131,7 @@ def test_a_failed_call_changes_nothing_and_its_rows_are_released(client, monkeyp
     model = make_model("multiclass").fit(X[:2000], Y[:2000], sample_ids=range(2000))
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError) as kept_alive:  # noqa: PT012
         patch.setattr(Cluster, "reduce", lambda *_: 1 / 0)
-        model.partial_fit(X[2000:] + 9, Y[2000:] + 1)
+        model.partial_fit(X[2000:] + 9, Y[2000:] + 1, sample_ids=range(2000, len(Y)))
     assert workers_have(client, X[2000, 0] + 9)
     assert model.partial_unfit(sample_ids=[0]).sample_ids_.tolist() == list(range(1, 2000))
     assert not workers_have(client, X[2000, 0] + 9), kept_alive
@@ -190,7 +190,9 @@ def test_what_is_shipped_is_an_ordinary_local_model(client):
 
 def test_a_new_storage_moves_the_rows_at_the_next_call(on_dask, client):
     model = make_model("multiclass", storage=None).fit(X[:2000], Y[:2000], sample_ids=range(2000))
-    model.set_params(storage=on_dask).partial_fit(X[2000:], Y[2000:])
+    model.set_params(storage=on_dask).partial_fit(
+        X[2000:], Y[2000:], sample_ids=range(2000, len(Y))
+    )
     assert keys_of(model) <= workers_keys(client)
     model.set_params(storage=None).partial_unfit(sample_ids=range(10))
     eventually(lambda: not workers_keys(client))

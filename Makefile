@@ -1,5 +1,6 @@
 PYTHON ?= python3
 DATA ?=
+SCALE ?= small
 BENCH = $(if $(DATA),--data $(DATA))
 
 # The package takes ranges. Development uses one pair that is known to work on each processor.
@@ -11,7 +12,7 @@ TORCH = torch==2.14.1 torchvision==0.29.1
 endif
 
 .PHONY: demo test test-dask test-oldest test-install lint docs
-.PHONY: accuracy bench embeddings gaps continual pipelines routine forgetting meta cluster gpu-check
+.PHONY: accuracy bench embeddings gaps continual pipelines routine forgetting meta reproduce cluster gpu-check
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py
@@ -45,7 +46,6 @@ bench: .venv/installed
 	.venv/bin/python -m benchmarks.linear.speed $(BENCH)
 	.venv/bin/python -m benchmarks.linear.scale $(BENCH)
 	.venv/bin/python -m benchmarks.linear.inspection $(BENCH)
-	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.paper.complexity $(BENCH)
 	.venv/bin/python -m benchmarks.networks.overhead
 
 embeddings: .venv/installed
@@ -63,7 +63,6 @@ gaps: .venv/installed
 
 continual: .venv/installed
 	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.networks.streams $(BENCH)
-	.venv/bin/python -m benchmarks.networks.continual $(BENCH)
 
 pipelines: .venv/installed
 	.venv/bin/python -m benchmarks.pipelines.streams speed $(BENCH)
@@ -79,13 +78,14 @@ forgetting: .venv/installed
 	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.forgetting.tenth $(BENCH)
 	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.forgetting.removal $(BENCH)
 	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.forgetting.rollback $(BENCH)
-	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.forgetting.unlearning $(BENCH)
 	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.forgetting.release $(BENCH)
 
 meta: .venv/installed
-	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.meta.omniglot paper $(BENCH)
-	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.meta.omniglot transfer $(BENCH)
+	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.meta.baselines $(BENCH)
 	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.meta.sines
+
+reproduce: .venv/installed
+	.venv/bin/python -m benchmarks.paper.reproduce $(TABLE) --scale $(SCALE) $(BENCH) $(ARGS)
 
 cluster: .venv/installed
 	.venv/bin/python -m benchmarks.routine.cluster

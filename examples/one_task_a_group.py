@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 from sklearn.linear_model import Ridge
+from sklearn.neural_network import MLPRegressor
 
 from cfsm_sklearn import OnlineMetaRegressor
 
@@ -18,17 +19,19 @@ def shop(name: int, n_days: int = 30) -> pd.DataFrame:
     return days.assign(shop=name, sales=shared + own + rng.normal(0, 0.1, n_days))
 
 
-table = pd.concat([shop(name) for name in range(500)])
-meta = OnlineMetaRegressor(random_state=0).fit(table[FEATURES], table["sales"], tasks=table["shop"])
-pooled = Ridge().fit(table[FEATURES], table["sales"])
+table = pd.concat([shop(name) for name in range(50)])
+X, y = table[FEATURES], table["sales"]
+meta = OnlineMetaRegressor(max_epochs=8, random_state=0).fit(X, y, tasks=table["shop"])
+pooled = MLPRegressor(learning_rate_init=3e-3, random_state=0).fit(X, y)
 
-errors: dict[str, list[float]] = {"adapted": [], "its own ridge": [], "one ridge for all": []}
-for name in range(500, 530):
+errors: dict[str, list[float]] = {"adapted": [], "one network for all": [], "and a ridge": []}
+for name in range(50, 80):
     days = shop(name)
-    first, later = (days[FEATURES][:6], days["sales"][:6]), days[6:]
-    models = meta.adapt(*first), Ridge().fit(*first), pooled
-    for found, model in zip(errors.values(), models, strict=True):
-        found.append(np.mean((model.predict(later[FEATURES]) - later["sales"]) ** 2))
+    X, y = days[FEATURES], days["sales"]
+    adapted, shared = meta.adapt(X[:6], y[:6]).predict(X), pooled.predict(X)
+    corrected = shared + Ridge().fit(X[:6], (y - shared)[:6]).predict(X)
+    for found, predicted in zip(errors.values(), (adapted, shared, corrected), strict=True):
+        found.append(np.mean((predicted - y)[6:] ** 2))
 
 for method, found in errors.items():
-    print(f"{method}: mean squared error {np.mean(found):.2f}")
+    print(f"{method}: mean squared error {np.mean(found):.3f}")

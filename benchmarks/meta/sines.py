@@ -33,7 +33,7 @@ def waves(count: int, seed: int) -> list[tuple[Rows, Rows]]:
 
 
 def trained(n_rounds: int, **params: Any) -> OnlineMetaRegressor:
-    meta = OnlineMetaRegressor(**NETWORK, inner_lr=INNER_LR, **params)
+    meta = OnlineMetaRegressor(**NETWORK, adaptation="gradient", inner_lr=INNER_LR, **params)
     for support, query in waves(n_rounds, 0):
         meta.partial_fit(*support, query=query)
     return meta

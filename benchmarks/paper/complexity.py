@@ -7,16 +7,20 @@ a step count, and each gets nine settings of what is left.
 from __future__ import annotations
 
 import itertools
+from argparse import Namespace
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-import matplotlib.pyplot as plt
+import joblib
 import numpy as np
 
-from benchmarks.paper import rivals
+from benchmarks.paper import published, rivals
 from benchmarks.paper.finite_sums import FIRST, Family, Overspent, Ridge, Tracked, Waves
-from benchmarks.reporting import arguments, plain_ticks, remembered, table
+from benchmarks.paper.runs import Run, Work, time_call
+from benchmarks.paper.tables import COUNT, Line, Table
 from cfsm_sklearn import CSVRGRegressor
 from cfsm_sklearn._network import replay
 from cfsm_sklearn._paper import algorithms as paper
@@ -25,19 +29,20 @@ from cfsm_sklearn._rows import Change, MemoryRows
 from cfsm_sklearn._rows.statistics import TargetStatistics
 
 EPSILONS, BATCH_SIZE = (3e-2, 1e-2, 3e-3, 1e-3), 4
+N_ROWS = {"paper": 800, "conv4": 800, "tenth": 200, "small": 100}
 #: The most steps in a stage, and the most gradients in a run over ``n ** 2``.
 MAX_STEPS, MAX_WORK = 20_000, 1.5
 #: Step sizes are multiples of the family's own.
 ONE_KNOB = [(2.0**-k, None) for k in range(9)]
 ANCHORED = list(itertools.product((1, 1 / 4, 1 / 16), (0.3, 0.1, 1.0)))
 METHODS: dict[str, tuple[Callable[..., Any], list[Any]]] = {
-    "CSVRG-PL": (paper.csvrg_pl, ANCHORED),
+    "csvrg-pl": (paper.csvrg_pl, ANCHORED),
     "auto": (replay.replay, ONE_KNOB),
-    "SGD": (paper.sgd, ONE_KNOB),
-    "CSVRG, reconstructed": (rivals.earlier_csvrg, ANCHORED),
-    "SVRG": (rivals.svrg, ANCHORED),
-    "Katyusha": (rivals.katyusha, ANCHORED),
-    "SpiderBoost": (rivals.spiderboost, ANCHORED),
+    "sgd": (paper.sgd, ONE_KNOB),
+    "csvrg-reconstructed": (rivals.earlier_csvrg, ANCHORED),
+    "svrg": (rivals.svrg, ANCHORED),
+    "katyusha": (rivals.katyusha, ANCHORED),
+    "spiderboost": (rivals.spiderboost, ANCHORED),
 }
 
 
@@ -68,7 +73,7 @@ def run(family: Family, name: str, setting: Any, epsilon: float, seed: int, limi
     return counts
 
 
-def with_curvature(family: Ridge, epsilon: float) -> list[int]:
+def run_linear(family: Ridge, epsilon: float) -> list[int]:
     """The linear model's "auto" stops by its own rule, and is not tuned."""
     model = CSVRGRegressor(alpha=family.mu, fit_intercept=False, random_state=0)
     counts = []
@@ -80,63 +85,77 @@ def with_curvature(family: Ridge, epsilon: float) -> list[int]:
     return counts[1:]
 
 
-def tuned(family: Family, name: str, epsilon: float) -> list[float] | None:
-    """The mean counts of the best setting, over those of three new seeds that hold epsilon."""
+def tune(family: Family, name: str, epsilon: float, seed: int) -> list[int] | None:
+    """Return the counts of the best setting, under another seed than the one that chose it."""
     if name == "auto" and isinstance(family, Ridge):
-        return with_curvature(family, epsilon)
+        return run_linear(family, epsilon)
     best, most = None, MAX_WORK * len(family.x) ** 2 + 1e5
     limit = most
     # From the middle outwards, so that an early result cuts the poor settings short.
     for setting in sorted(METHODS[name][1], key=lambda one: abs(np.log2(one[0]) + 2)):
-        if counts := run(family, name, setting, epsilon, 0, limit):
+        if counts := run(family, name, setting, epsilon, 2 * seed, limit):
             best, limit = setting, counts[-1]
-    runs = [run(family, name, best, epsilon, seed, most) for seed in (1, 2, 3)] if best else []
-    return np.mean([one for one in runs if one], axis=0).tolist() if any(runs) else None
+    return best and run(family, name, best, epsilon, 2 * seed + 1, most)
 
 
-def slope(x: Any, y: Any) -> str:
-    return f"{np.polyfit(np.log(x), np.log(y), 1)[0]:.2f}" if len(x) > 1 else ""
+@cache
+def _make_family(name: str, n_rows: int, folder: Path | None) -> Family:
+    return Ridge(n_rows, folder) if name == "ridge" else Waves(n_rows)
 
 
-def report(family: Family, out: Path, by_n: Any, by_epsilon: Any) -> str:
-    n, title, lines = len(family.x), type(family).__name__, []
-    sizes = np.arange(FIRST + 1, n + 1)
-    marks = np.searchsorted(sizes, np.geomspace(max(n / 8, FIRST + 1), n, 4).round())
-    for colour, name in enumerate(METHODS):
-        paths = {e: out / f"{title}_{n}_{name}_{e}.json" for e in EPSILONS}
-        found = {e: remembered(path, tuned, family, name, e) for e, path in paths.items()}
-        totals = {1 / e: counts[-1] for e, counts in found.items() if counts}
-        by_epsilon.loglog(list(totals), list(totals.values()), f"C{colour}o-", label=name)
-        last, cells = (
-            found[EPSILONS[-1]],
-            [f"{c[-1]:,.0f}" if c else "failed" for c in found.values()],
+@dataclass(frozen=True, kw_only=True)
+class Count(Run):
+    """One method on one family, with a stage for each epsilon."""
+
+    family: str
+    method: str
+    n_rows: int
+    n_stages = len(EPSILONS)
+
+    def hash_data(self) -> str:
+        family = _make_family(self.family, self.n_rows, self.data)
+        return joblib.hash([family.x, family.y], "sha1")
+
+    def begin(self) -> list[Any]:
+        return []
+
+    def advance(self, state: Any, stage: int) -> list[Any]:
+        family = _make_family(self.family, self.n_rows, self.data)
+        return [*state, tune(family, self.method, EPSILONS[stage], self.seed)]
+
+    def finish(self, state: Any) -> dict[Any, float]:
+        """Return the totals, and the slopes of their logarithm. A failure counts as divergence."""
+        if None in state:
+            return dict.fromkeys([*EPSILONS, "n", "epsilon"], np.nan)
+        totals = [counts[-1] for counts in state]
+        sizes = np.geomspace(max(self.n_rows / 8, FIRST + 1), self.n_rows, 4).round().astype(int)
+        return {
+            **dict(zip(EPSILONS, totals, strict=True)),
+            "n": np.polyfit(np.log(sizes), np.log(np.take(state[-1], sizes - FIRST - 1)), 1)[0],
+            "epsilon": np.polyfit(-np.log(EPSILONS), np.log(totals), 1)[0],
+        }
+
+    def count_work(self) -> list[Work]:
+        return [Work(calls=len(METHODS[self.method][1]) + 1)] * self.n_stages
+
+    def time_work(self) -> Work:
+        """A call is one setting's run, of which the first stages are timed."""
+        family, setting = _make_family(self.family, 2 * FIRST, self.data), ANCHORED[3]
+        seconds = time_call(lambda: run(family, self.method, setting, EPSILONS[1], 0, 1e4))
+        return Work(calls=seconds * (self.n_rows / FIRST - 1))
+
+
+def make_count_table(options: Namespace) -> Table:
+    """Table 1."""
+    shared = {"n_rows": N_ROWS[options.scale], "data": options.data, "out": options.out}
+    lines = [
+        Line(
+            labels=[family, method, published.RATES.get(method, "")],
+            runs=[Count(family=family, method=method, seed=s, **shared) for s in options.seeds],
+            published=[],
         )
-        if last:
-            by_n.loglog(sizes, last, f"C{colour}")
-        against_n = slope(sizes[marks], np.take(last, marks)) if last else ""
-        lines.append([name, *cells, against_n, slope(list(totals), list(totals.values()))])
-    by_n.set(title=f"{title}, ε = {EPSILONS[-1]:g}", xlabel="n", ylabel="gradients")
-    by_epsilon.set(title=f"{title}, n = {n:,}", xlabel="1 / ε")
-    return table([title, *(f"ε = {e:g}" for e in EPSILONS), "Slope in n", "Slope in 1/ε"], lines)
-
-
-def main(argv: list[str] | None = None) -> None:
-    parser = arguments(__doc__)
-    parser.add_argument("families", nargs="*", default=["ridge", "waves"])
-    parser.add_argument("--rows", type=int, default=800)
-    options = parser.parse_args(argv)
-    names, out = options.families, options.out / "complexity"
-    figure, panels = plt.subplots(
-        len(names), 2, figsize=(9, 3 * len(names)), squeeze=False, layout="constrained"
-    )
-    for name, axes in zip(names, panels, strict=True):
-        family = Ridge(options.rows, options.data) if name == "ridge" else Waves(options.rows)
-        print(report(family, out, *axes), end="\n\n", flush=True)
-        plain_ticks(axes[0])
-    figure.legend(*axes[1].get_legend_handles_labels(), loc="outside right center", frameon=False)
-    figure.savefig(out.with_suffix(".png"), dpi=80)
-    plt.close(figure)
-
-
-if __name__ == "__main__":
-    main()
+        for family, method in itertools.product(options.datasets, options.methods)
+    ]
+    measures = {f"ε = {epsilon:g}": (epsilon, COUNT) for epsilon in EPSILONS}
+    measures |= {"Slope in n": ("n", ".2f"), "Slope in 1/ε": ("epsilon", ".2f")}
+    return Table(["Family", "Method", "In the paper"], measures, lines, [])

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from sklearn.base import clone
@@ -14,19 +16,25 @@ from cfsm_sklearn._data.targets import Labels, Targets, Values
 from cfsm_sklearn._estimators import calls
 from cfsm_sklearn._estimators.base import CSVRGEstimator
 from cfsm_sklearn._estimators.contents import Contents
-from cfsm_sklearn._estimators.params import BOOLEAN, COUNT, POSITIVE, RULES, Rule
-from cfsm_sklearn._estimators.protocol import Estimator
+from cfsm_sklearn._estimators.params import BOOLEAN, COUNT, POSITIVE, RULES, Rule, one_of
+from cfsm_sklearn._estimators.protocol import Estimator, default_params
 from cfsm_sklearn._estimators.state import Fitted
 from cfsm_sklearn._feedback import progress_bar
 from cfsm_sklearn._meta import tasks as splitting
 from cfsm_sklearn._meta.state import Adaptation, Latest, Learnt
-from cfsm_sklearn._meta.tasks import Examples, Task, own_task
+from cfsm_sklearn._meta.tasks import Examples, make_task
 from cfsm_sklearn._typing import Array, Plain
+
+#: The parameters that only the paper's adaptation reads. Under "auto", setting one chooses it.
+GRADIENT_PARAMS = ("inner_lr", "inner_steps", "first_order", "query_statistics")
+#: By default ``fit`` passes over a table's tasks until it has played this many rounds or passes.
+HEAD_ROUNDS, HEAD_EPOCHS = 1500, 30
 
 
 class OnlineMetaEstimator(Estimator[Learnt]):
     _rules: ClassVar[Mapping[str, Rule]] = {
-        **{name: RULES[name] for name in ("module", "random_state", "verbose")},
+        **{name: RULES[name] for name in ("module", "max_epochs", "random_state", "verbose")},
+        "adaptation": one_of("auto", "head", "gradient"),
         **dict.fromkeys(("inner_lr", "eta", "b1"), POSITIVE),
         **dict.fromkeys(("inner_steps", "window", "n_tasks"), COUNT),
         **dict.fromkeys(("first_order", "query_statistics"), BOOLEAN),
@@ -39,6 +47,7 @@ class OnlineMetaEstimator(Estimator[Learnt]):
         self,
         module: Any = None,
         *,
+        adaptation: Literal["auto", "head", "gradient"] = "auto",
         inner_lr: float = 0.1,
         inner_steps: int = 1,
         window: int = 1,
@@ -47,12 +56,14 @@ class OnlineMetaEstimator(Estimator[Learnt]):
         first_order: bool = False,
         query_statistics: bool = False,
         n_tasks: int = 100,
+        max_epochs: int | None = None,
         device: Any = "auto",
         random_state: int | np.random.RandomState | None = None,
         verbose: int = 0,
         **torch_params: Any,
     ) -> None:
         self.module = module
+        self.adaptation = adaptation
         self.inner_lr = inner_lr
         self.inner_steps = inner_steps
         self.window = window
@@ -61,37 +72,63 @@ class OnlineMetaEstimator(Estimator[Learnt]):
         self.first_order = first_order
         self.query_statistics = query_statistics
         self.n_tasks = n_tasks
+        self.max_epochs = max_epochs
         self.device = device
         self.random_state = random_state
         self.verbose = verbose
         self._torch_params = torch_params
 
     def adapt(self, X: Any, y: Any) -> Any:
-        """A new estimator for the task that these rows come from. The meta-learner is unchanged.
+        """Return a new estimator for the task of these rows. The meta-learner is unchanged.
 
         Returns
         -------
         CSVRGClassifier or CSVRGRegressor
-            Fitted by ``inner_steps`` steps from ``module_``. It holds these rows.
+            It holds these rows, and its ``module`` is this learner's :meth:`without_data`. After
+            any later call, it is what adapting to the rows that it then holds would give.
         """
         self._check_params()
-        state, rows, targets = self._checked(self._fitted(), X, y)
-        return self._adapted(state, own_task(rows, rows, targets, state.declared), self._adaptation)
+        self._choose_adaptation(self._fitted())
+        state, rows, targets = self._check_rows(self._fitted(), X, y)
+        own = make_task(rows, rows, targets, state.declared).targets
+        classes = own.classes if isinstance(own, Labels) and own.declared else None
+        start = self.without_data()
+        start._state = replace(start._fitted(), history=state.history[-1:])
+        estimator = self._adapted_kind(start, device=self.device, random_state=state.seed)
+        return estimator.fit(X, y, classes=classes)
 
     def predict(self, X: Any) -> Array:
-        """The predictions of ``adapt`` on the latest task's rows."""
-        return self._for_latest().predict(X)
+        """Predict as ``adapt`` on the latest task's rows would."""
+        return self._adapt_to_latest().predict(X)
 
     def without_data(self) -> Self:
-        """A copy that holds no rows, to ship. It adapts, and can play more rounds.
+        """Return a copy that holds no rows, to ship. It adapts, and can play more rounds.
 
         It has no latest task, so ``predict`` needs a round first. Use :meth:`adapt`.
         """
         state = self._fitted()
         stripped: Self = clone(self)
-        model = state.model.without_data(Values())
-        stripped._state = replace(state, model=model, window=(), latest=None)
+        stripped._state = replace(
+            state,
+            model=state.model.without_data(Values()),
+            window=(),
+            latest=None,
+            head=state.head and state.head.drop_tasks(),
+        )
         return stripped
+
+    def __call__(self) -> Any:
+        """Build an adapted estimator's module as it is before it has any rows."""
+        from cfsm_sklearn._meta import rounds
+
+        return rounds.build_start(self._fitted())
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        super().__setstate__({"adaptation": "gradient", **attributes})  # as in formats 1 and 2
+
+    @property
+    def adaptation_(self) -> str:
+        return "head" if self._fitted().head else "gradient"
 
     @property
     def history_(self) -> list[dict[str, Any]]:
@@ -103,18 +140,24 @@ class OnlineMetaEstimator(Estimator[Learnt]):
 
     @property
     def module_(self) -> Any:
+        if self._fitted().head:
+            return self().fold_units()
         return self._fitted().model.serving.module_
 
     def _fit(self, X: Any, y: Any, tasks: Any, classes: Any) -> Self:
         self._check_params()
-        state, rows, targets = self._checked(self._blank(), X, y, classes)
+        state, rows, targets = self._check_rows(self._make_blank(), X, y, classes)
         if tasks is None:
-            rng = np.random.default_rng([state.seed, 0, 2])
-            drawn = splitting.drawn(rows, self.n_tasks, rng)
+            state, rng = self._start(state, rows), np.random.default_rng([state.seed, 0, 2])
+            drawn = splitting.draw_tasks(rows, self.n_tasks * (self.max_epochs or 1), rng)
             pairs = ((rows.select(support), rows.select(query)) for support, query in drawn)
-            return self._play("fit", state, pairs, targets, splitting.sample_of(rows, rng))
-        groups = splitting.groups(tasks, len(rows.y))
-        pairs = (_split(rows.select(one), state, n) for n, one in enumerate(groups))
+            return self._play("fit", state, pairs, targets, splitting.draw_sample(rows, rng))
+        groups = splitting.group_rows(tasks, len(rows.y))
+        state, rng = self._start(state, rows), np.random.default_rng([state.seed, 0, 3])
+        n_epochs = min(math.ceil(HEAD_ROUNDS / len(groups)), HEAD_EPOCHS) if state.head else 1
+        later = (rng.permutation(len(groups)) for _ in range(1, self.max_epochs or n_epochs))
+        order = enumerate(itertools.chain(range(len(groups)), itertools.chain.from_iterable(later)))
+        pairs = (_split(rows.select(groups[group]), state, n_rounds) for n_rounds, group in order)
         return self._play("fit", state, pairs, targets, rows.select(groups[-1]))
 
     def _partial_fit(self, X: Any, y: Any, query: Any, classes: Any) -> Self:
@@ -123,16 +166,44 @@ class OnlineMetaEstimator(Estimator[Learnt]):
             raise ValueError("The third argument is classes. Pass the query rows as query=(X, y).")
         if has_no_rows(X) and has_no_rows(y) and query is None:
             return self
-        state, rows, targets = self._checked(self._state or self._blank(), X, y, classes)
+        state, rows, targets = self._check_rows(self._state or self._make_blank(), X, y, classes)
         rows = Examples(rows.x.copy(), rows.y.copy())
+        state = self._start(state, rows)
         if query is None:
             pair = _split(rows, state, state.n_rounds)
         elif isinstance(query, tuple | list) and len(query) == 2:
-            state, others, targets = self._checked(state, query[0], query[1], classes, targets)
+            state, others, targets = self._check_rows(state, query[0], query[1], classes, targets)
             pair = rows, Examples(others.x.copy(), others.y.copy())
         else:
             raise ValueError("query must be a pair, (X_query, y_query), or None.")
         return self._play("partial_fit", state, [pair], targets, rows)
+
+    def _start(self, state: Learnt, rows: Examples) -> Learnt:
+        from cfsm_sklearn._meta import rounds
+
+        adaptation = self._choose_adaptation(state)
+        if state.n_rounds:
+            return state
+        return rounds.start_learning(self, state, rows, adaptation)
+
+    def _choose_adaptation(self, state: Learnt) -> str:
+        """Return "auto" if it is left to the module. Refuse a parameter that would be ignored."""
+        defaults, chosen = default_params(type(self)), self.adaptation
+        given = [name for name in GRADIENT_PARAMS if getattr(self, name) != defaults[name]]
+        if state.n_rounds:
+            learnt = "head" if state.head else "gradient"
+            if chosen not in ("auto", learnt):
+                raise ValueError(
+                    f"This learner has been trained under adaptation={learnt!r}, and the weights "
+                    "cannot carry over. Set it back, or call fit to start afresh."
+                )
+            chosen = learnt
+        if given and chosen == "head":
+            raise ValueError(
+                f"{given[0]} applies only to adaptation='gradient', and this learner adapts its "
+                "head. Leave it at its default, or fit with adaptation='gradient'."
+            )
+        return "gradient" if given else chosen
 
     def _play(
         self,
@@ -144,24 +215,24 @@ class OnlineMetaEstimator(Estimator[Learnt]):
     ) -> Self:
         from cfsm_sklearn._meta import rounds
 
-        tasks = (own_task(*pair, targets, state.declared) for pair in pairs)
+        tasks = (make_task(*pair, targets, state.declared) for pair in pairs)
         with progress_bar(self.verbose, method, "tasks") as progress:
             after = rounds.play(self, state, tasks, progress)
-        task = own_task(latest, latest, targets, state.declared)
+        task = make_task(latest, latest, targets, state.declared)
         values = targets if isinstance(targets, Values) else None
         self._state = replace(after, latest=Latest(task, self._adaptation), values=values)
         return self
 
-    def _blank(self) -> Learnt:
-        from cfsm_sklearn._meta.rounds import recipe_of
+    def _make_blank(self) -> Learnt:
+        from cfsm_sklearn._meta.rounds import read_recipe
         from cfsm_sklearn._network import NetworkModel
 
-        return Learnt(NetworkModel(recipe_of(self)), calls.new_seed(self))
+        return Learnt(model=NetworkModel(read_recipe(self)), seed=calls.new_seed(self))
 
-    def _checked(
+    def _check_rows(
         self, state: Learnt, X: Any, y: Any, classes: Any = None, known: Targets | None = None
     ) -> tuple[Learnt, Examples, Targets]:
-        """The rows, what their ``y`` is coded in, and the state with what they fix."""
+        """Return the rows, what their ``y`` is coded in, and the state with what they fix."""
         model, x = calls.checked(self, state.model, X)
         if known is None:
             known = self._adapted_kind._no_targets
@@ -179,24 +250,32 @@ class OnlineMetaEstimator(Estimator[Learnt]):
     def _adaptation(self) -> Adaptation:
         return Adaptation(float(self.inner_lr), int(self.inner_steps))
 
-    def _adapted(self, state: Learnt, task: Task, adaptation: Adaptation) -> Any:
+    def _adapt_to_latest(self) -> Any:
         from cfsm_sklearn._meta import rounds
 
-        model, (x, y) = rounds.adapted(state, task, adaptation), task.support
-        module, arguments = model.recipe
-        params = {f"module__{name}": value for name, value in arguments.items()}
-        estimator = self._adapted_kind(
-            module, device=self.device, random_state=state.seed, **params
-        )
-        held = Contents(y, np.ones(len(y)), None, task.targets, None)
-        estimator._state = calls.adopt(model, x, held, state.seed, len(y) * adaptation.n_steps)
-        return estimator
-
-    def _for_latest(self) -> Any:
         state = self._fitted()
         if not state.cache:
-            state.cache.append(self._adapted(state, *state.latest_task(ValueError)))
+            task, adaptation = state.latest_task(ValueError)
+            model = rounds.adapt(state, task, np.ones(len(task.support.y)), adaptation)
+            estimator = self._adapted_kind(model.recipe.maker, device=self.device)
+            estimator._state = Fitted(model, task.targets, None)
+            state.cache.append(estimator)
         return state.cache[0]
+
+    def _create_model(self, recipe: Any) -> Any:
+        """Return the untrained model of an estimator whose ``module`` is this learner."""
+        from cfsm_sklearn._meta.adapted import AdaptedModel
+
+        return AdaptedModel(recipe, self._fitted().model.layout)
+
+    def _check_start(self) -> None:
+        self._check_params()
+        self._choose_adaptation(self._fitted())
+        if self._fitted().latest is not None:
+            raise ValueError(
+                "This meta-learner holds rows of other tasks, and may go on learning, so it "
+                "cannot be a module. Call its adapt, or pass its without_data()."
+            )
 
     def _to_plain(self, state: Learnt) -> Plain:
         return state.to_plain()
@@ -206,4 +285,7 @@ class OnlineMetaEstimator(Estimator[Learnt]):
 
 
 def _split(rows: Examples, state: Learnt, n_rounds: int) -> tuple[Examples, Examples]:
-    return splitting.split(rows, np.random.default_rng([state.seed, n_rounds]))
+    rng = np.random.default_rng([state.seed, n_rounds])
+    if state.head:
+        return splitting.split_at_random(rows, rng, by_class=state.declared is None)
+    return splitting.split(rows, rng)

@@ -14,16 +14,22 @@ from cfsm_sklearn._typing import Array
 
 
 class OnlineMetaClassifier(ClassifierMixin, OnlineMetaEstimator):
-    """Learns, from a stream of small tasks, weights from which the next is learnt in a step.
+    """Learns, from a stream of small tasks, a network that suits the next from a few rows.
 
-    In each round it adapts to a task's *support* rows by gradient descent, and suffers the loss on
-    its *query* rows. The gradient of that loss, through the adaptation, goes into AdaGrad-Norm.
+    In each round it adapts to a task's *support* rows, and suffers the loss on its *query*
+    rows. The gradient of that loss, through the adaptation, goes into AdaGrad-Norm.
     Tasks may differ in labels, number of classes and size. It keeps the rows of the latest tasks.
 
     Parameters
     ----------
     module : torch.nn.Module class, factory or instance, optional
         None is ``cfsm_sklearn.modules.MLP``. An instance is copied, and never changed.
+    adaptation : {"auto", "head", "gradient"}, default="auto"
+        "head" freezes the body, and solves the last layer with a penalty that is centred on the
+        learnt one. "gradient" is the paper's algorithm, which takes gradient steps on all the
+        weights. "auto" is "head", unless the module does not end in a linear layer, or one of
+        ``inner_lr``, ``inner_steps``, ``first_order`` and ``query_statistics`` is set. Those four
+        are for "gradient" alone.
     inner_lr : float, default=0.1
         The adaptation's step size (the paper's α).
     inner_steps : int, default=1
@@ -39,6 +45,9 @@ class OnlineMetaClassifier(ClassifierMixin, OnlineMetaEstimator):
         benchmarks do. Predictions always use the support rows'.
     n_tasks : int, default=100
         How many tasks ``fit`` draws when it is given no task ids.
+    max_epochs : int, optional
+        The passes of ``fit`` over the tasks. By default it is 1, but for "head" with task ids it is
+        enough for 1,500 rounds, up to 30.
     device : str or torch.device, default="auto"
         "auto" is CUDA where there is one.
     random_state : int or RandomState, optional
@@ -53,6 +62,8 @@ class OnlineMetaClassifier(ClassifierMixin, OnlineMetaEstimator):
     ----------
     classes_ : ndarray of shape (n_classes,)
         The latest task's labels.
+    adaptation_ : str
+        "head" or "gradient".
     module_ : torch.nn.Module
         The shared starting point. It can be the ``module`` of a ``CSVRGClassifier``.
     history_ : list of dict
@@ -76,15 +87,15 @@ class OnlineMetaClassifier(ClassifierMixin, OnlineMetaEstimator):
     _adapted_kind = CSVRGClassifier
 
     def fit(self, X: Any, y: Any, tasks: Any = None, *, classes: Any = None) -> Self:
-        """Drop all state, and play one round for each task in a table.
+        """Drop all state, and play ``max_epochs`` rounds for each task in a table.
 
         Parameters
         ----------
         X, y
             Rows of any form that the module takes, and their labels.
         tasks : array-like of shape (n_samples,), optional
-            Each row's task id. Tasks are played in order of first appearance, as by
-            :meth:`partial_fit`. Without ids, ``n_tasks`` few-shot tasks are drawn from the rows,
+            Each row's task id. The first pass is in order of first appearance, and later ones are
+            shuffled. Without ids, ``n_tasks`` few-shot tasks a pass are drawn from the rows,
             and ``predict`` is adapted to a sample of the whole table.
         classes : array-like, optional
             As in :meth:`partial_fit`.
@@ -107,7 +118,7 @@ class OnlineMetaClassifier(ClassifierMixin, OnlineMetaEstimator):
             Labels that the tasks share. From now on, a task whose labels are among them has them
             all, so it can predict a class that its own rows lack.
         query : (X_query, y_query), optional
-            The rows to suffer the loss on. By default, half of each class is set aside for that.
+            The rows to suffer the loss on. By default, part of ``X`` is set aside for that.
 
         Returns
         -------
@@ -118,15 +129,15 @@ class OnlineMetaClassifier(ClassifierMixin, OnlineMetaEstimator):
 
     def predict_proba(self, X: Any) -> Array:
         """The probability of each of ``classes_``, shape (n_samples, n_classes)."""
-        return self._for_latest().predict_proba(X)
+        return self._adapt_to_latest().predict_proba(X)
 
     def predict_log_proba(self, X: Any) -> Array:
         """The log of :meth:`predict_proba`."""
-        return self._for_latest().predict_log_proba(X)
+        return self._adapt_to_latest().predict_log_proba(X)
 
     def decision_function(self, X: Any) -> Array:
         """Scores of shape (n_samples, n_classes), or for two classes the second's log-odds."""
-        return self._for_latest().decision_function(X)
+        return self._adapt_to_latest().decision_function(X)
 
     @property
     def classes_(self) -> Array:

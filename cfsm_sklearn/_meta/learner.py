@@ -18,6 +18,7 @@ from cfsm_sklearn._meta.state import Adaptation
 from cfsm_sklearn._meta.tasks import Examples
 from cfsm_sklearn._network.losses import row_losses
 from cfsm_sklearn._network.net import Net, evaluating
+from cfsm_sklearn._typing import Array
 
 Weights = dict[str, Tensor]
 #: Batch norm uses the batch's own statistics, does that and notes them, or uses those noted.
@@ -27,6 +28,8 @@ Mode = Literal["own", "note", "noted"]
 class Tensors(NamedTuple):
     x: Any
     y: Tensor
+    #: The rows' weights, scaled to a mean of 1.
+    weight: Tensor | float
 
 
 class _Normalising(TorchFunctionMode):
@@ -67,22 +70,26 @@ class Learner(nn.Module):
         #: The mean and variance of each batch norm layer's input, on the latest support rows.
         self.noted: dict[Any, tuple[Tensor, Tensor]] = {}
 
-    def tensors(self, rows: Examples) -> Tensors:
+    def tensors(self, rows: Examples, weight: Array | None = None) -> Tensors:
         y = rows.y if rows.y.ndim == 2 else rows.y.astype("int64")
         dtype = _tensors.float_dtype(self.module)
-        return Tensors(self.net.to_input(rows.x), _tensors.to_device(y, self.net.device, dtype))
+        x, device = self.net.to_input(rows.x), self.net.device
+        shares = (
+            1.0 if weight is None else _tensors.to_device(weight / weight.mean(), device, dtype)
+        )
+        return Tensors(x=x, y=_tensors.to_device(y, device, dtype), weight=shares)
 
     def forward(self, x: Any, outputs: list[int] | None, mode: Mode) -> Tensor:
         with self._normalising(mode):
             scores = self.net.infer(x)
         return scores if outputs is None else scores[:, outputs]
 
-    def adapted(self, support: Tensors, outputs: list[int] | None, detach: bool) -> Weights:
+    def adapt(self, support: Tensors, outputs: list[int] | None, detach: bool) -> Weights:
         """The paper's ``U``. With ``detach``, no gradient flows through the steps' directions."""
 
         def loss(weights: Weights) -> Tensor:
             scores = func.functional_call(self, weights, (support.x, outputs, "own"))
-            return row_losses(self.net.criterion_, scores, support.y).mean()
+            return (row_losses(self.net.criterion_, scores, support.y) * support.weight).mean()
 
         weights: Weights = dict(self.weights)
         for _ in range(self.adaptation.n_steps):
@@ -106,7 +113,7 @@ class Learner(nn.Module):
     ) -> tuple[tuple[Tensor, ...], Tensor, Tensor]:
         """The gradient of the paper's ``l_t``, its value, and the query rows' scores."""
         inner, outer = self.tensors(support), self.tensors(query)
-        weights = self.adapted(inner, outputs, first_order)
+        weights = self.adapt(inner, outputs, first_order)
         if not query_statistics:
             self.note_statistics(weights, inner)
         mode = "note" if query_statistics else "noted"

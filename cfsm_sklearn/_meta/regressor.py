@@ -12,7 +12,7 @@ from cfsm_sklearn._meta.base import OnlineMetaEstimator
 
 
 class OnlineMetaRegressor(MultiOutputMixin, RegressorMixin, OnlineMetaEstimator):
-    """Learns, from a stream of small regression tasks, weights from which the next is learnt fast.
+    """Learns, from a stream of regression tasks, a network that suits the next from few rows.
 
     The parameters and attributes are those of :class:`OnlineMetaClassifier`, without ``classes_``.
     The loss is half the squared error, summed over the targets, and ``query_score`` is R².
@@ -31,7 +31,7 @@ class OnlineMetaRegressor(MultiOutputMixin, RegressorMixin, OnlineMetaEstimator)
     _adapted_kind = CSVRGRegressor
 
     def fit(self, X: Any, y: Any, tasks: Any = None) -> Self:
-        """Drop all state, and play one round for each task: see ``OnlineMetaClassifier.fit``."""
+        """Drop all state, and learn from a table's tasks: see ``OnlineMetaClassifier.fit``."""
         with lock_to_train(self):
             return self._fit(X, y, tasks, None)
 

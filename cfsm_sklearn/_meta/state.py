@@ -8,12 +8,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from cfsm_sklearn._data.targets import Labels, Values
 from cfsm_sklearn._estimators import stored
 from cfsm_sklearn._meta.tasks import Examples, Task
+from cfsm_sklearn._meta.units import Units
 from cfsm_sklearn._typing import Array, Plain
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from cfsm_sklearn._network import NetworkModel
 
 HISTORY_LENGTH = 10_000
+#: Stands for the output of a label that the module has none for.
+NO_OUTPUT = -1
 
 
 class Adaptation(NamedTuple):
@@ -48,12 +53,53 @@ class Latest(NamedTuple):
     adaptation: Adaptation
 
 
+class Head(NamedTuple):
+    """What ``adaptation="head"`` learns beside the module's weights."""
+
+    #: The path of the module's last linear layer.
+    layer: str
+    #: These set how far a task may move from the learnt head: by block, and then by feature.
+    log_scales: Array
+    #: A running average of the weights, from which tasks are adapted.
+    average: dict[str, Tensor]
+    #: None unless one of our dense modules reads a table.
+    inputs: Units | None
+    #: None for a classifier.
+    targets: Units | None
+
+    def drop_tasks(self) -> Head:
+        return self._replace(
+            inputs=self.inputs and self.inputs.drop_tasks(),
+            targets=self.targets and self.targets.drop_tasks(),
+        )
+
+    def to_plain(self) -> Plain:
+        return {
+            **self._asdict(),
+            "average": {name: one.cpu().numpy() for name, one in self.average.items()},
+            "inputs": self.inputs and self.inputs._asdict(),
+            "targets": self.targets and self.targets._asdict(),
+        }
+
+    @classmethod
+    def from_plain(cls, plain: Plain, device: Any) -> Head:
+        import torch
+
+        return cls(
+            layer=plain["layer"],
+            log_scales=plain["log_scales"],
+            average={k: torch.tensor(one, device=device) for k, one in plain["average"].items()},
+            inputs=plain["inputs"] and Units(**plain["inputs"]),
+            targets=plain["targets"] and Units(**plain["targets"]),
+        )
+
+
 @dataclass(frozen=True)
 class Learnt:
     #: The paper's ``w_t``.
     model: NetworkModel
     seed: int
-    #: The label of each output: those of the latest task to have the most classes.
+    #: The label of each output.
     labels: tuple[Any, ...] = ()
     declared: Array | None = None
     window: tuple[Seen, ...] = ()
@@ -62,6 +108,8 @@ class Learnt:
     latest: Latest | None = None
     #: A regressor's targets.
     values: Values | None = None
+    #: None under the paper's adaptation.
+    head: Head | None = None
     #: The estimator for ``latest``, once a prediction has asked for it.
     cache: list[Any] = field(default_factory=list, init=False)
 
@@ -92,6 +140,7 @@ class Learnt:
             "seed": self.seed,
             "output_labels": list(self.labels),
             "declared": self.declared,
+            "head": self.head and self.head.to_plain(),
             "window": [[s.support.to_plain(), s.query.to_plain(), s.outputs] for s in self.window],
             "history": stored.history_to_plain(self.history),
             "latest": latest and latest.task.support.to_plain(),
@@ -107,13 +156,20 @@ class Learnt:
         if plain["latest"] is not None:
             rows = Examples.from_plain(plain["latest"])
             latest = Latest(Task(rows, rows, targets), Adaptation(*plain["adaptation"]))
-        return cls(
+        model, head = (
             network.from_plain(plain["model"], "labels" in plain, device),
-            plain["seed"],
-            tuple(plain["output_labels"]),
-            plain["declared"],
-            tuple(Seen(Examples.from_plain(s), Examples.from_plain(q), o) for s, q, o in window),
-            stored.history_from_plain(plain["history"], Round),
-            latest,
-            targets if isinstance(targets, Values) else None,
+            plain.get("head"),
+        )
+        return cls(
+            model=model,
+            seed=plain["seed"],
+            labels=tuple(plain["output_labels"]),
+            declared=plain["declared"],
+            window=tuple(
+                Seen(Examples.from_plain(s), Examples.from_plain(q), o) for s, q, o in window
+            ),
+            history=stored.history_from_plain(plain["history"], Round),
+            latest=latest,
+            values=targets if isinstance(targets, Values) else None,
+            head=head and Head.from_plain(head, model.serving.device),
         )

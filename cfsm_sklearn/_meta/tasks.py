@@ -18,6 +18,8 @@ SHOTS, QUERIES = 5, 15
 MAX_WAYS, WAYS = 20, 5
 #: About how many rows of a table with no task ids ``predict`` is adapted to.
 MAX_FINAL_ROWS = 1000
+#: About the most rows of one task that a round takes, when the head is adapted.
+MAX_ROUND_ROWS = 500
 
 
 class Examples(NamedTuple):
@@ -43,7 +45,7 @@ class Task(NamedTuple):
     targets: Targets
 
 
-def own_task(support: Examples, query: Examples, targets: Targets, declared: Array | None) -> Task:
+def make_task(support: Examples, query: Examples, targets: Targets, declared: Array | None) -> Task:
     """In the labels that it has, or all that are ``declared`` if those include them."""
     if not isinstance(targets, Labels):
         return Task(support, query, targets)
@@ -66,7 +68,25 @@ def split(rows: Examples, rng: np.random.Generator) -> tuple[Examples, Examples]
     return rows.select(support), rows.select(query if len(query) else support)
 
 
-def drawn(rows: Examples, count: int, rng: np.random.Generator) -> Iterator[tuple[Array, Array]]:
+def split_at_random(
+    rows: Examples, rng: np.random.Generator, by_class: bool
+) -> tuple[Examples, Examples]:
+    """Give the support from one row to half of them, so that the head suits tasks of any size."""
+    size = min(len(rows.y), MAX_ROUND_ROWS)
+    parts = _by_class(rows.y) if by_class else [np.arange(len(rows.y))]
+    fewest = min(len(parts), size / 2)
+    share = np.exp(rng.uniform(np.log(fewest), np.log(size / 2))) / size
+    pairs = []
+    for members in parts:
+        some = rng.permutation(members)[: max(len(members) * size // len(rows.y), 2)]
+        pairs.append(np.split(some, [max(round(share * len(some)), 1)]))
+    support, query = map(np.concatenate, zip(*pairs, strict=True))
+    return rows.select(support), rows.select(query if len(query) else support)
+
+
+def draw_tasks(
+    rows: Examples, count: int, rng: np.random.Generator
+) -> Iterator[tuple[Array, Array]]:
     """The support and query rows of ``count`` few-shot tasks."""
     classes, scale = _by_class(rows.y), rows.y.ndim
     for _ in range(count):
@@ -81,14 +101,14 @@ def drawn(rows: Examples, count: int, rng: np.random.Generator) -> Iterator[tupl
         yield support, query if len(query) else support
 
 
-def sample_of(rows: Examples, rng: np.random.Generator) -> Examples:
+def draw_sample(rows: Examples, rng: np.random.Generator) -> Examples:
     """A bounded share of each class."""
     share = min(MAX_FINAL_ROWS / len(rows.y), 1)
     kept = [rng.permutation(one)[: max(int(share * len(one)), 1)] for one in _by_class(rows.y)]
     return rows.select(np.sort(np.concatenate(kept)))
 
 
-def groups(tasks: Any, n_rows: int) -> list[Array]:
+def group_rows(tasks: Any, n_rows: int) -> list[Array]:
     """The rows of each task id, in order of first appearance."""
     if isinstance(tasks, str) or not np.iterable(tasks) or len(getattr(tasks, "shape", ())) > 1:
         raise ValueError("tasks must have one id a row. For an id of several columns, use tuples.")

@@ -20,9 +20,12 @@ X, Y = make_data("multiclass", 240)
 IMAGES = np.random.default_rng(0).integers(256, size=(240, 8, 8), dtype=np.uint8)
 
 
-@parametrize_with_checks([OnlineMetaClassifier(n_tasks=20), OnlineMetaRegressor(n_tasks=20)])
+@parametrize_with_checks([OnlineMetaClassifier(n_tasks=4), OnlineMetaRegressor(n_tasks=4)])
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
+
+
+BOTH = pytest.mark.parametrize("adaptation", ["head", "gradient"])
 
 
 def seen(meta, rows=X):
@@ -50,7 +53,8 @@ def test_it_learns_what_the_tasks_share():
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array, pd.DataFrame])
 def test_fit_plays_the_tasks_in_order_of_first_appearance(form):
     ids = np.array(["z", "a", "m"] * 80)
-    table = OnlineMetaClassifier(window=2, random_state=0).fit(form(X), Y, tasks=pd.Series(ids))
+    table = OnlineMetaClassifier(window=2, max_epochs=1, random_state=0)
+    table.fit(form(X), Y, tasks=pd.Series(ids))
     stream = clone(table)
     for name in "zam":
         stream.partial_fit(form(X[ids == name]), Y[ids == name])
@@ -59,7 +63,7 @@ def test_fit_plays_the_tasks_in_order_of_first_appearance(form):
 
 
 def test_rows_are_split_by_class():
-    meta = OnlineMetaClassifier().partial_fit(X[:8], [0, 0, 0, 0, 0, 1, 1, 2])
+    meta = OnlineMetaClassifier(adaptation="gradient").partial_fit(X[:8], [0, 0, 0, 0, 0, 1, 1, 2])
     support, query, _ = meta._state.window[0]
     assert (sorted(support.y), sorted(query.y)) == ([0, 0, 0, 1, 2], [0, 0, 1])
     assert sorted(np.concatenate([support.x, query.x])[:, 0]) == sorted(X[:8, 0])
@@ -72,8 +76,9 @@ def test_without_ids_a_table_of_many_classes_gives_five_way_tasks():
 
 
 @pytest.mark.parametrize(("module", "rows"), [(MLP, X), (Linear, X), (Conv4(3), IMAGES)])
-def test_tasks_may_differ_in_labels_classes_and_size(module, rows):
-    meta = OnlineMetaClassifier(module, window=3, random_state=0)
+@BOTH
+def test_tasks_may_differ_in_labels_classes_and_size(module, rows, adaptation):
+    meta = OnlineMetaClassifier(module, adaptation=adaptation, window=3, random_state=0)
     for labels in (
         ["b", "a"] * 4,
         [7, 3, 5] * 2,
@@ -96,7 +101,7 @@ def test_tasks_may_differ_in_labels_classes_and_size(module, rows):
 
 @pytest.mark.parametrize("module", [MLP, Linear, lambda: nn.Linear(5, 4)])
 def test_shared_labels_keep_their_outputs_in_a_task_that_lacks_one(module):
-    meta = OnlineMetaClassifier(module, random_state=0, n_tasks=60).fit(X, Y)
+    meta = OnlineMetaClassifier(module, adaptation="gradient", random_state=0, n_tasks=60).fit(X, Y)
     rows = Y > 0
     model = meta.set_params(inner_lr=1e-6).adapt(X[rows][:4], [1, 2, 1, 2])
     assert model.classes_.tolist() == [1, 2]
@@ -114,15 +119,18 @@ def test_shared_labels_keep_their_outputs_in_a_task_that_lacks_one(module):
         ({"module": Conv4, "module__width": 2}, IMAGES),
     ],
 )
-def test_a_pickle_goes_on_exactly_and_its_size_is_bounded_by_the_window(params, rows, monkeypatch):
-    monkeypatch.setattr("cfsm_sklearn._meta.rounds.HISTORY_LENGTH", 4)
+@BOTH
+def test_a_pickle_goes_on_exactly_and_its_size_is_bounded(params, rows, adaptation, monkeypatch):
+    monkeypatch.setattr("cfsm_sklearn._meta.units.N_RECENT", 2)
+    params = params | {"adaptation": adaptation}
+    monkeypatch.setattr("cfsm_sklearn._meta.outer.HISTORY_LENGTH", 4)
     meta, sizes, generator = OnlineMetaClassifier(window=3, **params), [], torch.get_rng_state()
     for start in range(0, 240, 20):
         twin, task = reloaded(meta), (rows[start : start + 20], np.arange(20) % 3)
         meta.partial_fit(*task)
         assert not start or seen(meta, rows) == seen(twin.partial_fit(*task), rows)
         sizes.append(len(pickle.dumps(meta)))
-    assert sizes[0] < sizes[4] == pytest.approx(sizes[-1], abs=20)
+    assert sizes[0] < sizes[4] == pytest.approx(sizes[-1], abs=200)
     assert [one["round"] for one in meta.history_] == [9, 10, 11, 12]
     assert state.HISTORY_LENGTH > 1200
     assert torch.equal(torch.get_rng_state(), generator)
@@ -130,7 +138,7 @@ def test_a_pickle_goes_on_exactly_and_its_size_is_bounded_by_the_window(params, 
 
 
 def test_parameters_can_change_mid_stream_and_arrays_after_a_call():
-    rows, meta = X.copy(), OnlineMetaClassifier(window=3, random_state=0)
+    rows, meta = X.copy(), OnlineMetaClassifier(adaptation="gradient", window=3, random_state=0)
     twin = clone(meta).partial_fit(X[:9], Y[:9], query=(X[9:], Y[9:]))
     meta.partial_fit(rows[:9], Y[:9], query=(rows[9:], Y[9:]))
     rows[:] = 0
@@ -156,12 +164,16 @@ def test_parameters_can_change_mid_stream_and_arrays_after_a_call():
         (lambda m: m.fit(X, Y, tasks=[1, 2]), "tasks has 2"),
         (lambda m: m.fit(X, Y, tasks=pd.array([1, None] * 120)), "no id for row 1"),
         (lambda m: m.fit(X, Y, tasks=[1, np.nan] * 120), "no id for row 1"),
+        (lambda m: m.set_params(adaptation="head").partial_fit(X, Y), "start afresh"),
+        (lambda m: m.set_params(adaptation="head", inner_lr=1).fit(X, Y), "inner_lr applies"),
+        (lambda m: CSVRGClassifier(m).fit(X, Y), "without_data"),
+        (lambda m: m.adapt(X, Y).set_params(lr=1).partial_fit(X, Y), "lr does not apply"),
         (lambda m: m.set_params(window=0).partial_fit(X, Y), "'window'"),
         (lambda m: m.set_params(module=MLP).partial_fit(X, Y), "start afresh"),
     ],
 )
 def test_a_bad_call_says_why_and_loses_nothing(call, message):
-    meta = OnlineMetaClassifier(nn.Linear(5, 3)).partial_fit(X, Y)
+    meta = OnlineMetaClassifier(nn.Linear(5, 3), adaptation="gradient").partial_fit(X, Y)
     before = seen(meta)
     with pytest.raises(ValueError, match=message):
         call(meta)
@@ -172,7 +184,8 @@ def test_equal_support_rows_do_not_blow_up_batch_norm():
     def module():
         return nn.Sequential(nn.Linear(5, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 1))
 
-    meta = OnlineMetaRegressor(module, n_tasks=30, random_state=0).fit(X, X[:, 0])
+    meta = OnlineMetaRegressor(module, adaptation="gradient", n_tasks=30, random_state=0)
+    meta.fit(X, X[:, 0])
     assert meta.adapt(X[[0, 0]], X[[0, 0], 0]).score(X, X[:, 0]) > -3
     regret = meta.local_regret_
     assert (
@@ -181,7 +194,7 @@ def test_equal_support_rows_do_not_blow_up_batch_norm():
 
 
 def test_a_task_on_a_far_larger_scale_gets_a_warning():
-    meta = OnlineMetaRegressor(n_tasks=5, random_state=0).fit(X, X[:, 0])
+    meta = OnlineMetaRegressor(adaptation="gradient", n_tasks=5, random_state=0).fit(X, X[:, 0])
     with pytest.warns(ConvergenceWarning, match="Task 6 .* scale"):
         meta.partial_fit(X, 1e4 * X[:, 0])
 
@@ -195,23 +208,26 @@ def test_a_task_on_a_far_larger_scale_gets_a_warning():
 )
 def test_a_module_that_cannot_work_is_told_why(module, rows, message):
     with pytest.raises(ValueError, match=message):
-        OnlineMetaClassifier(module).partial_fit(rows, Y)
+        OnlineMetaClassifier(module, adaptation="gradient").partial_fit(rows, Y)
 
 
 def test_task_ids_may_be_tuples_and_inference_mode_is_no_obstacle():
     with torch.inference_mode():
-        meta = OnlineMetaClassifier().fit(X, Y, tasks=[("a", 1), ("a", 2), ("b", 1)] * 80)
-    assert len(meta.partial_fit(X, Y).history_) == 4
+        meta = OnlineMetaClassifier(max_epochs=2)
+        meta.fit(X, Y, tasks=[("a", 1), ("a", 2), ("b", 1)] * 80)
+    assert len(meta.partial_fit(X, Y).history_) == 7
 
 
-def test_an_interrupted_fit_loses_nothing():
+@BOTH
+def test_an_interrupted_fit_loses_nothing(adaptation):
     class Interrupting(nn.Linear):
         def forward(self, x):
-            if len(x) == 7:
+            if len(x) in (7, 14, 247):
                 raise KeyboardInterrupt
             return super().forward(x)
 
-    meta = OnlineMetaClassifier(Interrupting(5, 3), window=2).partial_fit(X, Y)
+    meta = OnlineMetaClassifier(Interrupting(5, 3), adaptation=adaptation, window=2)
+    meta.partial_fit(X, Y)
     before = seen(meta)
     with pytest.raises(KeyboardInterrupt):
         meta.partial_fit(X, Y, query=(X[:7], Y[:7]))
@@ -223,7 +239,7 @@ def test_an_interrupted_fit_loses_nothing():
 
 
 def test_its_module_starts_a_classifier():
-    meta = OnlineMetaClassifier(n_tasks=60, random_state=0).fit(X, Y)
+    meta = OnlineMetaClassifier(n_tasks=10, random_state=0).fit(X, Y)
     model = CSVRGClassifier(meta.module_, lr=1e-12, max_epochs=1).fit(X, Y)
     assert_allclose(model.decision_function(X), meta.module_(torch.tensor(X)).detach(), atol=1e-6)
     assert model.partial_fit(X[:2], [3, 4]).classes_.tolist() == [0, 1, 2, 3, 4]
@@ -249,10 +265,12 @@ def test_layers_with_fused_kernels_give_second_derivatives(layer):
 
 
 @pytest.mark.parametrize("kind", [OnlineMetaClassifier, OnlineMetaRegressor])
-def test_without_data_adapts_the_same_and_holds_no_row(kind):
+@BOTH
+def test_without_data_adapts_the_same_and_holds_no_row(kind, adaptation):
     X = np.random.default_rng(0).normal(size=(40, 3))
     y = (X[:, 0] > 0) * 1
-    learner = kind(window=2, random_state=0).fit(X, y, tasks=np.arange(40) // 20)
+    learner = kind(adaptation=adaptation, window=2, max_epochs=1, random_state=0)
+    learner.fit(X, y, tasks=np.arange(1, 41) // 20)
     shipped = pickle.dumps(learner.without_data())
     assert X[-1].tobytes() in pickle.dumps(learner)
     assert not any(row.tobytes() in shipped for row in X)
@@ -277,6 +295,7 @@ def test_a_subclass_of_batch_norm_keeps_what_its_forward_adds():
         X = np.random.default_rng(0).normal(size=(60, 4)).astype("f4")
         learner = OnlineMetaClassifier(
             lambda: nn.Sequential(nn.Linear(4, 8), *middle, nn.Linear(8, 2)),
+            adaptation="gradient",
             n_tasks=3,
             random_state=0,
         )

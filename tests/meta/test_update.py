@@ -62,7 +62,8 @@ def numeric_gradient(function, w):
 
 
 def make(classify, module, **params):
-    return (OnlineMetaClassifier if classify else OnlineMetaRegressor)(module, **params)
+    kind = OnlineMetaClassifier if classify else OnlineMetaRegressor
+    return kind(module, adaptation="gradient", **params)
 
 
 @pytest.mark.parametrize(

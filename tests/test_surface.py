@@ -19,12 +19,13 @@ CSVRG = (
     "solver='auto', tol=0.0001, total_tol=0.1, max_epochs=None, n_steps=None, "
     "batch_size=None, lr=None, "
     "lr_schedule='linear', refresh_fraction=None, forget='auto', augment=None, device='auto', "
-    "cuda_graphs='auto', callbacks=None, storage=None, random_state=None, verbose=0, **torch_params"
+    "cuda_graphs='auto', callbacks=None, early_stopping=False, validation_fraction=0.1, "
+    "storage=None, random_state=None, verbose=0, **torch_params"
 )
 META = (
-    "module=None, *, inner_lr=0.1, inner_steps=1, window=1, eta=1.0, b1=1.0, first_order=False, "
-    "query_statistics=False, n_tasks=100, device='auto', random_state=None, verbose=0, "
-    "**torch_params"
+    "module=None, *, adaptation='auto', inner_lr=0.1, inner_steps=1, window=1, eta=1.0, b1=1.0, "
+    "first_order=False, query_statistics=False, n_tasks=100, max_epochs=None, device='auto', "
+    "random_state=None, verbose=0, **torch_params"
 )
 NAMES = {
     "CSVRGClassifier": CSVRG.format(
@@ -92,7 +93,7 @@ LINEAR |= {"gap_bound_", "to_sklearn()"}
 LINEAR |= {"fit(X, y, sample_weight=None, *, classes=None, sample_ids=None, timestamps=None)"}
 LINEAR |= {ADDS.format(", timestamps=None, if_held='add'"), REMOVES.format("before=None, ")}
 LINEAR |= {"held_rows(sample_ids=None)"}
-ADAPTS = {"adapt(X, y)", "without_data()", "local_regret_", *PREDICTS}
+ADAPTS = {"adapt(X, y)", "without_data()", "adaptation_", "local_regret_", *PREDICTS}
 MEMBERS = {
     "CSVRGClassifier": PREDICTS | HOLDS_ROWS | LINEAR | CLASSIFIES,
     "CSVRGRegressor": PREDICTS | HOLDS_ROWS | LINEAR,

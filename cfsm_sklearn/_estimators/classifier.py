@@ -88,7 +88,8 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
         held, ``sum(s)**2 / sum(s**2)`` for their weights ``s``. None leaves only ``tol``.
     max_epochs : int, optional
         Under the ``tol`` promise, the most passes' worth of work in one call (5,000). Otherwise,
-        the passes that ``fit`` trains for (30, or 3 for a pretrained text model).
+        the passes that ``fit`` trains for (30, or 3 for a pretrained text model). A network's
+        partial calls under "auto" spend in proportion.
     n_steps : int or callable, optional
         Inner steps a call (the paper's T; 10 for its solvers), or
         a function of the stage number, from 1.
@@ -118,6 +119,11 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
         package's modules, and True for any. It has no effect on a CPU.
     callbacks : list of skorch callbacks, optional
         For modules. One that cannot work here is refused by name.
+    early_stopping : bool, default=False
+        For modules: never train on some of the rows, and end each call with the weights whose loss
+        on those is least. A call stops after 10 passes with no new best.
+    validation_fraction : float, default=0.1
+        The share of the rows that ``early_stopping`` sets aside. They come and go like the others.
     storage : DaskStorage, optional
         Keeps the rows on a Dask cluster, rather than in this process.
     random_state : int or RandomState, optional
@@ -205,6 +211,8 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
         device: Any = "auto",
         cuda_graphs: bool | Literal["auto"] = "auto",
         callbacks: list[Any] | None = None,
+        early_stopping: bool = False,
+        validation_fraction: float = 0.1,
         storage: Storage | None = None,
         random_state: int | np.random.RandomState | None = None,
         verbose: int = 0,
@@ -241,6 +249,8 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
             verbose=verbose,
             **torch_params,
         )
+        self.early_stopping = early_stopping
+        self.validation_fraction = validation_fraction
         self.loss = loss
         self.class_weight = class_weight
         self.unknown_classes = unknown_classes

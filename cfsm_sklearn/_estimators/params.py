@@ -71,6 +71,8 @@ RULES = {
     "optimizer": NONE | Rule(callable, "a torch optimizer class"),
     "augment": NONE | FUNCTION,
     "callbacks": NONE | Rule(lambda v: isinstance(v, list), "a list of skorch callbacks"),
+    "early_stopping": BOOLEAN,
+    "validation_fraction": Rule(lambda v: _is_number(v) and 0 < v < 1, "a number between 0 and 1"),
     "alpha": NON_NEGATIVE,
     "C": NONE | Rule(lambda v: POSITIVE.accepts(v) or v == math.inf, "a number > 0"),
     "l1_ratio": Rule(lambda v: _is_number(v) and 0 <= v <= 1, "a number from 0 to 1"),
@@ -114,7 +116,8 @@ def check_linear_params(estimator: Any) -> None:
                 f"forget={estimator.forget!r} is for networks. The linear model reaches the "
                 "retrained optimum under forget='auto'."
             )
-        given = [n for n in ("optimizer", "augment", "callbacks") if getattr(estimator, n)]
+        names = ("optimizer", "augment", "callbacks", "early_stopping")
+        given = [n for n in names if getattr(estimator, n)]
         for name in (*given, *estimator._torch_params):
             raise ValueError(
                 f"{name} applies only to a torch module. Pass one as module, such as "

@@ -87,6 +87,8 @@ class CSVRGRegressor(MultiOutputMixin, RegressorMixin, CSVRGEstimator):
         device: Any = "auto",
         cuda_graphs: bool | Literal["auto"] = "auto",
         callbacks: list[Any] | None = None,
+        early_stopping: bool = False,
+        validation_fraction: float = 0.1,
         storage: Storage | None = None,
         random_state: int | np.random.RandomState | None = None,
         verbose: int = 0,
@@ -123,6 +125,8 @@ class CSVRGRegressor(MultiOutputMixin, RegressorMixin, CSVRGEstimator):
             verbose=verbose,
             **torch_params,
         )
+        self.early_stopping = early_stopping
+        self.validation_fraction = validation_fraction
         self.loss = loss
         self.power = power
         self.huber_delta = huber_delta

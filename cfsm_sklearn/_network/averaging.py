@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -39,6 +41,16 @@ class Average:
         self._pending += 1
         if self._pending >= min(PERIOD, self.horizon / PERIOD):
             self._update()
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Put the average in the tensors' place for a while."""
+        if self._pending:
+            self._update()
+        iterate = [one.clone() for one in self._iterate]
+        _tensors.assign(self._iterate, self._average)
+        yield
+        _tensors.assign(self._iterate, iterate)
 
     def finish(self) -> dict[str, Tensor]:
         """Put the average in the tensors' place, and return the offsets."""

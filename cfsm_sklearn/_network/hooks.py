@@ -26,7 +26,7 @@ _REFUSED = {
 }
 
 
-def check_callbacks(callbacks: list[Any]) -> None:
+def check_callbacks(callbacks: list[Any], has_validation: bool) -> None:
     for item in callbacks:
         callback = item[1] if isinstance(item, tuple | list) else item
         kind = callback if isinstance(callback, type) else type(callback)
@@ -37,20 +37,20 @@ def check_callbacks(callbacks: list[Any]) -> None:
                 raise ValueError(f"The callback {kind.__name__} is not supported: {instead}.")
         callback = callback() if kind is callback is skorch_callbacks.EarlyStopping else callback
         monitors_validation = str(getattr(callback, "monitor", "")).startswith("valid_")
-        if monitors_validation or not getattr(callback, "on_train", True):
+        if not has_validation and (monitors_validation or not getattr(callback, "on_train", True)):
             fix = "monitor='train_loss'" if monitors_validation else "on_train=True"
             raise ValueError(
                 f"The callback {kind.__name__} needs validation rows, and every row held is "
-                f"trained on. Give it {fix}."
+                f"trained on. Set early_stopping=True, or give it {fix}."
             )
 
 
 class Hooks:
     """For one call. Without callbacks, it only keeps the history."""
 
-    def __init__(self, net: Net, dataset: Dataset | None) -> None:
-        """``dataset`` is the rows held, or None if there are no callbacks."""
-        self.net, self.dataset = net, dataset
+    def __init__(self, net: Net, dataset: Dataset | None, valid: Dataset | None = None) -> None:
+        """``dataset`` and ``valid`` are the rows held, or None if there are no callbacks."""
+        self.net, self.dataset, self._valid = net, dataset, valid
         self.active = dataset is not None
         self.stopped = False
         self._signalled = False
@@ -77,7 +77,8 @@ class Hooks:
             self._notify(name, X=self.dataset.X, y=self.dataset.y)
 
     def epochs(self, count: int) -> Iterator[None]:
-        history, datasets = self.net.history, {"dataset_train": self.dataset, "dataset_valid": None}
+        history = self.net.history
+        datasets = {"dataset_train": self.dataset, "dataset_valid": self._valid}
         self.net.max_epochs = count
         self.train_hook("on_train_begin")
         for _ in range(count):
@@ -106,6 +107,14 @@ class Hooks:
         self.net.history.record_batch("train_loss", loss.item())
         self.net.history.record_batch("train_batch_size", len(scores))
         self._notify("on_batch_end", batch=batch, training=True, loss=loss, y_pred=scores)
+
+    def batch_validated(self, batch: tuple[Any, Tensor], loss: float, scores: Tensor) -> None:
+        self.net.history.new_batch()
+        self._notify("on_batch_begin", batch=batch, training=False)
+        self.net.history.record_batch("valid_loss", loss)
+        self.net.history.record_batch("valid_batch_size", len(scores))
+        results = {"loss": scores.new_tensor(loss), "y_pred": scores}
+        self._notify("on_batch_end", batch=batch, training=False, **results)
 
     def _handle(self, handler: Any, *arguments: Any) -> None:
         try:

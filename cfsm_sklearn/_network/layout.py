@@ -20,10 +20,29 @@ class Layout(NamedTuple):
 
     kind: str
     features: Features | None = None
+    #: That of an image, or of the module's input where ``inputs`` is set.
     shape: tuple[int, ...] = ()
     #: "integers" or "floats", or for images "bytes", which are scaled to [0, 1] for the module.
     pixels: str = ""
     records: Records | None = None
+    #: For a module of fixed width whose columns have changed, the input that each column goes to.
+    inputs: Array | None = None
+
+    def place_columns(self, x: Table) -> Table:
+        """Return a table as the module takes it, with 0 at the inputs that are free."""
+        if self.inputs is None:
+            return x
+        if isinstance(x, np.ndarray):
+            placed = np.zeros((len(x), *self.shape), x.dtype)
+            placed[:, self.inputs] = x
+            return placed
+        parts = x.data, self.inputs[x.indices].astype(x.indices.dtype), x.indptr
+        return sparse.csr_array(parts, shape=(x.shape[0], *self.shape)).sorted_indices()
+
+    def as_given(self, x: Table) -> Any:
+        if self.records:
+            return self.records.decode(x)
+        return x if self.inputs is None else x[:, self.inputs]
 
     def to_plain(self) -> Plain:
         records = self.records and [list(map(list, self.records.fields)), *self.records[1:]]
@@ -77,8 +96,8 @@ def check_rows(
             )
     x, features = check_table(table, known and known.features, owner, dtype="numeric")
     if known is not None:
-        numbers = known.pixels
-    elif x.dtype.kind in "iu" or (hasattr(X, "iloc") and X.ndim == 2 and _has_integer_columns(X)):
+        return known.place_columns(_as_first_given(x, known.pixels)), known
+    if x.dtype.kind in "iu" or (hasattr(X, "iloc") and X.ndim == 2 and _has_integer_columns(X)):
         numbers = "integers"
     else:
         numbers = "floats" if x.dtype.kind == "f" else ""

@@ -37,7 +37,19 @@ def linked(mean: Array, family: Family) -> Array:
     return mean if family.power is None else np.log(np.maximum(mean, 1e-9))
 
 
-def row_losses(criterion: nn.Module, scores: Tensor, target: Tensor) -> Tensor:
+def row_losses(
+    criterion: nn.Module, scores: Tensor, target: Tensor, factor: Tensor | None = None
+) -> Tensor:
+    """Return one loss a row. ``factor`` weighs each of a regressor's targets."""
+    losses = element_losses(criterion, scores, target)
+    if factor is not None:
+        if losses.shape == target.shape and losses.dtype == factor.dtype:
+            return losses @ factor
+        losses = losses * (factor if losses.shape == target.shape else factor[0])
+    return losses if losses.ndim == 1 else losses.flatten(1).sum(dim=1)
+
+
+def element_losses(criterion: nn.Module, scores: Tensor, target: Tensor) -> Tensor:
     """``target`` holds output numbers or values. The criterion gets the form that it expects."""
     if target.is_floating_point():
         losses = criterion(scores, target)
@@ -58,4 +70,4 @@ def row_losses(criterion: nn.Module, scores: Tensor, target: Tensor) -> Tensor:
         losses = criterion(scores, target)
     if not isinstance(losses, torch.Tensor) or losses.shape[:1] != (len(scores),):
         raise ValueError("The criterion must give one loss a row, as with reduction='none'.")
-    return losses if losses.ndim == 1 else losses.flatten(1).sum(dim=1)
+    return losses

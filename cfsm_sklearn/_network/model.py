@@ -19,6 +19,7 @@ from cfsm_sklearn._data.targets import Labels, Targets
 from cfsm_sklearn._family import Family
 from cfsm_sklearn._model import Problem, Report
 from cfsm_sklearn._network import forgetting, parts, rollback, settings, training
+from cfsm_sklearn._network.columns import Columns, change_columns
 from cfsm_sklearn._network.layout import check_rows
 from cfsm_sklearn._network.net import Net
 from cfsm_sklearn._network.outputs import output_of
@@ -47,8 +48,9 @@ class NetworkModel(Network):
 
     @property
     def net(self) -> Any:
-        """For the user, who may change it. So the next call starts from it, and not the trainer."""
-        self.spare.clear()
+        """For the user, who may change it. If so, the next call starts from the change."""
+        for trainer in self.spare:
+            trainer.is_exposed = True
         return self.serving
 
     def without_solver_state(self) -> Self:
@@ -65,6 +67,27 @@ class NetworkModel(Network):
             return self
         stage = replace(stage, settings=stage.settings._replace(refresh_fraction=0))
         return self.advance(estimator, problem, stage, None)[0]
+
+    def with_columns(
+        self,
+        features: Features,
+        source: Array,
+        scale: Array | float = 1.0,
+        shift: Array | float = 0.0,
+    ) -> Self:
+        """Return the model for rows whose column ``j`` is now ``scale[j]`` times old column
+        ``source[j]``, plus ``shift[j]``. A new column has the source -1.
+
+        Our modules grow and shrink. Any other keeps its width, and refuses more columns than that.
+        """
+        return change_columns(self, Columns(features, *np.broadcast_arrays(source, scale, shift)))
+
+    def with_labels(self, labels: Array | None) -> Self:
+        """Name the columns that a pipeline supplies."""
+        if self.layout is None or self.layout.features is None:
+            return self
+        features = self.layout.features._replace(labels=labels)
+        return replace(self, layout=self.layout._replace(features=features))
 
     def check_rows(self, X: Any, owner: str, predicting: bool = False) -> tuple[Self, Table]:
         text = partial(parts.make_module, self.recipe) if parts.takes_text(self.recipe) else None
@@ -107,7 +130,7 @@ class NetworkModel(Network):
             return 0.0
         with _tensors.seeded(0, self.serving.device):
             net = self.serving.snapshot()
-            for layer in net.module_.eval().modules():
+            for layer in _tensors.set_mode(net.module_).modules():
                 if isinstance(layer, nn.RNNBase):  # cuDNN's have no backward pass in that mode
                     layer.train().dropout = 0
             objective = training.objective_of(

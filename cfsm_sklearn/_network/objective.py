@@ -18,6 +18,7 @@ from cfsm_sklearn._network.graphs import Graphs
 from cfsm_sklearn._network.losses import row_losses
 from cfsm_sklearn._network.net import PREDICTION_BATCH
 from cfsm_sklearn._network.step import Inputs, Step, computing_with
+from cfsm_sklearn._network.validation import Validation
 from cfsm_sklearn._paper.objective import Anchor, Objective
 from cfsm_sklearn._rows import Batch, MemoryRows, Rows
 from cfsm_sklearn._rows.statistics import TargetStatistics
@@ -71,6 +72,10 @@ class NetworkObjective(Objective):
         self.graphs: Graphs | None = None
         self.average: Average | None = None
         self.decay: Decay | None = None
+        self.validation: Validation | None = None
+        #: The share of what the network had learnt that a change of units has spoilt.
+        self.spoilt = 0.0
+        self.solves_late_classes = False
         #: Moves the weights a share of the way back to their random start.
         self.pull_back: Callable[[float], None] | None = None
         self.lr_factors: Sequence[float] = ()
@@ -92,6 +97,8 @@ class NetworkObjective(Objective):
             loss = self.check_finite()
             if self._n_steps and not self.stepper.hooks.active:
                 self.net.history.record("train_loss", loss / self._n_steps)
+            if self._n_steps and self.validation is not None:
+                self.validation.check(ends_epoch=True)
 
     def check_finite(self) -> float:
         """The one place where training waits for the device. Returns the sum of the losses."""
@@ -151,7 +158,7 @@ class NetworkObjective(Objective):
                 rest = [part.reshape(-1, size, *part.shape[1:])[place:] for part in parts]
                 rest.append(np.outer(lrs[place:], self.lr_factors))
                 if replays := graphs.prepare(rest, self.steps_a_fetch(size), corrected):
-                    for later in lrs[place:]:
+                    for later in itertools.takewhile(lambda _: not self.stopped, lrs[place:]):
                         step.run(replays, self.rng)
                         self._after_step(later, size * (1 + corrected))
                     return
@@ -270,6 +277,8 @@ class NetworkObjective(Objective):
             self.decay.after_step(lr)
         if self.average is not None:
             self.average.after_step()
+        if self.validation is not None:
+            self.validation.after_step()
 
     def _targets(self, batch: Batch) -> Array:
         return batch.y if self.output_of is None else self.output_of[batch.y]

@@ -13,30 +13,33 @@ from torch import Tensor, nn
 
 from cfsm_sklearn import _tensors
 from cfsm_sklearn._family import Family
-from cfsm_sklearn._network import parts, start
+from cfsm_sklearn._network import parts
+from cfsm_sklearn._network.late_state import loose_tensors
 from cfsm_sklearn._network.parts import Tuning
-from cfsm_sklearn._network.state import AnyNetwork, Network
+from cfsm_sklearn._network.state import AnyNetwork, Network, Units
 from cfsm_sklearn._network.structure import check_structure, structure_of
 from cfsm_sklearn._network.trainer import Momentum
 from cfsm_sklearn._paper.objective import Anchor
 from cfsm_sklearn._typing import Plain
 from cfsm_sklearn.modules._base import SelfSizing
+from cfsm_sklearn.modules._units import load_units
 
 _AS_IS = (
     *("seed", "resizes", "outputs", "active", "alpha", "solver", "trainable"),
     *("C", "n_averaged", "lightly_scrubbed"),  # not in format 1
+    "validation_fraction",  # nor in format 2
 )
 
 
 def learnt_by(model: Network) -> Plain:
     """All but the recipes, the layout and the checkpoints, and what could reveal a removed row."""
     net, anchor = model.serving, model.anchor
-    module, loose = net.module_, start.loose_tensors(net.module_)
+    module, loose = net.module_, loose_tensors(net.module_)
     check_structure(module, model.structure)
     safe = model.without_history() if model.remembers_removed else model
     tensors = {
         "weights": dict(module.state_dict()),
-        # One that a forward pass has left behind may hold rows, and is made again by the next.
+        # Any other that a forward pass has left behind may hold rows, and the next makes it again.
         "loose": {name: loose[name] for name in model.loose_tensors if _is_state(loose.get(name))},
         "criterion_weights": dict(net.criterion_.state_dict()),
         "moments": safe.momentum.state,
@@ -49,6 +52,7 @@ def learnt_by(model: Network) -> Plain:
         **mapped(tensors, Tensor, _tensors.to_numpy),
         "optimizer": model.momentum.optimizer,
         "family": list(model.family),
+        "units": list(model.units),
         "tuning": list(model.tuning),
         "sizing": {
             name: [part._blueprint, part.n_outputs]
@@ -69,11 +73,11 @@ def restored(blank: AnyNetwork, plain: Plain, classify: bool, device: torch.devi
         module = parts.make_module(blank.recipe)
         for name, sizes in plain["sizing"].items():
             cast(SelfSizing, module.get_submodule(name))._build(*sizes)
-        loose = tuple(start.loose_tensors(module))
+        loose = tuple(loose_tensors(module) | plain.get("loose", {}))
         criterion = parts.make_criterion(blank.criterion, classify, family)
         names = ("weights", "loose", "criterion_weights", "moments", "groups", "offsets")
         saved = {name: mapped(plain.get(name, {}), np.ndarray, torch.tensor) for name in names}
-        _load(module, saved, plain)
+        _load(module, saved, plain, device)
         net = parts.make_net(module, classify, device, _tensors.set_mode(criterion))
         if _shapes(criterion.state_dict()) == _shapes(saved["criterion_weights"]):
             criterion.load_state_dict(saved["criterion_weights"])
@@ -89,6 +93,7 @@ def restored(blank: AnyNetwork, plain: Plain, classify: bool, device: torch.devi
         serving=net,
         family=family,
         tuning=Tuning(*plain.get("tuning", ())),
+        units=Units(*plain.get("units", ())),
         loose_tensors=loose,
         # A layer that a forward pass makes is not there yet.
         structure=dict.fromkeys(plain.get("attributes", ())) | structure_of(module),
@@ -105,13 +110,19 @@ def mapped(value: Any, kind: Any, convert: Callable[[Any], Any]) -> Any:
     return convert(value) if isinstance(value, kind) else value
 
 
-def _load(module: nn.Module, saved: dict[str, Any], plain: Plain) -> None:
+def _load(module: nn.Module, saved: dict[str, Any], plain: Plain, device: torch.device) -> None:
     """Leave it in evaluation mode, and just as it was saved in that mode.
 
     Entering the mode may fold some weights into others, or compute something from them. So it is
     entered once with the right weights, and they are then written over whatever that did.
     """
-    for path, layer in module.named_modules():  # training may have filled or resized a buffer
+    load_units(module, saved["weights"])
+    layers = dict(module.named_modules())
+    for name in saved["weights"].keys() - module.state_dict().keys():
+        path, _, attribute = name.rpartition(".")
+        if path in layers and not hasattr(layers[path], attribute):  # a forward pass registered it
+            layers[path].register_buffer(attribute, None)
+    for path, layer in layers.items():  # training may have filled or resized a buffer
         for name, like in layer._buffers.items():
             value = saved["weights"].get(f"{path}.{name}".lstrip("."))
             if value is None or nn.parameter.is_lazy(like):
@@ -127,8 +138,8 @@ def _load(module: nn.Module, saved: dict[str, Any], plain: Plain) -> None:
         for name, value in saved["loose"].items():
             path, _, attribute = name.rpartition(".")
             layer = module.get_submodule(path)
-            if isinstance(like := getattr(layer, attribute, None), Tensor):
-                setattr(layer, attribute, value.to(like.dtype))
+            like = getattr(layer, attribute, None)
+            setattr(layer, attribute, value.to(like.dtype if isinstance(like, Tensor) else device))
     for parameter, flag in zip(module.parameters(), plain["requires_grad"], strict=True):
         parameter.requires_grad_(flag)
 

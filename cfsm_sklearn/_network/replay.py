@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from cfsm_sklearn._network.late_classes import has_late_class, solve_last_layer
 from cfsm_sklearn._network.objective import NetworkObjective
 from cfsm_sklearn._paper import algorithms as paper
 from cfsm_sklearn._paper.objective import Anchor
@@ -50,13 +51,19 @@ def replay(objective: NetworkObjective, w: None, state: None, stage: Stage) -> O
         return Outcome(paper.train(objective, w, replace(stage, settings=settings)), None)
     # A new row that pushes an old one out is one change, not two.
     n_changed = min(max([1, *(batch.size for batch, _ in change.signed())]), size)
-    steps_a_row = STREAM_WORK * objective.default_epochs / batch_size
-    count = step_count(stage, max(math.ceil(steps_a_row * n_changed), paper.N_STEPS))
+    steps_a_row = STREAM_WORK * (settings.max_epochs or objective.default_epochs) / batch_size
+    n_owed = max(n_changed, objective.spoilt * size)
+    count = step_count(stage, max(math.ceil(steps_a_row * n_owed), paper.N_STEPS))
     if average is not None:
         average.horizon = AVERAGED_SHARE * size * min(steps_a_row, count / n_changed)
     if objective.pull_back is not None and n_changed < size:
         # By the share of the rows that are new, or of the work that is left to make up for it.
         objective.pull_back(1 - (1 + min(n_changed, count / steps_a_row) / size) ** -PULL_BACK)
+    if objective.solves_late_classes and has_late_class(objective, change.added):
+        before = objective.n_evals
+        solve_last_layer(objective, count * batch_size, stage.rng)
+        if settings.n_steps is None:
+            count = max(count - (objective.n_evals - before) // batch_size, paper.N_STEPS)
     lrs = step_sizes(settings, count, lambda: objective.default_lr(batch_size))
     # Batch norm's statistics must describe the weights that the call ends with.
     with objective.statistics_within(max(count // 5, 2)):

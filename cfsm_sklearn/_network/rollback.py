@@ -60,7 +60,7 @@ def _rolled_back(old: AnyNetwork, call: Call, earliest: int) -> tuple[AnyNetwork
         model = restored(model, clean[-1].learnt, old.classifies, start.device_of(call.estimator))
         model.serving.callbacks, model.serving.callbacks_ = None, []
         model = _resize_first_head(model)
-    model = replace(model, checkpoints=clean, has_warned_of_scale=old.has_warned_of_scale)
+    model = replace(model, checkpoints=clean)
     serials, n_evals = call.problem.rows.values("serial"), 0
     for stop, last in [*marks, (end, call.stage.number)]:
         first_rank, n_rows = np.searchsorted(serials, [done, stop]).tolist()
@@ -89,7 +89,7 @@ def _call_on(
     call: Call, serials: Array, first_rank: int, n_rows: int, n_calls: int, number: int
 ) -> Call:
     """One stage for ``n_calls``, on the first ``n_rows``, which are new from ``first_rank``."""
-    estimator, (rows, _, targets, _, scale), stage, _ = call
+    estimator, (rows, _, targets, _, scale), stage, *_ = call
     if n_rows < rows.size:
         rows = rows.without(rows.slots_of(serials[n_rows:]))
     statistics = TargetStatistics.of(rows, targets.n_codes)

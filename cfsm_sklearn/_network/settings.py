@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,16 +16,13 @@ from cfsm_sklearn._model import Problem
 from cfsm_sklearn._network import parts, replay
 from cfsm_sklearn._network.hooks import check_callbacks
 from cfsm_sklearn._network.parts import Recipe
-from cfsm_sklearn._network.state import AnyNetwork, Network
+from cfsm_sklearn._network.state import Network
 from cfsm_sklearn._network.trainer import Setup
 from cfsm_sklearn._paper import algorithms as paper
 from cfsm_sklearn._paper.objective import row_weights, total_weight
 from cfsm_sklearn._paper.schedules import safe_lr
 from cfsm_sklearn._paper.stage import Stage
 from cfsm_sklearn._rows import Batch
-
-#: A regressor's targets are far from scaled beyond this factor either way.
-FAR_FROM_SCALED = 50
 
 
 def family_of(estimator: Any, problem: Problem) -> Family:
@@ -40,7 +36,7 @@ def family_of(estimator: Any, problem: Problem) -> Family:
 
 def check(model: Network, estimator: Any, problem: Problem, stage: Stage) -> None:
     model.recipe.check_unchanged(parts.module_recipe(estimator))
-    check_callbacks(estimator.callbacks or [])
+    check_callbacks(estimator.callbacks or [], estimator.early_stopping)
     for name, is_set in (
         ("l1_ratio", estimator.l1_ratio),
         ("bounds", estimator.bounds is not None),
@@ -75,23 +71,14 @@ def warn_of_criterion(criterion: nn.Module) -> None:
         )
 
 
-def warned_of_scale(model: AnyNetwork, problem: Problem) -> AnyNetwork:
-    """A step moves a weight by about ``lr``, whatever the scale of the targets."""
-    statistics = problem.statistics
-    is_exempt = model.classifies or model.is_linear or model.family.power is not None
-    if is_exempt or model.has_warned_of_scale or statistics.weighted_count[0] < 10:
-        return model
-    mean = float(np.abs(statistics.target_mean).max())
-    spread = (statistics.target_variance / len(statistics.shift)) ** 0.5
-    # The head of one of our modules starts at the mean.
-    is_large = max(spread, 0 if model.resizes else mean) > FAR_FROM_SCALED
-    if not is_large and not 1e-9 * (1 + mean) < spread < 1 / FAR_FROM_SCALED:
-        return model
-    warn(
-        f"y has a mean of size {mean:.3g} and a standard deviation of {spread:.3g}. A network "
-        "learns such targets slowly or not at all: scale them to values near 1."
-    )
-    return replace(model, has_warned_of_scale=True)
+def validation_fraction_of(model: Network, estimator: Any) -> float:
+    fraction = float(estimator.validation_fraction) if estimator.early_stopping else 0.0
+    if model.serving is not None and fraction > model.validation_fraction:
+        raise ValueError(
+            "early_stopping was turned on, or validation_fraction raised, after training began, "
+            "and the rows to set aside have been trained on. Set it back, or call refit or fit."
+        )
+    return fraction
 
 
 def alpha_of(estimator: Any, problem: Problem) -> float:
@@ -107,6 +94,7 @@ def setup_of(model: Network, estimator: Any, problem: Problem, device: torch.dev
     solver, lr, family = estimator.solver, estimator.lr, family_of(estimator, problem)
     is_plain = model.is_linear and optimizer.maker is None and "lr" not in optimizer.arguments
     has_extras = estimator.callbacks or estimator.augment or optimizer.arguments
+    has_extras = has_extras or estimator.early_stopping
     if is_plain and solver == "auto" and not has_extras:
         solver = "convex"
     size = estimator.batch_size or (replay.BATCH_SIZE if solver == "auto" else paper.BATCH_SIZE)

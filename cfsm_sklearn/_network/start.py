@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,12 @@ from cfsm_sklearn._feedback import warn
 from cfsm_sklearn._model import Problem
 from cfsm_sklearn._network import parts, tuning
 from cfsm_sklearn._network.first import First, is_unbuilt
+from cfsm_sklearn._network.late_state import find_constants, find_unborn, loose_tensors
 from cfsm_sklearn._network.losses import linked
 from cfsm_sklearn._network.net import Net, learnable
 from cfsm_sklearn._network.state import AnyNetwork, Network
 from cfsm_sklearn._network.structure import structure_of
 from cfsm_sklearn._typing import Array, Table
-from cfsm_sklearn.modules import Linear
 from cfsm_sklearn.modules._base import SelfSizing
 
 _CPU = torch.device("cpu")
@@ -57,13 +58,19 @@ def started(
         _tensors.check_batch_independent(module)
         _undo_later_changes(model, module, seed)
         first = _record(First(), module, criterion)
-        if resizes and target_mean is not None and not isinstance(module, Linear):
-            module.get_parameter("head.bias").data[:] = _centre(model, target_mean)
         loose = tuple(loose_tensors(module))
+        unborn = find_unborn(module)
         net = parts.make_net(_tensors.set_mode(module), classify, device, criterion)
         net.records_ = model.layout and model.layout.records
         output = _tried(net, x)
         _check_own_parameters(net, output)
+        run_twin = partial(_run_twin, model, x, target_mean, seed, device)
+        constants, twin = find_constants(net, x, loose, run_twin)
+        if twin is not None and constants:  # which a scrub must keep, and not have drawn again
+            made = First().add_layers(twin).layers
+            paths = {name.rpartition(".")[0] for name in constants}
+            first = replace(first, layers=first.layers | {path: made[path] for path in paths})
+            loose += tuple(constants)
         first = _record(first, *net.modules())  # and now the lazy layers
         if classify:
             net.ending_ = _ending(net, x)
@@ -82,7 +89,7 @@ def started(
         )
     outputs = () if resizes or not classify else (None,) * max(width, 2)
     fixed: dict[str, Any] = {"resizes": resizes, "outputs": outputs, "loose_tensors": loose}
-    fixed |= {"structure": structure_of(module), "first": first}
+    fixed |= {"structure": structure_of(module) | unborn(), "first": first}
     return replace(model, serving=net, seed=seed, n_averaged=0, spare=[], **fixed)
 
 
@@ -104,6 +111,8 @@ def recover_first(model: AnyNetwork, now: Net, problem: Problem) -> AnyNetwork:
             f"its first weights, and they cannot be loaded: {error} Put those files back, or set "
             "forget='descend' to erase the rows and leave what the weights learnt from them."
         ) from error
+    if target_mean is not None and model.resizes and not model.is_linear:
+        module.get_parameter("head.bias").data[:] = torch.tensor(linked(target_mean, model.family))
     first = _record(First(), module, criterion)
     # A head that has changed its outputs since counts as having begun with zeros.
     resized = {
@@ -114,18 +123,15 @@ def recover_first(model: AnyNetwork, now: Net, problem: Problem) -> AnyNetwork:
     return replace(model, first=replace(first, weights=first.weights | resized))
 
 
-def find_start(model: Network, problem: Problem) -> First:
-    """Return what retraining would start from. Our heads start at the mean of the targets held."""
-    first, (_, target_mean) = model.first, first_rows(problem)
-    assert first is not None
-    head = first.weights.get("head.weight")
-    if target_mean is None or not model.resizes or model.is_linear or head is None or head.any():
-        return first
-    return replace(first, weights=first.weights | {"head.bias": _centre(model, target_mean)})
-
-
-def _centre(model: Network, target_mean: Array) -> Tensor:
-    return torch.from_numpy(linked(target_mean, model.family))
+def _run_twin(
+    model: Network, x: Table, mean: Array | None, seed: int, device: torch.device, blank: Any
+) -> nn.Module:
+    """Build the module as ``started`` does, and call it once on ``blank``."""
+    with _tensors.seeded(seed, device):
+        module, criterion, _ = _built(model, x, mean)
+        _undo_later_changes(model, module, seed)
+        parts.make_net(_tensors.set_mode(module), mean is None, device, criterion).output(blank)
+    return module
 
 
 def _record(first: First, module: nn.Module, criterion: nn.Module) -> First:
@@ -146,17 +152,6 @@ def _undo_later_changes(model: Network, module: nn.Module, seed: int) -> None:
         module.train()
         model.first.reset_weights(dict(module.named_parameters()))
         model.first.reset_layers(module, _CPU)
-
-
-def loose_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """Those that ``state_dict`` leaves out: plain attributes, and buffers that don't persist."""
-    found: dict[str, Tensor] = {}
-    for path, layer in module.named_modules():
-        own = vars(layer) | {
-            name: layer._buffers[name] for name in layer._non_persistent_buffers_set
-        }
-        found |= {f"{path}.{k}": v for k, v in own.items() if isinstance(v, Tensor)}
-    return found
 
 
 def _built(model: Network, x: Table, mean: Array | None) -> tuple[nn.Module, nn.Module, bool]:
@@ -209,6 +204,22 @@ def _check_own_parameters(net: Net, output: Tensor) -> None:
 
 
 @torch.no_grad()
+def shake_outputs(net: Net, rows: Table, size: float) -> Tensor:
+    """Return the finite outputs under a few draws of noise of this size, added to every weight."""
+    if not size:
+        values = net.output(net.to_input(rows))
+        return values[values.isfinite().all(dim=1)]
+    weights, outputs = [p for p in net.module_.parameters() if p.is_floating_point()], []
+    own = [p.clone() for p in weights]
+    for _ in range(2):
+        noise = [size * torch.randn(p.shape).to(p) for p in weights]
+        for sign in (1, -1):
+            _tensors.assign(weights, torch._foreach_add(own, noise, alpha=sign))
+            outputs.append(shake_outputs(net, rows, 0))
+    _tensors.assign(weights, own)
+    return torch.cat(outputs)
+
+
 def _ending(net: Net, rows: Table) -> str:
     """Whether a classifier's output is "logits", "softmax" or "sigmoid".
 
@@ -216,29 +227,16 @@ def _ending(net: Net, rows: Table) -> str:
     Log-probabilities serve as logits.
     """
 
-    def output() -> Tensor:
-        values = net.output(net.to_input(rows))
-        return values[values.isfinite().all(dim=1)]
-
     def is_bounded(values: Tensor) -> bool:
         return bool(((values >= 0) & (values <= 1)).all())
 
     module = net.module_
     if isinstance(module, SelfSizing) and type(module).forward is SelfSizing.forward:
         return "logits"
-    if not is_bounded((outputs := [output()])[0]):
-        return "logits"
-    weights = [p for p in module.parameters() if p.is_floating_point()]
-    own = [p.clone() for p in weights]
-    for shake in _SHAKES * 2:
-        noise = [shake * torch.randn(p.shape).to(p) for p in weights]
-        for sign in (1, -1):
-            _tensors.assign(weights, torch._foreach_add(own, noise, alpha=sign))
-            outputs.append(output())
-        if not is_bounded(torch.cat(outputs)):
-            break
-    _tensors.assign(weights, own)
-    values = torch.cat(outputs)
+    values = shake_outputs(net, rows, 0)
+    for size in _SHAKES:
+        if is_bounded(values):
+            values = torch.cat([values, shake_outputs(net, rows, size)])
     # A gate that opens in training, such as a warm-up, gives zeros whatever the weights are.
     if not is_bounded(values) or not values.any():
         return "logits"

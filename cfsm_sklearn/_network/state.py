@@ -35,6 +35,17 @@ class Checkpoint(NamedTuple):
     learnt: Plain
 
 
+class Units(NamedTuple):
+    """Which of the module's units follow the rows held. By default, none."""
+
+    features: bool = False
+    #: "centred" and "scaled" follow, with and without a shift. "own" never will, and "undecided"
+    #: will if the targets get far from 1.
+    targets: str = "own"
+    #: The rows that have changed since they were last measured. None if that is due in any case.
+    n_changed: int | None = 0
+
+
 @dataclass(frozen=True)
 class Network:
     recipe: Recipe
@@ -70,7 +81,9 @@ class Network:
     #: The rows that have left since the last deep scrub, over the rows held.
     lightly_scrubbed: float = 0.0
     checkpoints: tuple[Checkpoint, ...] = ()
-    has_warned_of_scale: bool = False
+    units: Units = field(default_factory=Units)
+    #: The share of the rows that has never been trained on.
+    validation_fraction: float = 0.0
     #: None in a shipped copy, and in a model from formats 1 and 2 until a call needs it.
     first: First | None = None
     #: Holds the trainer whose weights are those of ``serving``, until a call takes it. A call that
@@ -104,7 +117,7 @@ class Network:
         return replace(self, momentum=Momentum("", {}, []), remembers_removed=False, **nothing)
 
     def as_given(self, x: Table) -> Any:
-        return self.layout.records.decode(x) if self.layout and self.layout.records else x
+        return self.layout.as_given(x) if self.layout else x
 
     def around(self, module: nn.Module, device: Any = None) -> Self:
         """This model with a new net around ``module``."""

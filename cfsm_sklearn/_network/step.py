@@ -89,6 +89,11 @@ class Step:
             return inputs._replace(x=x._replace(parts=list(map(self.augment, x.parts))))
         return inputs._replace(x=self.augment(x))
 
+    def losses(self, scores: Tensor, target: Tensor) -> Tensor:
+        """Return each row's loss as it is trained on, which is free of the targets' units."""
+        factor = self.net.module_._buffers.get("target_loss_factor")
+        return row_losses(self.net.criterion_, scores, target, factor)
+
     def backward(self, inputs: Inputs, mixed: bool = False) -> tuple[Tensor, Tensor]:
         """Add to the parameters' gradients. Returns the weighted sum of the losses, and scores."""
         if mixed:
@@ -96,10 +101,10 @@ class Step:
                 scores = self.net.infer(inputs.x).to(self.dtype)
         else:
             scores = self.net.infer(inputs.x)
-        losses = row_losses(self.net.criterion_, scores, inputs.target)
+        losses = self.losses(scores, inputs.target)
         if self.blank_scores is not None:
             blank = self.blank_scores.expand_as(scores)
-            ceiling = row_losses(self.net.criterion_, blank, inputs.target).detach().mean()
+            ceiling = self.losses(blank, inputs.target).detach().mean()
             losses = torch.where(inputs.weight < 0, losses.clamp(max=ceiling), losses)
         # The weights are the gradient of the sum, which therefore needs no node of its own.
         weight = inputs.weight.to(losses.dtype)

@@ -16,7 +16,7 @@ from cfsm_sklearn import _tensors
 from cfsm_sklearn._data.label_sets import LabelSets
 from cfsm_sklearn._data.targets import Labels, Values
 from cfsm_sklearn._model import Problem, Report
-from cfsm_sklearn._network import forgetting, parts, replay, scrub, settings, start, tuning
+from cfsm_sklearn._network import forgetting, parts, replay, scrub, settings, start, tuning, units
 from cfsm_sklearn._network.averaging import SETTLED, Average, Decay
 from cfsm_sklearn._network.hooks import Hooks
 from cfsm_sklearn._network.net import of_module
@@ -27,8 +27,10 @@ from cfsm_sklearn._network.state import AnyNetwork, Network
 from cfsm_sklearn._network.step import Step
 from cfsm_sklearn._network.structure import check_structure
 from cfsm_sklearn._network.trainer import Setup, Trainer
+from cfsm_sklearn._network.validation import HeldOut, Validation, is_held_out, set_aside
 from cfsm_sklearn._paper import algorithms as paper
 from cfsm_sklearn._paper.stage import Solver, Stage
+from cfsm_sklearn._rows import Rows
 from cfsm_sklearn._rows.base import evenly
 from cfsm_sklearn._typing import Array
 from cfsm_sklearn.modules._base import SelfSizing
@@ -46,11 +48,23 @@ class Call(NamedTuple):
     problem: Problem
     stage: Stage
     progress: Callable[[int], Any] | None
+    #: The validation rows, which ``advance`` takes out of the problem.
+    held_out: HeldOut | None = None
+    #: The share of what the network had learnt that a change of units has spoilt.
+    spoilt: float = 0.0
 
 
 def advance(model: AnyNetwork, call: Call, trains: bool = True) -> tuple[AnyNetwork, Report]:
     """Unless it ``trains``, the stage only suits the network to the classes and parameters."""
-    estimator, problem, stage, _ = call
+    estimator, problem, stage, *_ = call
+    if fraction := settings.validation_fraction_of(model, estimator):
+        problem, stage, held_out = set_aside(problem, stage, fraction)
+        call = call._replace(problem=problem, stage=stage, held_out=held_out)
+    removed = stage.change and stage.change.removed
+    if fraction != model.validation_fraction or (
+        fraction and removed and is_held_out(removed.serial, fraction).any()
+    ):  # the anchor's sum has no validation row in it
+        model = replace(model, validation_fraction=fraction, anchor=None)
     device, is_new = start.device_of(estimator), model.serving is None
     # Apart from the solver's generator, so that it draws the rows that the linear path would.
     rng = np.random.default_rng([stage.seed, stage.number, 1])
@@ -59,8 +73,9 @@ def advance(model: AnyNetwork, call: Call, trains: bool = True) -> tuple[AnyNetw
             family = settings.family_of(estimator, problem)
             model = replace(model, criterion=Recipe.of(estimator, "criterion"), family=family)
             model = start.started(model, *start.first_rows(problem), stage.seed, device)
+            model = replace(model, units=units.choose_units(model))
             settings.warn_of_criterion(model.serving.criterion_)
-        model, head = _for_classes(settings.warned_of_scale(model, problem), problem)
+        model, head = _for_classes(model, problem)
         setup = settings.setup_of(model, estimator, problem, device)
         depth = None
         if trains and stage.change and forgetting.uses_scrub(model, estimator.forget, setup.solver):
@@ -74,11 +89,16 @@ def advance(model: AnyNetwork, call: Call, trains: bool = True) -> tuple[AnyNetw
         elif stage.removes:  # the average of a window goes on, and a removal ends it
             ends = stage.change and stage.change.withdrawn
             model = replace(model.without_average() if ends else model, remembers_removed=True)
+        has_new_loss = not model.criterion.matches(setup.criterion) or model.family != setup.family
         model, trainer = _with_trainer(model, head, setup, estimator, problem)
         objective = objective_of(model, trainer.step, problem, rng, bool(setup.callbacks))
         added, report = None if is_new or not stage.change else stage.change.added, Report()
         learns = trains and not model.has_nothing_to_learn
         new_loss = objective.mean_loss(added) if learns and added and added.size else None
+        withdraws = setup.solver == "auto" and stage.change and stage.change.withdrawn
+        is_forced = bool(depth or withdraws or has_new_loss)
+        model, spoilt = units.follow_rows(model, trainer.net, problem.rows, stage.change, is_forced)
+        call = call._replace(spoilt=spoilt)
         if depth:
             model, report = _forget(model, trainer, call, rng, depth)
         elif learns:
@@ -96,7 +116,8 @@ def _forget(
     """Scrub, or train again from the first weights where a deep scrub would cost as much."""
     problem, stage, net, report = call.problem, call.stage, trainer.net, Report()
     model = start.recover_first(model, net, problem)
-    first = start.find_start(model, problem)
+    first = model.first
+    assert first is not None
     with forgetting.reaching_frozen(net, first):
         objective = objective_of(model, trainer.step, problem, rng, bool(trainer.setup.callbacks))
         objective.default_epochs = trainer.default_epochs
@@ -163,6 +184,8 @@ def _with_trainer(
     """The spare one if it still suits. State that a new parameter outdates is dropped."""
     old, alpha = model.serving, settings.alpha_of(estimator, problem)
     trainer = model.spare.pop() if model.spare else None
+    if trainer is not None and not trainer.has_state_of(old):
+        trainer = None
     same_loss = model.criterion.matches(setup.criterion) and model.family == setup.family
     # torch's own criteria keep no state, and one may have been changed in place.
     renews = not same_loss or (
@@ -233,6 +256,13 @@ def _trained(
     if trainer.tuning.restarting and setup.lr is None and not scrubs:
         model = start.recover_first(model, net, call.problem)
         objective.pull_back = partial(_pull_back, model, trainer)
+    objective.solves_late_classes = setup.is_tuned and not scrubs
+    if call.held_out is not None:
+        objective.validation = Validation(objective, call.held_out, selects=not scrubs)
+        if stage.change and not scrubs:
+            objective.validation.period = -(-objective.size // setup.batch_size)
+            if model.n_averaged and not stage.change.withdrawn:  # the call may change nothing
+                objective.validation.check()
     moved, anchor = False, None
     with hooks.watching_signals():
         # A partial call is one epoch. It begins here, so that a callback can freeze parameters
@@ -252,6 +282,8 @@ def _trained(
         hooks.train_hook("on_train_end")
     average = objective.average
     offsets, n_averaged = (average.finish(), average.n_steps) if average else ({}, SETTLED)
+    if objective.validation is not None and objective.validation.restore_best():
+        offsets = {}
     for part in net.modules():
         part.eval()
     trainer.step.hooks = Hooks(net, None)  # which lets go of the rows
@@ -260,11 +292,13 @@ def _trained(
 
 
 def _equip(trainer: Trainer, objective: NetworkObjective, call: Call) -> Hooks:
-    net, rows, numbers, dataset = trainer.net, objective.rows, objective.output_of, None
+    net, rows, datasets = trainer.net, objective.rows, list[Dataset | None]([None])
     if trainer.setup.callbacks:
-        x, y, *_ = rows.take(evenly(range(rows.size), rows.max_take))
-        dataset = Dataset(x, y if numbers is None else numbers[y], len(y))
-    trainer.step.hooks, trainer.step.augment = Hooks(net, dataset), call.estimator.augment
+        datasets = [_read_dataset(rows, range(rows.size), objective.output_of)]
+        if call.held_out is not None:
+            datasets.append(_read_dataset(*call.held_out, objective.output_of))
+    trainer.step.hooks, trainer.step.augment = Hooks(net, *datasets), call.estimator.augment
+    objective.spoilt = call.spoilt
     objective.on_progress, objective.default_epochs = call.progress, trainer.default_epochs
     objective.graphs = trainer.graphs_for(call.estimator.augment)
     objective.lr_factors = trainer.lr_factors
@@ -273,6 +307,11 @@ def _equip(trainer: Trainer, objective: NetworkObjective, call: Call) -> Hooks:
         named = net.learnable()
         objective.decay = Decay([named[name] for name in names if name in named], rate)
     return trainer.step.hooks
+
+
+def _read_dataset(rows: Rows, ranks: range | Array, output_of: Array | None) -> Dataset:
+    x, y, *_ = rows.take(evenly(ranks, rows.max_take))
+    return Dataset(x, y if output_of is None else output_of[y], len(y))
 
 
 @torch.no_grad()

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from cfsm_sklearn.modules._units import load_units
+
 
 class SelfSizing(nn.Module):
     """A body that is built for the first rows it sees, and a linear ``head`` that starts at 0."""
@@ -74,6 +76,11 @@ class SelfSizing(nn.Module):
             self._start(x, self.n_outputs)
             self.to(getattr(x, "device", None))
         return self.head(self._features(x))
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *more: Any, **named: Any) -> None:
+        if self._blueprint is not None:
+            load_units(self, state, prefix)
+        super()._load_from_state_dict(state, prefix, *more, **named)
 
     def _has_bias(self) -> bool:
         return True

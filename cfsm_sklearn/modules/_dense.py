@@ -51,6 +51,8 @@ class Linear(SelfSizing):
 class MLP(SelfSizing):
     """Fully connected layers with ReLU between them.
 
+    In an estimator, it standardises a table's columns by the rows held, whatever their units.
+
     Parameters
     ----------
     hidden : int or sequence of int, default=(100,)
@@ -86,4 +88,7 @@ class MLP(SelfSizing):
         return [name for name, _ in self.body.named_parameters("body")]
 
     def _features(self, x: Tensor) -> Tensor:
-        return self.body(self._floats(x).reshape(len(x), -1))
+        x = self._floats(x).reshape(len(x), -1)
+        if (factor := self._buffers.get("feature_factor")) is not None:
+            x = (x - self._buffers["feature_shift"]) * factor  # type: ignore[operator]
+        return self.body(x)

@@ -189,6 +189,7 @@ def test_calls_of_any_length_and_reads_of_the_module_share_their_captures(record
     model = small().partial_fit(IMAGES[:8], LABELS[:8])
     for n_steps in (10, 15, 21, 33, 55):
         model.set_params(n_steps=n_steps).partial_fit(IMAGES[:2], LABELS[:2])
+        assert model.module_.head.weight.any()
     assert len(recordings) == 2  # under 50 steps, and from there on
 
 

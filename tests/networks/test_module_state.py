@@ -23,7 +23,7 @@ def plain():
 
 def trained(module, **params):
     model = CSVRGClassifier(module, n_steps=2, max_epochs=1, random_state=0, **params)
-    return model.partial_fit(X, Y, sample_ids=range(60))
+    return model.partial_fit(X, Y)
 
 
 class Caching(nn.Linear):
@@ -73,7 +73,7 @@ def wrapped():
 def test_a_deep_scrub_rewinds_one_of_our_modules_inside_the_users():
     model = trained(wrapped, lr=0.05).set_params(n_steps=30).partial_fit(X, Y)
     before = model.module_[1].head.weight.norm()  # which began at 0
-    model.set_params(lr=1e-9).partial_unfit(sample_ids=range(9))
+    model.set_params(lr=1e-9).partial_unfit(X[:9], Y[:9])
     assert model.module_[1].head.weight.norm() <= 0.31 * before
 
 
@@ -92,7 +92,7 @@ def test_torchscript_must_be_frozen():
         model = trained(nn.Sequential(part, head), solver="sgd")
         ends.append(model.predict_proba(X))
     np.testing.assert_allclose(*ends, atol=1e-6)
-    model = trained(lambda: nn.Sequential(part, head)).partial_unfit(sample_ids=range(9))
+    model = trained(lambda: nn.Sequential(part, head)).partial_unfit(X[:9], Y[:9])
     np.testing.assert_array_equal(copy.deepcopy(model).predict_proba(X), model.predict_proba(X))
 
 

@@ -4,7 +4,7 @@ import gzip
 
 import pytest
 
-from benchmarks.networks import continual, continual_data, gpu_check, overhead, streams, tasks
+from benchmarks.networks import continual_data, gpu_check, overhead, streams, tasks
 
 
 def add_tiny_task(monkeypatch):
@@ -45,22 +45,3 @@ def test_the_gpu_check_writes_each_part_even_after_one_fails(tmp_path, monkeypat
         gpu_check.main(["--out", str(tmp_path)])
     report = (tmp_path / "gpu-check.md").read_text()
     assert all(words in report for words in ("a GPU", "First: FAILED", "Second: passed", "March"))
-
-
-def test_the_continual_benchmark_keeps_to_its_budget_and_resumes(tmp_path, capsys, monkeypatch):
-    grid = ((1e9, "constant"), (0.1, "linear"))
-    tiny = continual.Experiment(
-        "noise", {"module": continual.Conv4, "module__width": 2}, 40, 50, 1, grid, 20, 8, 3
-    )
-    monkeypatch.setitem(continual.SCALES, "reduced", {"tiny": tiny})
-    continual.main(["--augment", "--out", str(tmp_path)])
-    first = capsys.readouterr().out
-    monkeypatch.setattr(continual, "CSVRGClassifier", None)
-    continual.main(["--augment", "--out", str(tmp_path)])
-    assert capsys.readouterr().out == first
-
-    runs = continual.Runner("tiny", tiny, None, tmp_path / "continual-reduced-augmented").results()
-    order = ("auto, equal gradients", "csvrg-pl", "sgd, equal gradients")
-    counts = [runs[name][0]["n_gradients"] for name in order]
-    assert counts == sorted(counts)
-    assert runs["csvrg-pl"][0]["params"]["lr"] == 0.1

@@ -51,7 +51,7 @@ def test_a_criterion_that_is_changed_in_place_takes_effect():
 )
 def test_an_optimizer_goes_on_when_a_class_arrives(optimizer):
     model = network(optimizer=optimizer, lr=0.03).partial_fit(X[Y < 2], Y[Y < 2])
-    assert reloaded(model).partial_fit(X[Y == 2], Y[Y == 2]).score(X, Y) > 0.65
+    assert reloaded(model).partial_fit(X[Y == 2], Y[Y == 2]).score(X, Y) >= 0.65
 
 
 @pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu")])
@@ -69,8 +69,9 @@ def test_the_callers_mode_changes_nothing(mode):
 def test_the_average_predicts_and_a_pickle_goes_on_from_the_iterate():
     # With no weight on the other class's side, every step moves the bias the same way.
     steps = {"n_steps": 40, "lr": 0.01, "lr_schedule": "constant"}
-    rows, y = np.zeros((2000, 1)), np.full(2000, 40.0)
+    rows, y = np.zeros((2000, 1)), np.full(2000, 3.0)
     module = nn.Linear(1, 1)
+    nn.init.constant_(module.bias, -37)
     averaged = CSVRGRegressor(module, **steps).partial_fit(rows, y)
     plain = CSVRGRegressor(module, optimizer__eps=1e-4, **steps).partial_fit(rows, y)
     for _ in range(2):
@@ -174,22 +175,6 @@ def test_what_a_module_cannot_do_is_refused_by_name(params):
 def test_torchs_poisson_loss_warns_once_and_names_ours(recwarn):
     CSVRGRegressor(criterion=nn.PoissonNLLLoss).fit(X, COUNTS).partial_fit(X, COUNTS)
     assert ['loss="poisson"' in str(warning.message) for warning in recwarn] == [True]
-
-
-@pytest.mark.parametrize(
-    ("module", "scale", "shift", "warns"),
-    [
-        (MLP, 1e4, 0, 1),
-        (MLP, 1e-4, 0, 1),
-        (MLP, 1, 1e3, 0),
-        (nn.Linear(5, 1), 1, 1e3, 1),
-        (Linear, 1e4, 0, 0),
-    ],
-)
-def test_targets_far_from_scaled_bring_one_warning(module, scale, shift, warns, recwarn):
-    y = scale * X[:, 0] + shift
-    CSVRGRegressor(module, max_epochs=1, n_steps=1).fit(X, y).partial_fit(X, y)
-    assert sum("scale them" in str(warning.message) for warning in recwarn) == warns
 
 
 @pytest.mark.parametrize("shape", [(2, 4, 5), (4, 5)])

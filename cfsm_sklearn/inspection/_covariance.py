@@ -22,6 +22,7 @@ from cfsm_sklearn.inspection._unpenalised import (
     Unpenalised,
     factor,
     find_collinear,
+    find_offsets,
     fit_unpenalised,
     get_contrasts,
 )
@@ -86,6 +87,7 @@ def estimate_errors(
     has_few = ~(freedom >= MIN_FREEDOM) & (method == "corrected")
     is_intercept = np.arange(objective.width) == objective.n_features
     reasons = {
+        "bounds fix it": find_offsets(objective),
         "no row has it": ~is_used,
         COLLINEAR: find_collinear(fit.objective, fit.inverse.columns),
         "no finite estimate: no events, or the classes are separated": fit.diverges,

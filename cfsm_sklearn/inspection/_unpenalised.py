@@ -37,7 +37,11 @@ def fit_unpenalised(objective: LinearObjective, start: Array) -> Unpenalised:
     """
     if not objective.null.is_attained:
         raise ValueError("Every target is 0, so no coefficient can be estimated.")
-    penalty = Penalty(0.0, 0.0, None, objective.n_features, objective.intercept)
+    bounds = None
+    if (is_offset := find_offsets(objective)[: objective.n_features]).any():
+        values = objective.penalty.box[0][: objective.n_features]
+        bounds = np.where(is_offset, values, -np.inf), np.where(is_offset, values, np.inf)
+    penalty = Penalty(0.0, 0.0, bounds, objective.n_features, objective.intercept)
     objective, diverges = objective.variant(penalty=penalty), np.zeros(start.shape, bool)
     if isinstance(objective.loss, Huber):  # far from the optimum, few rows have any curvature
         w = polished(objective, start)
@@ -64,6 +68,11 @@ def fit_unpenalised(objective: LinearObjective, start: Array) -> Unpenalised:
     return Unpenalised(objective, w, inverse, diverges)
 
 
+def find_offsets(objective: LinearObjective) -> Array:
+    """Tell for each column of the weights if equal bounds fix it. It then stays fixed."""
+    return np.equal(*objective.penalty.box)
+
+
 def factor(objective: LinearObjective, w: Array) -> Factored:
     return Factored(objective, w, free_weights(objective, w))
 
@@ -82,7 +91,8 @@ def find_collinear(objective: LinearObjective, columns: Array) -> Array:
     """Tell for each column of the weights if it has a part in a move that changes no score."""
     part = objective.on_columns(columns[: len(columns) - objective.intercept])
     is_collinear = np.zeros(objective.width, bool)
-    if len(columns) and (basis := find_basis(part)) is not None:
+    penalty = Penalty(0.0, 0.0, None, part.n_features, part.intercept)
+    if len(columns) and (basis := find_basis(part.variant(penalty=penalty))) is not None:
         is_collinear[columns] = basis.null_space.any(axis=1)
     return is_collinear
 

@@ -127,6 +127,15 @@ def test_a_level_with_no_events_is_withheld_and_the_rest_is_as_without_it(loss, 
     assert_allclose(table.lower[..., 1:3], rest.lower[..., 1:3], rtol=1e-4)
 
 
+def test_an_offset_stays_fixed():
+    X, y = data("poisson")
+    model = model_of("poisson", bounds=([1, 0, None], [1, None, None])).fit(X[:, :3], y)
+    peer = sm.GLM(y, sm.add_constant(X[:, 1:3]), FAMILIES["poisson"], X[:, 0]).fit(tol=1e-13)
+    table = coef_table(model, robust=False)
+    assert_allclose(table.lower[[0, 2, 3]], peer.conf_int()[:, 0], rtol=1e-5)
+    assert (table.coef[1], table.note[1]) == (1, "bounds fix it")
+
+
 def test_a_far_row_is_not_taken_for_separation():
     X, y = data("binary")
     X[y.argmax(), 0] = 9999

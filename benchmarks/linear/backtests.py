@@ -161,7 +161,9 @@ def mapie(folder: Path | None) -> str:
         theirs, peer_seconds = measure(partial(ask_mapie, train, known, test))
         covered = [f"{np.mean((low <= truth) & (truth <= top)):.1%}" for low, top in (ours, theirs)]
         width = np.ptp(ours, axis=0).mean() / np.ptp(theirs, axis=0).mean()
-        lines.append([name.split(",")[0], *covered, f"{width:.2f}", f"{peer_seconds / seconds:.0f}"])
+        lines.append(
+            [name.split(",")[0], *covered, f"{width:.2f}", f"{peer_seconds / seconds:.0f}"]
+        )
     return table(["Table", "Covered", "By MAPIE", "Width, over MAPIE's", "Speed-up"], lines)
 
 

@@ -15,7 +15,7 @@ from scipy.stats import spearmanr
 from sklearn.datasets import load_breast_cancer, load_digits
 from sklearn.linear_model import LogisticRegression, LogisticRegressionCV, RidgeCV
 from sklearn.metrics import log_loss, mean_squared_error
-from sklearn.model_selection import cross_val_predict, train_test_split
+from sklearn.model_selection import RepeatedKFold, cross_val_predict, train_test_split
 from sklearn.preprocessing import StandardScaler
 
 from benchmarks import datasets
@@ -29,9 +29,9 @@ from cfsm_sklearn.inspection import alpha_path, leave_one_out, row_influence
 def timed(work: Callable[[], Any], repeats: int = 1) -> tuple[Any, float]:
     times = []
     for _ in range(repeats):
-        start = time.perf_counter()
+        start = time.process_time()
         result = work()
-        times.append(time.perf_counter() - start)
+        times.append(time.process_time() - start)
     return result, min(times)
 
 
@@ -167,35 +167,36 @@ def flips(folder: Path | None) -> str:
     return table(header, lines)
 
 
-def _against_search(data: Dataset, seed: int) -> list[float]:
+def _against_search(data: Dataset, rows: np.ndarray, tested: np.ndarray) -> list[float]:
     """The test loss at each one's pick, and each one's seconds."""
-    X, test, y, truth = train_test_split(data.X, data.y, test_size=0.2, random_state=seed)
+    rows = np.random.default_rng(0).permutation(rows)
+    X, test, y, truth = data.X[rows], data.X[tested], data.y[rows], data.y[tested]
     model, alphas = (CSVRGClassifier if data.classify else CSVRGRegressor)(), np.logspace(0, -6, 20)
     found, seconds = timed(partial(alpha_path, model.fit(X, y), alphas))
     model.set_params(alpha=found.best_alpha, tol=1e-9).fit(X, y)
-    peers = [RidgeCV(alphas * len(y))]
+    peer = RidgeCV(alphas * len(y))
     if data.classify:
         options = {"scoring": "neg_log_loss", "l1_ratios": (0,), "use_legacy_attributes": False}
-        solvers = ("newton-cholesky", "newton-cg", "lbfgs")
-        peers = [LogisticRegressionCV(Cs=1 / alphas / len(y), solver=s, **options) for s in solvers]
-    runs = [timed(partial(peer.fit, X, y)) for peer in peers]
+        solver = "newton-cholesky" if len(set(y)) == 2 else "lbfgs"
+        peer = LogisticRegressionCV(Cs=1 / alphas / len(y), cv=10, solver=solver, **options)
+    peer_seconds = timed(partial(peer.fit, X, y))[1]
 
     def loss(fit: Any) -> float:
         if data.classify:
             return log_loss(truth, fit.predict_proba(test))
         return mean_squared_error(truth, fit.predict(test))
 
-    peer, peer_seconds = min(runs, key=lambda run: run[1])
     return [loss(model), loss(peer), seconds, peer_seconds]
 
 
 def path(folder: Path | None) -> str:
-    """Means over a few splits, since one small test set is noisy."""
+    """Every row is tested equally often, since a few hard rows have much of the loss."""
     loaders, lines = _sets(folder), []
     sets = {name: loaders[name]() for name in ("a9a", "Breast cancer", "digits, five classes")}
     sets["California, ridge"] = loaders["California, Gamma"]()._replace(params={})
     for name, data in sets.items():
-        runs = [_against_search(data, seed) for seed in range(2 if name == "a9a" else 6)]
+        folds = RepeatedKFold(n_splits=5, n_repeats=1 if name == "a9a" else 3, random_state=0)
+        runs = [_against_search(data, *split) for split in folds.split(data.y)]
         ours, theirs, seconds, peer_seconds = np.mean(runs, axis=0)
         figures = f"{ours / theirs - 1:+.2%}", f"{seconds:.2f}", f"{peer_seconds / seconds:.1f}"
         lines.append([name, *figures])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -37,8 +37,8 @@ def alpha_path(estimator: Any, alphas: Any = None, *, by: str | bool | None = No
     estimator : CSVRGClassifier, CSVRGRegressor or IncrementalPipeline
         A fitted linear model that holds its rows. Its own ``alpha`` and ``C`` play no part.
     alphas : array-like of positive numbers, optional
-        By default, 19 values from 1e-7 to 100. With an L1 penalty, 19 that end at the least value
-        that makes every coefficient 0.
+        By default, 19 values from 1e-7 to 100, and then two more, halfway to the best one's
+        neighbours. With an L1 penalty, they end at the least value that makes every coefficient 0.
     by : str or True, optional
         Leave out all the rows of an id together: the name of an id, or True for plain ids.
 
@@ -58,40 +58,84 @@ def alpha_path(estimator: Any, alphas: Any = None, *, by: str | bool | None = No
     with inspecting(estimator, "alpha_path") as subject:
         subject.refuse_supervised_steps("Use GridSearchCV, which refits it.")
         groups = subject.groups(by)
-        many_probes = N_PROBES if groups is None else N_PROBES_BY_ID
         subject.has_C, l1_ratio = False, subject.model.regularisation.l1_ratio
         parts = [reduced(_at(one, 1.0, l1_ratio), w) for one, w in subject.objectives()]
-        alphas = _default_alphas(parts, l1_ratio) if alphas is None else _checked(alphas)
-        losses, reliable = np.empty(len(alphas)), np.empty(len(alphas), bool)
-        optima, (is_final, has_few_probes) = {}, np.zeros((2, len(alphas)), bool)
+        path = _Path(subject, [objective for objective, _ in parts], l1_ratio, groups)
+        if alphas is None:
+            alphas = _default_alphas(parts, l1_ratio)
+            best = path.search(alphas)
+            place = alphas.searchsorted(best)
+            between = np.sqrt(best * np.r_[alphas[:place][-1:], alphas[place + 1 :][:1]])
+            best, alphas = path.search(between), np.union1d(alphas, between)
+        else:
+            best = path.search(alphas := _checked(alphas))
+        points = [path.points[alpha] for alpha in alphas]
+        losses, reliable = zip(*((point.loss, point.is_reliable) for point in points), strict=True)
+        return AlphaPath(
+            alphas, np.array(losses), np.array(reliable), int(np.argmax(alphas == best))
+        )
 
-        def measure(place: int, starts: list[Array], refines: bool) -> list[Array]:
-            left_out = []
-            for (objective, _), w in zip(parts, starts, strict=True):
-                objective = _at(objective, alphas[place], l1_ratio)
-                w = w if refines else polished(objective, w, enough_for_a_step(objective))
-                n_probes = many_probes if refines else FEW_PROBES
-                left_out.append(LeftOut(subject, objective, w, groups, n_probes))
-                if refines:
-                    left_out[-1].refine()
-            losses[place], reliable[place] = _scored(subject, left_out)
-            has_few_probes[place] = not refines and left_out[0].newton.inverse.n_probes
-            is_rough = has_few_probes[place] or any(part.is_doubtful for part in left_out)
-            is_final[place] = refines or not is_rough
-            return [part.newton.w for part in left_out]
 
-        starts = [objective.baseline() for objective, _ in parts]
-        for place in (order := np.argsort(-alphas).tolist()):
-            starts = optima[place] = measure(place, starts, refines=False)
+class _Point(NamedTuple):
+    loss: float
+    is_reliable: bool
+    #: Of each objective.
+    optima: list[Array]
+    has_few_probes: bool
+    #: Whether more work would change nothing.
+    is_final: bool
+
+
+class _Path:
+    def __init__(
+        self,
+        subject: Subject,
+        objectives: list[LinearObjective],
+        l1_ratio: float,
+        groups: Array | None,
+    ) -> None:
+        self._subject, self._objectives = subject, objectives
+        self._l1_ratio, self._groups = l1_ratio, groups
+        self.points: dict[float, _Point] = {}
+
+    def search(self, alphas: Array) -> float:
+        """Measure these values too, and return the best of all."""
+        points = self.points
+        for alpha in np.unique(alphas)[::-1].tolist():
+            starts = [objective.baseline() for objective in self._objectives]
+            if stronger := [one for one in points if one > alpha]:
+                starts = points[min(stronger)].optima
+            points[alpha] = self._measure(alpha, starts, refines=False)
         # One step flatters a weak penalty, so a value wins only with its doubtful rows refitted.
         # Few probes do the opposite, so it must also beat the next value down with many.
         while True:
-            best = int(np.nan_to_num(losses, nan=np.inf).argmin())
-            weaker = order[min(order.index(best) + 1, len(order) - 1)]
-            if is_final[best] and not has_few_probes[weaker]:
-                return AlphaPath(alphas, losses, reliable, best)
-            place = weaker if is_final[best] else best
-            measure(place, optima[place], refines=True)
+            best = min(points, key=lambda one: np.nan_to_num(points[one].loss, nan=np.inf))
+            weaker = max((one for one in points if one < best), default=best)
+            if points[best].is_final and not points[weaker].has_few_probes:
+                return best
+            alpha = weaker if points[best].is_final else best
+            points[alpha] = self._measure(alpha, points[alpha].optima, refines=True)
+
+    def _measure(self, alpha: float, starts: list[Array], refines: bool) -> _Point:
+        parts, n_probes = [], FEW_PROBES
+        if refines:
+            n_probes = N_PROBES if self._groups is None else N_PROBES_BY_ID
+        for objective, w in zip(self._objectives, starts, strict=True):
+            objective = _at(objective, alpha, self._l1_ratio)
+            if not refines:
+                w = polished(objective, w, enough_for_a_step(objective))
+            parts.append(LeftOut(self._subject, objective, w, self._groups, n_probes))
+            if refines:
+                parts[-1].refine()
+        loss, is_reliable = _scored(self._subject, parts)
+        has_few_probes = not refines and bool(parts[0].newton.inverse.n_probes)
+        return _Point(
+            loss=loss,
+            is_reliable=is_reliable,
+            optima=[part.newton.w for part in parts],
+            has_few_probes=has_few_probes,
+            is_final=refines or not (has_few_probes or any(part.is_doubtful for part in parts)),
+        )
 
 
 def _at(objective: LinearObjective, alpha: float, l1_ratio: float) -> LinearObjective:

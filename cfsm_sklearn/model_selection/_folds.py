@@ -192,4 +192,7 @@ def _count(value: Any) -> int | None:
 def _take(values: Any, rows: Array) -> Any:
     if type(values) is np.ndarray:
         return values.take(rows, axis=0)
-    return values[rows] if sparse.issparse(values) else _safe_indexing(values, rows)
+    if not sparse.issparse(values):
+        return _safe_indexing(values, rows)
+    is_run = len(rows) and (np.diff(rows) == 1).all()  # a slice copies too, and is quicker
+    return values[rows[0] : rows[-1] + 1] if is_run else values[rows]

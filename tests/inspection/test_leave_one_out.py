@@ -316,6 +316,13 @@ def test_the_path_of_ridge_is_scikit_learns():
     assert path.best_alpha * 59 == peer.alpha_
 
 
+def test_the_default_path_looks_between_its_values():
+    X, y = make_data("regression", 60, 20)
+    path, fine = alpha_path(make_model("regression").fit(X, y)), np.logspace(-7, 2, 37)
+    assert len(path.alphas) == 21
+    assert_allclose(path.best_alpha * 59, RidgeCV(fine * 59).fit(X, y).alpha_)
+
+
 def test_the_path_picks_as_well_as_cross_validation():
     X, y = make_data("binary", 20_400, 40)
     (X, X_test), (y, y_test), alphas = (

@@ -99,6 +99,20 @@ def test_a_rows_own_label_does_not_reach_its_prediction_at_the_default_tol():
     assert abs(ours - theirs)[1:].mean() < 0.05 * optimism
 
 
+@pytest.mark.parametrize("loss", ["log_loss", "squared_error"])
+@pytest.mark.parametrize("labels", ["text", "series", "sets", "sparse"])
+def test_every_kind_of_label_gives_scikit_learns_result(labels, loss):
+    sets = np.c_[Y == 0, Y < 2, TARGET > 0].astype(int)
+    y = {"text": np.array(["a", "bb", "c"])[Y], "series": pd.Series(Y, ROWS[::-1]), "sets": sets}
+    y, model = y.get(labels, sparse.csr_array(sets)), CSVRGClassifier(loss=loss, tol=1e-12)
+    dense = sets if labels == "sparse" else y
+    assert_same(cross_validate(model, X, y, cv=6), peer.cross_validate(model, X, dense, cv=6))
+    for method in "predict", "decision_function":
+        wanted = peer.cross_val_predict(model, X, dense, cv=6, method=method)
+        found = cross_val_predict(model, X, y, cv=6, method=method)
+        assert found.tolist() == wanted.tolist() or np.allclose(found, wanted, atol=1e-3)
+
+
 def test_with_no_penalty_the_test_rows_do_not_choose_among_the_optima():
     x, y = make_data("regression", 20, 40)
     model = CSVRGRegressor(alpha=0)

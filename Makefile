@@ -45,7 +45,9 @@ lint: .venv/installed
 bench: .venv/installed
 	.venv/bin/python -m benchmarks.linear.speed $(BENCH)
 	.venv/bin/python -m benchmarks.linear.scale $(BENCH)
-	.venv/bin/python -m benchmarks.linear.inspection $(BENCH)
+	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.linear.inspection $(BENCH)
+	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.linear.backtests $(BENCH)
+	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.linear.coverage
 	.venv/bin/python -m benchmarks.networks.overhead
 
 embeddings: .venv/installed

@@ -20,3 +20,4 @@ def pytest_addoption(parser):
         "--cuda", action="store_true", help="show the GPU, for tests/networks/test_cuda.py"
     )
     parser.addoption("--every-dask-case", action="store_true", help="rather than a part of them")
+    parser.addoption("--pipelines", type=int, default=21, help="how many random ones to check")

@@ -85,19 +85,20 @@ NAMES = {
 PREDICTS = {"predict(X)", "score(X, y, sample_weight=None)", "history_", "module_"}
 PREDICTS |= {"n_features_in_", "feature_names_in_"}
 CLASSIFIES = {"predict_proba(X)", "predict_log_proba(X)", "decision_function(X)", "classes_"}
-HOLDS_ROWS = {"without_data()", "n_samples_", "sample_ids_", "history_"}
+HOLDS_ROWS = {"n_samples_", "sample_ids_", "history_"}
 REMOVES = "partial_unfit(X=None, y=None, *, sample_ids=None, {}missing='raise')"
-ADDS = "partial_fit(X, y, classes=None, sample_weight=None, *, sample_ids=None{})"
+ADDS = "partial_fit(X, y=None, classes=None, sample_weight=None, *, sample_ids=None{})"
 LINEAR = {"coef_", "intercept_", "n_grad_evals_", "net_", "optimality_gap()", "gradient_norm()"}
 LINEAR |= {"gap_bound_", "to_sklearn()"}
-LINEAR |= {"fit(X, y, sample_weight=None, *, classes=None, sample_ids=None, timestamps=None)"}
+LINEAR |= {"fit(X, y=None, sample_weight=None, *, classes=None, sample_ids=None, timestamps=None)"}
 LINEAR |= {ADDS.format(", timestamps=None, if_held='add'"), REMOVES.format("before=None, ")}
-LINEAR |= {"held_rows(sample_ids=None)"}
+LINEAR |= {"held_rows(sample_ids=None)", "refit()", "without_data()"}
 ADAPTS = {"adapt(X, y)", "without_data()", "adaptation_", "local_regret_", *PREDICTS}
 MEMBERS = {
     "CSVRGClassifier": PREDICTS | HOLDS_ROWS | LINEAR | CLASSIFIES,
     "CSVRGRegressor": PREDICTS | HOLDS_ROWS | LINEAR,
-    "IncrementalPipeline": {"refit()", "to_sklearn()", "held_rows(sample_ids=None)", "gap_bound_"}
+    "IncrementalPipeline": {"refit()", "held_rows(sample_ids=None)", "gap_bound_"}
+    | {"to_sklearn(*, allow_rows=False)", "without_data(*, allow_rows=False)"}
     | {ADDS.format(", timestamps=None, if_held='add', **params"), REMOVES.format("before=None, ")}
     | HOLDS_ROWS,
     "OnlineMetaClassifier": {

@@ -171,7 +171,7 @@ def memory(stream: Stream) -> tuple[list[str], bool]:
     model.partial_unfit(stream.X.iloc[:1], stream.y[:1], missing="ignore")
     ours = sum(
         chunk.table.get_total_buffer_size() + chunk.keys.nbytes + chunk.by_key.nbytes
-        for chunk in model._held.rows.chunks
+        for chunk in model._front.rows.chunks
     )
     theirs = pa.Table.from_pandas(pd.DataFrame(stream.X), preserve_index=False).nbytes
     return [f"{ours / 1e6:.1f}", f"{theirs / 1e6:.1f}", f"{ours / theirs:.2f}"], True

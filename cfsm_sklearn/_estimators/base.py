@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
-from sklearn.base import is_classifier
 from sklearn.utils import Bunch
 
 from cfsm_sklearn._estimators import calls, held
+from cfsm_sklearn._estimators.history import History
 from cfsm_sklearn._estimators.holder import RowHolder
 from cfsm_sklearn._estimators.linear import LinearModel
 from cfsm_sklearn._estimators.params import RULES, Rule
-from cfsm_sklearn._estimators.turns import lock_to_train
+from cfsm_sklearn._estimators.trainable import Given
 from cfsm_sklearn._rows import Storage
 from cfsm_sklearn._typing import Array
 
@@ -87,7 +87,7 @@ class CSVRGEstimator(RowHolder):
     def fit(
         self,
         X: Any,
-        y: Any,
+        y: Any = None,
         sample_weight: Any = None,
         *,
         classes: Any = None,
@@ -98,14 +98,12 @@ class CSVRGEstimator(RowHolder):
 
         The parameters are those of :meth:`partial_fit`.
         """
-        with lock_to_train(self):
-            columns = y, sample_weight, sample_ids, timestamps
-            return self._commit(self._added("fit", X, columns, classes, "add"))
+        return self._add("fit", X, Given(y, sample_weight, sample_ids, timestamps, classes))
 
     def partial_fit(
         self,
         X: Any,
-        y: Any,
+        y: Any = None,
         classes: Any = None,
         sample_weight: Any = None,
         *,
@@ -137,9 +135,8 @@ class CSVRGEstimator(RowHolder):
         -------
         self
         """
-        with lock_to_train(self):
-            columns = y, sample_weight, sample_ids, timestamps
-            return self._commit(self._added("partial_fit", X, columns, classes, if_held))
+        given = Given(y, sample_weight, sample_ids, timestamps, classes, if_held)
+        return self._add("partial_fit", X, given)
 
     def partial_unfit(
         self,
@@ -173,8 +170,16 @@ class CSVRGEstimator(RowHolder):
         -------
         self
         """
-        with lock_to_train(self):
-            return self._commit(self._removed(X, y, sample_ids, before, missing))
+        return self._remove(X, y, sample_ids, before, missing)
+
+    def refit(self) -> Self:
+        """Train afresh on the rows held, under the parameters as they are now.
+
+        Returns
+        -------
+        self
+        """
+        return self._refit()
 
     def held_rows(self, sample_ids: Any = None) -> Bunch:
         """Copies of the rows held, in the order in which they came.
@@ -195,6 +200,8 @@ class CSVRGEstimator(RowHolder):
         with self._reading() as state:
             slots = held.slots_with(state, sample_ids)
             x = self._training().rows.select(slots, ["x"])["x"]
+            if (scaling := getattr(state.model, "scaling", None)) is not None:
+                x = scaling.transform(x)
             return held.as_bunch(state, slots, held.features_as_given(state, x))
 
     def optimality_gap(self) -> float:
@@ -282,25 +289,19 @@ class CSVRGEstimator(RowHolder):
 
     @property
     def history_(self) -> list[dict[str, Any]]:
-        return [record._asdict() for record in self._training(AttributeError).history]
+        if self._state is None and self._past:
+            return History.from_plain(self._past).to_dicts()
+        return self._training(AttributeError).history.to_dicts()
 
     @property
     def net_(self) -> Any:
-        if (net := self._fitted().model.net) is not None:
-            return net
-        from cfsm_sklearn._network import linear_net
-
-        coef, intercept = np.atleast_2d(self.coef_), np.atleast_1d(self.intercept_)
-        return linear_net(coef, intercept, is_classifier(self))
+        if (net := self._fitted().model.net) is None:
+            raise AttributeError("Only a network has net_ and module_. Use coef_ and intercept_.")
+        return net
 
     @property
     def module_(self) -> Any:
         return self.net_.module_
-
-    def __dir__(self) -> list[str]:
-        # A notebook's display reads all that is listed, and a linear model's net imports torch.
-        hidden = () if self._state and self._state.model.net else ("net_", "module_")
-        return [name for name in object.__dir__(self) if name not in hidden and hasattr(self, name)]
 
 
 def read_only(array: Array) -> Array:

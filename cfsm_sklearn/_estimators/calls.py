@@ -5,7 +5,6 @@ None of them changes the state that it is given, so a call that fails has nothin
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator
 from dataclasses import replace
 from operator import attrgetter
@@ -19,21 +18,19 @@ from cfsm_sklearn._data.inputs import check_length, check_magnitude
 from cfsm_sklearn._data.targets import Labels, Targets
 from cfsm_sklearn._estimators import weighting as weights
 from cfsm_sklearn._estimators.contents import Contents
+from cfsm_sklearn._estimators.history import History, Record, describe_call
 from cfsm_sklearn._estimators.linear import LinearModel
 from cfsm_sklearn._estimators.plans import Call, Plan, spans_of
-from cfsm_sklearn._estimators.state import Fitted, History, Record, Timeline, Training
+from cfsm_sklearn._estimators.state import Fitted, Timeline, Training
 from cfsm_sklearn._estimators.weighting import Weighting
 from cfsm_sklearn._feedback import progress_bar
 from cfsm_sklearn._model import Model, Problem, Report
 from cfsm_sklearn._paper.stage import Settings, Stage
-from cfsm_sklearn._rows import MEMORY, Batch, Change, MemoryRows, Rows, Storage
+from cfsm_sklearn._rows import MEMORY, Batch, Change, Rows, Storage
 from cfsm_sklearn._rows.base import Fields, fields_of
 from cfsm_sklearn._rows.statistics import TargetStatistics
 from cfsm_sklearn._typing import Array, Table
 
-#: A rare word's weight barely moves the objective, so a gap of ``tol`` leaves it loose enough to
-#: show in predictions. A call that writes every feature again can afford to aim for this share.
-NEW_FEATURES_AIM = 0.2
 _settings_of = attrgetter(*Settings._fields)
 AnyModel = TypeVar("AnyModel", bound=Model)
 
@@ -45,6 +42,8 @@ class Result(NamedTuple):
     warning: str | None = None
     #: The warnings about the rows.
     notices: tuple[str, ...] = ()
+    #: The classes of the transformers that were fitted again from the start.
+    refitted: tuple[str, ...] = ()
 
 
 class Step(NamedTuple):
@@ -73,7 +72,7 @@ def run(estimator: Any, state: Fitted, plan: Plan, x: Table | None) -> Result:
         return Result(None)
     targets, id_kind = (state.targets, state.id_kind) if new is None else (new.targets, new.id_kind)
     if before is not None:
-        if plan.is_idle:
+        if plan.is_idle and not plan.retrains:
             if not _has_work(estimator, state, targets, plan.call.method):
                 return _idle(state, before, plan)
             state = replace(state, model=state.model.without_solver_state())
@@ -94,25 +93,8 @@ def restart(
     estimator: Any, model: Model, before: Training | None, plan: Plan, x: Table, held: Contents
 ) -> Result:
     """Train as ``fit`` does on all the rows that ``plan`` leaves, and go on with the history."""
-    step = _new_store(MEMORY, plan, x, held, np.arange(len(held.y)))._replace(change=None)
+    step = _new_store(storage_of(estimator), plan, x, held)._replace(change=None)
     return trained(estimator, model, held.targets, held.id_kind, before, plan, step)
-
-
-def run_with_new_features(estimator: Any, state: Fitted, plan: Plan, x: Table) -> Result:
-    """``run``, where ``x`` replaces the features of all the rows that ``plan`` leaves.
-
-    The model must suit them. Its stage is told of the rows that enter, and of none that leave.
-    """
-    before, held = state.training, plan.remaining(state)
-    assert before is not None
-    staying, first = before.rows.without(plan.leaving).values("serial"), before.rows.next_serial
-    serials = np.concatenate([staying, np.arange(first, first + plan.n_entering)])
-    step = _new_store(MEMORY, plan, x, held, serials, first + plan.n_entering)
-    added = step.rows.take(np.arange(len(staying), len(serials))) if plan.n_entering else None
-    model, step = state.model.without_solver_state(), step._replace(change=Change(added))
-    return trained(
-        estimator, model, held.targets, held.id_kind, before, plan, step, NEW_FEATURES_AIM
-    )
 
 
 def retrain(estimator: Any, state: Fitted, plan: Plan, before: Training | None) -> Result:
@@ -146,16 +128,6 @@ def pay_scrub(estimator: Any, state: Fitted) -> Fitted:
     return replace(state, model=model)
 
 
-def adopt(model: Model, x: Table, held: Contents, seed: int, n_evals: int) -> Fitted:
-    """The state of an estimator whose ``model`` was trained on these rows by other means."""
-    rows = MemoryRows.of(x, held.y, *held.for_store(None))
-    call = Call("adapt", time.perf_counter(), rows.size)
-    history = History([_record(None, call, rows.size, Report(n_evals))._replace(seconds=None)])
-    statistics = TargetStatistics.of(rows, held.targets.n_codes)
-    training = Training(rows, statistics, False, None, held.id_kind, seed, 1, n_evals, history)
-    return Fitted(model, held.targets, training)
-
-
 def storage_of(estimator: Any) -> Storage:
     return estimator.storage or MEMORY
 
@@ -187,7 +159,7 @@ def changed(
 ) -> Step:
     if before is None:
         assert plan.new is not None
-        step = _new_store(storage_of(estimator), plan, x, plan.new, np.arange(plan.n_entering))
+        step = _new_store(storage_of(estimator), plan, x, plan.new)
         return step._replace(change=None) if plan.call.method == "fit" else step
     (rows, added), removed, forgotten = _rows_after(before, plan, x), None, None
     if len(plan.leaving):
@@ -228,7 +200,6 @@ def trained(
     before: Training | None,
     plan: Plan,
     step: Step,
-    aim: float = 1.0,
 ) -> Result:
     """Run one stage."""
     rows, statistics, weighting, change, is_recounted = step
@@ -243,7 +214,7 @@ def trained(
     if plan.call.method == "fit" and not problem.active_codes():
         raise ValueError("Every row's weight is zero: at least one must be a non-zero number.")
 
-    stage = Stage(number, change, seed, Settings._make(_settings_of(estimator)), aim)
+    stage = Stage(number, change, seed, Settings._make(_settings_of(estimator)))
     if estimator.verbose:
         with progress_bar(estimator.verbose, plan.call.method) as progress:
             model, report = model.advance(estimator, problem, stage, progress)
@@ -256,9 +227,24 @@ def trained(
         # A copy saved now keeps this anchor, and must have the same totals to go on the same way.
         statistics, remembers = TargetStatistics.of(rows, targets.n_codes), False
     n_evals = report.n_evals + (before.n_grad_evals if before else 0)
-    history = _logged(before, plan.call, rows.size, report)
-    kept = id_kind, seed, number, n_evals, history, plan.timeline, weighting
-    training = Training(rows, statistics, remembers, class_weight, *kept)
+    history = before.history if before else History()
+    if before and (change is None or len(plan.withdrawn)):
+        history = history.forget_losses()  # the weights behind every one had learnt from the rows
+    elif change and change.removed:
+        history = history.forget_losses(int(change.removed.serial[-1]))
+    training = Training(
+        rows=rows,
+        statistics=statistics,
+        statistics_remember_removed=remembers,
+        class_weight=class_weight,
+        id_kind=id_kind,
+        seed=seed,
+        stage=number,
+        n_grad_evals=n_evals,
+        history=history.append(describe_call(before, plan.call, rows.size, report)),
+        timeline=plan.timeline,
+        weighting=weighting,
+    )
     return Result(Fitted(model, targets, training), report.warning, plan.warnings)
 
 
@@ -288,9 +274,16 @@ class Stages:
             gap_bound=records[-1].gap_bound,
             new_loss=float(np.average(losses, weights=counts)) if scored else None,
         )
-        training = replace(
-            training, history=_logged(self._before, call, training.rows.size, report)
-        )
+        before, history = self._before, History()
+        if before is not None:  # the stages have numbered themselves as calls
+            marks = training.history
+            history = replace(
+                before.history,
+                last_forgotten_call=min(marks.last_forgotten_call, before.history.last.call),
+                last_forgotten_serial=marks.last_forgotten_serial,
+            )
+        history = history.append(describe_call(before, call, training.rows.size, report))
+        training = replace(training, history=history)
         return Result(replace(state, training=training), warning, tuple(self._notices))
 
 
@@ -306,14 +299,12 @@ def _in_stages(estimator: Any, state: Fitted, plan: Plan, x: Table | None) -> Re
     return stages.as_one(plan.call)
 
 
-def _new_store(
-    storage: Storage, plan: Plan, x: Table, held: Contents, serials: Array, next_serial: int = 0
-) -> Step:
+def _new_store(storage: Storage, plan: Plan, x: Table, held: Contents) -> Step:
     check_length(held.y, x.shape[0], "y")
     given = {"weight": held.weight, "time": held.times}
     weighting = weights.suiting(given, None, plan.half_life, plan.timeline and plan.timeline.now)
-    fields = fields_of(x, held.y, *held.for_store(weighting)) | {"serial": serials}
-    rows = storage._hold([fields], next_serial or len(serials))
+    fields = fields_of(x, held.y, *held.for_store(weighting))
+    rows = storage._hold([fields], len(held.y))
     added = Batch(*(fields[name] for name in Batch._fields))
     return Step(rows, TargetStatistics.of(rows, held.targets.n_codes), weighting, Change(added))
 
@@ -337,16 +328,18 @@ def _has_work(estimator: Any, state: Fitted, targets: Targets, method: str) -> b
     if estimator.solver != "auto":
         return False
     spans = spans_of(estimator, state.time_unit)
-    if (spans and spans.half_life) != training.half_life or model.gap_bound > estimator.tol:
+    if (spans and spans.half_life) != training.half_life:
         return True
     problem = current_problem(estimator, state, training)
+    if model.gap_bound > model.tolerance(estimator, problem):
+        return True
     same_weights = np.array_equal(problem.class_weight, training.class_weight)  # type: ignore[arg-type]
     return not same_weights or model.reshaped(estimator, problem) is not model
 
 
 def _idle(state: Fitted, before: Training, plan: Plan) -> Result:
     report = Report(gap_bound=before.history.last.gap_bound)
-    history = _logged(before, plan.call, before.rows.size, report)
+    history = before.history.append(describe_call(before, plan.call, before.rows.size, report))
     training = replace(before, history=history, timeline=plan.timeline)
     return Result(replace(state, training=training), None, plan.warnings)
 
@@ -357,28 +350,3 @@ def _class_weights(estimator: Any, targets: Targets, statistics: TargetStatistic
 
 def _scale(weighting: Weighting | None, timeline: Timeline | None) -> float:
     return 1.0 if weighting is None else weighting.scale(timeline and timeline.now)
-
-
-def _logged(before: Training | None, call: Call, n_samples: int, report: Report) -> History:
-    record = _record(before, call, n_samples, report)
-    return before.history.with_record(record) if before else History([record])
-
-
-def _record(before: Training | None, call: Call, n_samples: int, report: Report) -> Record:
-    number, held = (before.history.last.call + 1, before.rows.size) if before else (1, 0)
-    return Record(
-        number,
-        call.method,
-        call.n_added,
-        held + call.n_added - n_samples,
-        call.n_missing,
-        n_samples,
-        report.n_evals,
-        report.anchor_moved,
-        report.gap_bound,
-        call.n_expired,
-        call.n_replaced,
-        call.n_skipped,
-        time.perf_counter() - call.started,
-        report.new_loss,
-    )

@@ -1,4 +1,4 @@
-"""What lies under the public methods: each call's way from its arguments to its commit."""
+"""An estimator that holds rows: its part of the call path, and what reads its state."""
 
 from __future__ import annotations
 
@@ -7,34 +7,36 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import starmap
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.base import clone
-from sklearn.exceptions import ConvergenceWarning
 
 from cfsm_sklearn._data.blocks import is_lazy, mapped
-from cfsm_sklearn._data.inputs import has_no_rows
+from cfsm_sklearn._data.datasets import unpack_dataset
 from cfsm_sklearn._data.targets import Targets
-from cfsm_sklearn._estimators import calls, lazy, plans, stored
-from cfsm_sklearn._estimators.commits import Assignment, commit
-from cfsm_sklearn._estimators.contents import Contents
+from cfsm_sklearn._estimators import calls, held, lazy, plans, stored
+from cfsm_sklearn._estimators.commits import Assignment
 from cfsm_sklearn._estimators.linear import LinearModel
 from cfsm_sklearn._estimators.params import check_linear_params
 from cfsm_sklearn._estimators.protocol import Estimator
-from cfsm_sklearn._estimators.removal import Request, asks_for_nothing, find
+from cfsm_sklearn._estimators.removal import Removal, Request, find
+from cfsm_sklearn._estimators.rewriting import detach
 from cfsm_sklearn._estimators.state import Fitted, Training
+from cfsm_sklearn._estimators.trainable import Trainable
 from cfsm_sklearn._estimators.turns import lock_of
-from cfsm_sklearn._feedback import warn
 from cfsm_sklearn._model import Model, Problem
-from cfsm_sklearn._rows import Rows
-from cfsm_sklearn._typing import Array, Plain
+from cfsm_sklearn._rows import MEMORY, Rows
+from cfsm_sklearn._typing import Array, Plain, Table
 
 
-class RowHolder(Estimator[Fitted]):
+class RowHolder(Trainable, Estimator[Fitted]):
     """An estimator that holds rows. The pipeline, inspection and audits build on these methods."""
 
     _no_targets: ClassVar[Targets]
+    #: The history in its stored form, once the last row has left.
+    _past: Plain | None = None
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
@@ -64,7 +66,7 @@ class RowHolder(Estimator[Fitted]):
     def _to_plain(self, state: Fitted) -> Plain:
         if state.training is not None:
             state.training.rows.recover()
-        return stored.to_plain(state)
+        return stored.to_plain(state if state.front is None else detach(state))
 
     def _from_plain(self, plain: Plain) -> Fitted:
         return stored.from_plain(plain, self.device)
@@ -76,53 +78,75 @@ class RowHolder(Estimator[Fitted]):
 
         return NetworkModel.new(self)
 
-    def _blank(self) -> Fitted:
+    def _make_blank(self) -> Fitted:
         return Fitted(self._new_model(), self._no_targets, None)
 
-    def _added(
-        self, method: str, X: Any, columns: lazy.Columns, classes: Any, if_held: str
-    ) -> calls.Result:
-        started = time.perf_counter()
+    def _with_state(self, state: Fitted) -> Self:
+        """Return a twin with the very same parameters, which is far quicker than ``clone``."""
+        twin = object.__new__(type(self))
+        twin.__dict__.update(vars(self), _state=state)
+        return twin
+
+    @property
+    def _holder(self) -> Self:
+        return self
+
+    def _begin(self, method: str) -> tuple[Self, Fitted | None]:
         self._check_params()
-        plans.check_if_held(if_held)
-        state = (method != "fit" and self._settled()) or self._blank()
-        if type(X) is not np.ndarray and is_lazy(X):
-            if self.storage is not None:
-                call = plans.Call(method, started)
-                return lazy.add(self, state, call, X, columns, classes, if_held)
-            X, columns = lazy.computed(X, columns)
-        y, weight, ids, times = columns
-        if method != "fit" and has_no_rows(X) and has_no_rows(y):
-            return calls.Result(self._state)
+        if method == "fit" or self._state is None:
+            return self, None
+        if self._state.front is not None and self._state.training is not None:
+            raise ValueError(
+                f"This {type(self).__name__} is the last step of an IncrementalPipeline, whose "
+                f"transformers must follow its rows. Call the pipeline's {method}, or that of a "
+                "copy.deepcopy of this step."
+            )
+        return self, self._settle(may_change_kind=method == "refit")
+
+    def _read(self, state: Fitted, X: Any, y: Any, metadata: Any) -> tuple[Fitted, Table]:
         model, x = calls.checked(self, state.model, X)
-        new = Contents.checked(state, x.shape[0], y, classes, weight, ids, times)
-        plan = plans.adding(self, state, new, method, if_held, started=started)
-        if model is not state.model:
-            state = replace(state, model=model)
-        return calls.run(self, state, plan, x if plan.entering is None else x[plan.entering])
+        return state if model is state.model else replace(state, model=model), x
 
-    def _removed(self, X: Any, y: Any, ids: Any, before: Any, missing: str) -> calls.Result:
-        started = time.perf_counter()
-        self._check_params()
-        state = self._settled()
-        if asks_for_nothing(X, y, ids, missing, before) or (state is None and missing == "ignore"):
-            return calls.Result(self._state)
-        state = state or self._fitted()
-        requests = (
-            [Request(None, None, ids, before)] if X is None else self._requests(state, X, y, ids)
-        )
-        plan = plans.removing(self, state, find(state, requests, missing), started=started)
-        return calls.run(self, state, plan, None)
+    def _find(self, state: Fitted, X: Any, y: Any, ids: Any, missing: str) -> Removal:
+        def read(X: Any, y: Any, ids: Any) -> Request:
+            return Request(state.model.check_rows(X, type(self).__name__)[1], y, ids)
 
-    def _requests(self, state: Fitted, X: Any, y: Any, ids: Any) -> Iterator[Request]:
-        parts = lazy.blocks_to_remove(self, X, y, ids) if is_lazy(X) else [(X, y, ids)]
-        for block, *columns in parts:
-            yield Request(state.model.check_rows(block, type(self).__name__)[1], *columns)
+        if is_lazy(X):
+            return find(state, starmap(read, lazy.blocks_to_remove(self, X, y, ids)), missing)
+        return find(state, [read(X, y, ids)], missing)
+
+    def _update(self, state: Fitted, plan: plans.Plan, rows: Table | None) -> calls.Result:
+        if plan.call.method == "refit":
+            return self._start_again(state, plan)
+        if rows is not None and plan.entering is not None:
+            rows = rows[plan.entering]
+        return calls.run(self, state, plan, rows)
+
+    def _assign(self, method: str, attributes: dict[str, Any]) -> list[Assignment]:
+        return [(self, attributes)]
+
+    def _start_again(self, state: Fitted, plan: plans.Plan) -> calls.Result:
+        """Train afresh on the rows of ``state``, which another kind of model reads anew."""
+        old: Any = state.model
+        new: Any = self._new_model()
+        if type(old) is type(new) and (self._is_tuned_linear or new.recipe.matches(old.recipe)):
+            return calls.run(self, state, plan._replace(retrains=True), None)
+        if getattr(getattr(old, "layout", None), "records", None):
+            raise ValueError(
+                "The rows are held as the old module takes them, so a new one cannot be trained "
+                "on them. Call fit with the original rows."
+            )
+        assert state.training is not None
+        x = state.training.rows.without(plan.leaving).values("x")
+        new, x = calls.checked(self, new, held.features_as_given(state, x))
+        return calls.restart(self, new, state.training, plan, x, plan.remaining(state).relearnt())
 
     def _rows_held(self) -> tuple[Any, Array]:
         """``X`` and ``y`` of the rows that have weight."""
         with self._reading() as state:
-            rows = self._training().rows
+            state = detach(state)
+            assert state.training is not None
+            rows = state.training.rows
             batch = rows.take(np.flatnonzero(rows.values("weight")))
         return state.model.as_given(batch.x), state.targets.decode(batch.y)
 
@@ -135,30 +159,18 @@ class RowHolder(Estimator[Fitted]):
 
     def _count_held(self, X: Any, y: Any, sample_ids: Any = None) -> int:
         with self._reading() as state:
-            return len(find(state, self._requests(state, X, y, sample_ids), "ignore").slots)
+            return len(self._find(detach(state), X, y, sample_ids, "ignore").slots)
 
     def _retrained(self, **params: Any) -> Self:
-        """A clone with these parameters, fitted on the rows held."""
+        """Fit a clone with these parameters on the rows held."""
         self._check_params()
         with self._reading() as state:
-            self._settled()
+            self._settle()
             twin: Self = clone(self).set_params(**params)
             timeline, spans = self._training().timeline, plans.spans_of(twin, state.time_unit)
             call = plans.Call("fit", time.perf_counter())
             plan = plans.Plan(call, timeline=timeline, half_life=spans and spans.half_life)
-            return twin._commit(calls.retrain(twin, state, plan, None))
-
-    def _commit(self, result: calls.Result, *others: Assignment) -> Self:
-        """Take on the new state, and make these other assignments with it: all, or none."""
-        state, warning, notices = result
-        if state is self._state and not others:
-            return self
-        for notice in notices:  # first, so that a warning turned into an error undoes the call
-            warn(notice)
-        if warning:
-            warn(warning, ConvergenceWarning)
-        commit(_rows_of(self._state), _rows_of(state), [(self, {"_state": state}), *others])
-        return self
+            return twin._commit(call, calls.retrain(twin, detach(self._fitted()), plan, None))
 
     @contextmanager
     def _reading(self) -> Iterator[Fitted]:
@@ -167,17 +179,15 @@ class RowHolder(Estimator[Fitted]):
             self._training().rows.recover()
             yield self._fitted()
 
-    def _settled(self, same_kind: bool = True) -> Fitted | None:
-        """The state to train on, with nothing left in its buffers by earlier calls."""
-        state = self._state
-        if state is None:
-            return None
-        training, storage = self._training(), calls.storage_of(self)
+    def _settle(self, may_change_kind: bool = False) -> Fitted:
+        """Return the state to train on, with nothing left in its buffers by earlier calls."""
+        state = self._state or self._fitted()
+        training, storage = state.training or self._training(), self.storage or MEMORY
         training.rows.erase_dropped()
-        if same_kind and isinstance(state.model, LinearModel) != self._is_tuned_linear:
+        if not may_change_kind and isinstance(state.model, LinearModel) != self._is_tuned_linear:
             raise ValueError(
                 "module or criterion has been set or unset since training began, and the "
-                "weights cannot carry over. Set it back, or call fit to start afresh."
+                "weights cannot carry over. Set it back, or call refit to start afresh."
             )
         if storage._holds(training.rows):
             return state
@@ -205,18 +215,25 @@ class RowHolder(Estimator[Fitted]):
         model = state.model
         if problem.rows is not self._training().rows:
             model = model.without_solver_state()
+        model, problem = model.apply_scaling(problem)
         return model.reshaped(self, problem), problem
 
     def _proven_gap(self, model: Model, problem: Problem) -> float:
         """The last call's bound, if what ``_current`` gave is the objective that it was for."""
         then = self._training().class_weight
         is_same = np.array_equal(problem.class_weight, then)  # type: ignore[arg-type]
-        is_same &= model is self._fitted().model
-        return model.gap_bound if is_same and isinstance(model, LinearModel) else np.inf
+        own = self._fitted().model
+        if isinstance(own, LinearModel) and own.scaling is not None:  # ``model`` is a copy of it
+            problem = calls.current_problem(self, self._fitted(), self._training())
+            is_same &= problem.rows is self._training().rows
+            model = own.reshaped(self, problem)
+        return (
+            own.gap_bound if is_same and model is own and isinstance(own, LinearModel) else np.inf
+        )
 
     def _predicted(self, X: Any, finish: Callable[[Array, Any], Array]) -> Array:
         """From the scores and targets of one state, even if another thread commits meanwhile."""
-        state = self._fitted()
+        state, X = self._fitted(), unpack_dataset(X)[0]
         if is_lazy(X):
             empty = finish(np.empty((0, state.targets.n_outputs)), state.targets)
             return mapped(
@@ -228,7 +245,3 @@ class RowHolder(Estimator[Fitted]):
     def _coefficients(self) -> tuple[Array, Array, Any]:
         state = self._fitted()
         return *state.model.coefficients(state.targets), state.targets
-
-
-def _rows_of(state: Fitted | None) -> Rows | None:
-    return state.training.rows if state is not None and state.training is not None else None

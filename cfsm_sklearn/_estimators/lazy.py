@@ -18,8 +18,9 @@ from cfsm_sklearn._data.blocks import blocks_of, is_lazy, n_rows, named_columns
 from cfsm_sklearn._estimators import calls, plans
 from cfsm_sklearn._estimators.calls import Result, Stages
 from cfsm_sklearn._estimators.contents import Contents
+from cfsm_sklearn._estimators.history import History
 from cfsm_sklearn._estimators.plans import Call, Plan
-from cfsm_sklearn._estimators.state import Fitted, History, Training
+from cfsm_sklearn._estimators.state import Fitted, Training
 from cfsm_sklearn._rows.base import NO_SLOTS, Fields, fields_of
 from cfsm_sklearn._typing import Table
 
@@ -42,7 +43,7 @@ def computed(X: Any, columns: Columns) -> tuple[Any, Columns]:
 
 def add(
     estimator: Any, state: Fitted, call: Call, X: Any, columns: Columns, classes: Any, if_held: str
-) -> Result:
+) -> Result | None:
     by_name = dict(zip(("y", "sample_weight", "sample_ids", "timestamps"), columns, strict=True))
     blocks = blocks_of(estimator.storage._connected(), X, **by_name)
     reader = _Reader(estimator, state, call, classes)
@@ -77,7 +78,7 @@ def _fit(estimator: Any, reader: _Reader, steps: Steps) -> Result:
         assert plan.new is not None
         model, new = reader.state.model, plan.new
         step = calls.changed(estimator, reader.state.training, plan, x, new.targets.n_codes)
-        untrained = False, None, new.id_kind, 0, 0, 0, History([]), plan.timeline, step.weighting
+        untrained = False, None, new.id_kind, 0, 0, 0, History(), plan.timeline, step.weighting
         reader.state = Fitted(model, new.targets, Training(step.rows, step.statistics, *untrained))
     state, held = reader.state, reader.state.training
     if held is None:
@@ -87,15 +88,15 @@ def _fit(estimator: Any, reader: _Reader, steps: Steps) -> Result:
     return calls.trained(estimator, state.model, state.targets, held.id_kind, None, plan, step)
 
 
-def _partial_fit(estimator: Any, reader: _Reader, steps: Steps) -> Result:
-    """Run one stage for each block."""
+def _partial_fit(estimator: Any, reader: _Reader, steps: Steps) -> Result | None:
+    """Run one stage for each block. Give None if there is no block."""
     state, stages = reader.state, Stages(reader.state.training)
     for plan, x in steps:
         # Retraining renumbers the rows, so it waits for the last block.
         result = calls.run(estimator, reader.state, plan._replace(retrains=False), x)
         reader.state = stages.record(result)
     if reader.state is state:
-        return Result(state if state.training else None)
+        return None
     plan = reader.total
     if plan.retrains:
         stages.record(calls.retrain(estimator, reader.state, plan, reader.state.training))

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cfsm_sklearn._data.inputs import Features
-from cfsm_sklearn._feedback import warn
 from cfsm_sklearn._linear.penalty import Penalty
 from cfsm_sklearn._model import Problem
 from cfsm_sklearn._paper.objective import total_weight
@@ -48,7 +47,7 @@ class Regularisation(NamedTuple):
 
 def _by_feature(bounds: Any, features: Features) -> Array | None:
     table = np.array([[-np.inf], [np.inf]]).repeat(features.width, axis=1)
-    names = features.labels if features.names is None else features.names
+    names = features.names if features.labels is None else features.labels
     if not isinstance(bounds, Mapping):
         _check_by_position(bounds, features.width, names)
         table[:] = _pair(bounds, features.width, "bounds")
@@ -59,13 +58,11 @@ def _by_feature(bounds: Any, features: Features) -> Array | None:
             "as (lower, upper) with one number a feature."
         )
     place = {name: column for column, name in enumerate(names.tolist())}
-    if unknown := [name for name in bounds if name not in place]:
-        message = (
+    unknown = [name for name in bounds if name not in place]
+    if unknown and features.labels is None:  # a pipeline checks whether it may yet make them
+        raise ValueError(
             f"bounds names {unknown!r}, which the features lack. They begin {list(place)[:5]}."
         )
-        if features.names is not None:
-            raise ValueError(message)
-        warn(f"{message} The bound will apply if the pipeline comes to make that column.")
     for name, pair in bounds.items():
         checked = _pair(pair, 1, f"bounds[{name!r}]")
         if name in place:

@@ -2,58 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cfsm_sklearn._data.ids import IdKind
 from cfsm_sklearn._data.targets import Targets
 from cfsm_sklearn._data.times import Unit
+from cfsm_sklearn._estimators.history import History
 from cfsm_sklearn._estimators.weighting import Weighting
 from cfsm_sklearn._model import Model
 from cfsm_sklearn._rows import Rows
 from cfsm_sklearn._rows.statistics import TargetStatistics
 from cfsm_sklearn._typing import Array
-
-HISTORY_LENGTH = 1000
-
-
-class Record(NamedTuple):
-    """One line of ``history_``. The defaults are for lines that an earlier version saved."""
-
-    call: int
-    method: str
-    n_added: int
-    n_removed: int
-    n_missing: int
-    n_samples: int
-    n_grad_evals: int
-    anchor_moved: bool
-    gap_bound: float | None = None
-    n_expired: int = 0
-    n_replaced: int = 0
-    n_skipped: int = 0
-    seconds: float | None = None
-    new_loss: float | None = None
-
-
-class History:
-    """The latest ``HISTORY_LENGTH`` records. A call copies only the last few."""
-
-    def __init__(self, records: Iterable[Record], older: tuple[Record, ...] = ()) -> None:
-        self._older, self._recent = older, tuple(records)
-
-    @property
-    def last(self) -> Record:
-        return self._recent[-1]
-
-    def __iter__(self) -> Iterator[Record]:
-        return iter((self._older + self._recent)[-HISTORY_LENGTH:])
-
-    def with_record(self, record: Record) -> History:
-        if len(self._recent) < 32:
-            return History((*self._recent, record), self._older)
-        return History([record], tuple(self))
 
 
 class Timeline(NamedTuple):
@@ -94,6 +54,8 @@ class Fitted:
     model: Model
     targets: Targets
     training: Training | None
+    #: In a pipeline's last step, the transformers and the raw rows. Only the pipeline reads it.
+    front: Any = None
 
     @property
     def id_kind(self) -> IdKind:

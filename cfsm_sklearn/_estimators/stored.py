@@ -12,8 +12,9 @@ from typing import Any
 
 from cfsm_sklearn._data.label_sets import LabelSets
 from cfsm_sklearn._data.targets import Labels, Targets, Values
+from cfsm_sklearn._estimators.history import History
 from cfsm_sklearn._estimators.linear import LinearModel
-from cfsm_sklearn._estimators.state import Fitted, History, Record, Timeline, Training
+from cfsm_sklearn._estimators.state import Fitted, Timeline, Training
 from cfsm_sklearn._estimators.weighting import Weighting
 from cfsm_sklearn._rows import MemoryRows, Rows
 from cfsm_sklearn._rows.statistics import TargetStatistics
@@ -59,7 +60,7 @@ def to_plain(state: Fitted) -> Plain:
             "seed": training.seed,
             "stage": training.stage,
             "n_grad_evals": training.n_grad_evals,
-            "history": history_to_plain(tuple(training.history)),
+            "history": training.history.to_plain(),
             "timeline": training.timeline and training.timeline._asdict(),
             "weighting": training.weighting and training.weighting._asdict(),
         }
@@ -95,18 +96,6 @@ def targets_from_plain(plain: Plain) -> Targets:
     return Labels(tuple(by_code), tuple(declared), dtype)
 
 
-def history_to_plain(history: tuple[Any, ...]) -> Plain:
-    """One list for each field of some named tuples."""
-    return dict(zip(history[0]._fields, map(list, zip(*history, strict=True)), strict=True))
-
-
-def history_from_plain(plain: Plain, record: Any) -> tuple[Any, ...]:
-    """A field that is newer than the file gets its default."""
-    return tuple(
-        record(**dict(zip(plain, line, strict=True))) for line in zip(*plain.values(), strict=True)
-    )
-
-
 def _model_to_plain(model: Any) -> Plain:
     if isinstance(model, LinearModel):
         # This solver's state is a cache with a number for each row, and is quickly made again.
@@ -121,15 +110,12 @@ def _training(plain: Plain, n_codes: int) -> Training:
     plain = dict(plain)
     rows, saved = plain["rows"], plain.pop("tally")
     rows = rows if isinstance(rows, Rows) else MemoryRows.from_plain(rows)
-    timeline, weighting, history = plain.get("timeline"), plain.get("weighting"), plain["history"]
-    if "n_expired" not in history:  # format 1, in which only a window took rows from an addition
-        lines = zip(history["n_added"], history["n_removed"], strict=True)
-        history = history | {"n_expired": [removed if added else 0 for added, removed in lines]}
+    timeline, weighting = plain.get("timeline"), plain.get("weighting")
     rebuilt = {
         "rows": rows,
         "statistics": TargetStatistics(**saved) if saved else TargetStatistics.of(rows, n_codes),
         "statistics_remember_removed": False,
-        "history": History(history_from_plain(history, Record)),
+        "history": History.from_plain(plain["history"]),
         "timeline": timeline and Timeline(**timeline),
         "weighting": weighting and Weighting(**weighting),
     }

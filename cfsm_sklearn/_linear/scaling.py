@@ -39,7 +39,9 @@ class Scaling(NamedTuple):
         if not sparse.issparse(x):
             return x * self.scale + self.shift
         z = sparse.csr_array((x.data * self.scale[x.indices], x.indices, x.indptr), x.shape)
-        return sparse.csr_array(z.toarray() + self.shift) if self.shift.any() else z
+        if not self.shift.any():
+            return z
+        return z + sparse.csr_array(np.ones((x.shape[0], 1))) @ sparse.csr_array(self.shift[None])
 
     def convert_weights(self, weights: Array, bounds: Array | None) -> Array:
         """Return the features' weights, within ``bounds``, from those of the columns."""

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cfsm_sklearn._data.targets import Labels, Values
 from cfsm_sklearn._estimators import stored
+from cfsm_sklearn._estimators.history import history_from_plain, history_to_plain
 from cfsm_sklearn._meta.tasks import Examples, Task
 from cfsm_sklearn._meta.units import Units
 from cfsm_sklearn._typing import Array, Plain
@@ -142,7 +143,7 @@ class Learnt:
             "declared": self.declared,
             "head": self.head and self.head.to_plain(),
             "window": [[s.support.to_plain(), s.query.to_plain(), s.outputs] for s in self.window],
-            "history": stored.history_to_plain(self.history),
+            "history": history_to_plain(self.history),
             "latest": latest and latest.task.support.to_plain(),
             "adaptation": latest and list(latest.adaptation),
             **stored.targets_to_plain(targets),
@@ -168,7 +169,7 @@ class Learnt:
             window=tuple(
                 Seen(Examples.from_plain(s), Examples.from_plain(q), o) for s, q, o in window
             ),
-            history=stored.history_from_plain(plain["history"], Round),
+            history=history_from_plain(plain["history"], Round),
             latest=latest,
             values=targets if isinstance(targets, Values) else None,
             head=head and Head.from_plain(head, model.serving.device),

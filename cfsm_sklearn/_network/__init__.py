@@ -1,5 +1,5 @@
 """The estimators' side of torch modules. Importing this imports torch and skorch."""
 
-from cfsm_sklearn._network.model import NetworkModel, linear_net
+from cfsm_sklearn._network.model import NetworkModel
 
-__all__ = ["NetworkModel", "linear_net"]
+__all__ = ["NetworkModel"]

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any, Self
 
 import numpy as np
-import torch
 from torch import nn
 
 from cfsm_sklearn import _tensors
@@ -16,19 +15,16 @@ from cfsm_sklearn._data.classes import INACTIVE, coefficients_of
 from cfsm_sklearn._data.inputs import Features
 from cfsm_sklearn._data.label_sets import LabelSets
 from cfsm_sklearn._data.targets import Labels, Targets
-from cfsm_sklearn._family import Family
 from cfsm_sklearn._model import Problem, Report
 from cfsm_sklearn._network import forgetting, parts, rollback, settings, training
 from cfsm_sklearn._network.columns import Columns, change_columns
 from cfsm_sklearn._network.layout import check_rows
-from cfsm_sklearn._network.net import Net
 from cfsm_sklearn._network.outputs import output_of
 from cfsm_sklearn._network.parts import Recipe
 from cfsm_sklearn._network.state import Network
 from cfsm_sklearn._network.step import Step
 from cfsm_sklearn._paper.stage import Stage
 from cfsm_sklearn._typing import Array, Table
-from cfsm_sklearn.modules import Linear
 
 
 class NetworkModel(Network):
@@ -81,13 +77,6 @@ class NetworkModel(Network):
         Our modules grow and shrink. Any other keeps its width, and refuses more columns than that.
         """
         return change_columns(self, Columns(features, *np.broadcast_arrays(source, scale, shift)))
-
-    def with_labels(self, labels: Array | None) -> Self:
-        """Name the columns that a pipeline supplies."""
-        if self.layout is None or self.layout.features is None:
-            return self
-        features = self.layout.features._replace(labels=labels)
-        return replace(self, layout=self.layout._replace(features=features))
 
     def check_rows(self, X: Any, owner: str, predicting: bool = False) -> tuple[Self, Table]:
         text = partial(parts.make_module, self.recipe) if parts.takes_text(self.recipe) else None
@@ -144,13 +133,3 @@ class NetworkModel(Network):
         if isinstance(targets, Labels):  # a label that has left keeps its output only for training
             outputs = tuple(label if label in targets.code_of else None for label in outputs)
         return replace(model, outputs=outputs, checkpoints=(), lightly_scrubbed=0.0, first=None)
-
-
-def linear_net(coef: Array, intercept: Array, classify: bool) -> Net:
-    """A net with the tuned linear path's weights."""
-    module, cpu = Linear(), torch.device("cpu")
-    with _tensors.seeded(0, cpu):
-        module._build({"shape": [coef.shape[1]], "dtype": "float64"}, len(coef))
-    module.head.load_state_dict({"weight": torch.tensor(coef), "bias": torch.tensor(intercept)})
-    criterion = parts.make_criterion(Recipe(None, {}), classify, Family())
-    return parts.make_net(module.eval(), classify, cpu, criterion)

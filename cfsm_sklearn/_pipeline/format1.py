@@ -9,36 +9,46 @@ import datetime
 import decimal
 import io
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from cfsm_sklearn._estimators.last_step import LastStep
-from cfsm_sklearn._pipeline.held import Held, Steps
+from cfsm_sklearn._estimators.rewriting import get_memory_rows
+from cfsm_sklearn._pipeline.front import Front
 from cfsm_sklearn._pipeline.raw.form import encode
 from cfsm_sklearn._pipeline.raw.store import RawRows
+from cfsm_sklearn._pipeline.steps import Steps
+from cfsm_sklearn._pipeline.stored import attach
 from cfsm_sklearn._typing import Array, Plain
 
 
 def from_plain(steps: Steps, old: Plain) -> Plain:
-    last = LastStep(steps[-1][1], steps[-1][1] if old["holder"] is None else old["holder"])
-    rest = {name: old[name] for name in ("n_fitted", "holder", "serving", "why")}
-    if not hasattr(last.holder, "n_samples_"):  # it came from without_data()
+    holder = steps[-1][1] if old["holder"] is None else old["holder"]
+    state, is_current = holder._state, bool(old["n_fitted"]) and not old["serving"]
+    front = Front((old["serving"] or steps)[:-1], None, is_verified=False, why=old["why"])
+    if state.training is None:  # it came from without_data()
         form = encode(_decoded(np.empty(0), old["form"])).form if old["form"] else None
         types = form and {key: kind._replace(blank=False) for key, kind in form.types.items()}
-        return {"_held": Held(form and form._replace(types=types or {}), None, None, **rest)}
-    objects, serials = last.field("raw"), last.serials()
-    last.drop_field("raw")
+        front = replace(front, form=form and form._replace(types=types or {}))
+        return attach(steps, holder, front, is_current)
+    store = get_memory_rows(state)
+    objects = store.select(None, ["raw"])["raw"]
+    store = store.with_fields(lambda _: {"raw": None}, [])
+    holder._state = replace(state, training=replace(state.training, rows=store))
     if old["form"]["kind"] != "items" and any(row is None for row in objects):
-        return {"_held": Held(None, None, None, **rest)}  # the last step was trained directly
-    raw, mark = encode(_decoded(objects, old["form"])), last.mark()
-    rows = RawRows(raw.form).adding(raw, serials)
-    counts = {
-        "n_added": mark.next_serial - old["n_fitted"],
-        "n_removed": mark.next_serial - rows.size,
-    }
-    return {"_held": Held(raw.form, rows, mark, **rest, **counts)}
+        return attach(steps, holder, front, is_current)  # the last step was trained directly
+    raw = encode(_decoded(objects, old["form"]))
+    front = replace(
+        front,
+        form=raw.form,
+        rows=RawRows(raw.form).add(raw, store.values("serial")),
+        n_fitted=old["n_fitted"],
+        n_added=store.next_serial - old["n_fitted"],
+        n_removed=store.next_serial - store.size,
+    )
+    return attach(steps, holder, front, is_current)
 
 
 def _decoded(rows: Array, form: Plain) -> Any:

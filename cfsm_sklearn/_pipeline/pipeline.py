@@ -1,26 +1,35 @@
-"""``IncrementalPipeline``: its training calls check their arguments, and plan an ``Update``."""
+"""``IncrementalPipeline``: its part of the call path, which reads raw rows and makes features."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Mapping
 from typing import Any, Literal, Self
 
+from sklearn.base import clone
+from sklearn.compose import TransformedTargetRegressor
 from sklearn.exceptions import NotFittedError
 from sklearn.pipeline import make_pipeline
 from sklearn.utils import Bunch
 from sklearn.utils.metadata_routing import MethodMapping
 
-from cfsm_sklearn._data.inputs import has_no_rows
-from cfsm_sklearn._estimators.last_step import Given, LastStep
+from cfsm_sklearn._data.blocks import is_lazy
+from cfsm_sklearn._estimators import held
+from cfsm_sklearn._estimators.base import CSVRGEstimator
+from cfsm_sklearn._estimators.calls import Result
+from cfsm_sklearn._estimators.commits import Assignment
+from cfsm_sklearn._estimators.lazy import computed
 from cfsm_sklearn._estimators.params import NONE, POSITIVE, check_params, one_of
-from cfsm_sklearn._estimators.removal import asks_for_nothing
-from cfsm_sklearn._estimators.turns import lock_of, lock_to_train
+from cfsm_sklearn._estimators.plans import Plan
+from cfsm_sklearn._estimators.removal import Removal
+from cfsm_sklearn._estimators.state import Fitted
+from cfsm_sklearn._estimators.trainable import Trainable
+from cfsm_sklearn._estimators.turns import lock_of
 from cfsm_sklearn._pipeline import routing
-from cfsm_sklearn._pipeline.fitting import clones
-from cfsm_sklearn._pipeline.held import Held
 from cfsm_sklearn._pipeline.raw import form
-from cfsm_sklearn._pipeline.raw.search import matches
+from cfsm_sklearn._pipeline.raw.search import find_raw
+from cfsm_sklearn._pipeline.raw.store import RawRows
 from cfsm_sklearn._pipeline.serving import ServingPipeline
+from cfsm_sklearn._pipeline.steps import clone_steps
 from cfsm_sklearn._pipeline.update import Update
 from cfsm_sklearn._typing import Array
 
@@ -29,14 +38,13 @@ _LAST = "last step"
 _RULES = {"refit_fraction": one_of("auto") | NONE | POSITIVE}
 
 
-class IncrementalPipeline(ServingPipeline):
+class IncrementalPipeline(ServingPipeline, Trainable):
     """A ``Pipeline`` that adds and removes raw rows.
 
-    With a linear model, it predicts after every call as a fresh fit on the rows held would.
-    ``OneHotEncoder``, ``StandardScaler``, ``SimpleImputer``, ``CountVectorizer``,
-    ``TfidfVectorizer`` and ``DictVectorizer`` follow the rows, so a category or a word comes with
-    its first row and goes with its last. Any other transformer is fitted again when it is stale,
-    and **keeps what it learnt from a removed row until then**, or until :meth:`refit`.
+    After every call, each transformer is what a fresh fit on the rows held would give, and a linear
+    model predicts as a fresh fit would. Encoders, scalers, imputers and vectorizers follow the rows
+    that change, so a category or a word comes with its first row and goes with its last. Any other
+    transformer is fitted again.
 
     A call may replace any step, so look them up in ``named_steps`` after it.
 
@@ -45,10 +53,10 @@ class IncrementalPipeline(ServingPipeline):
     steps : list of (str, estimator)
         Any transformers, and then a ``CSVRGClassifier`` or ``CSVRGRegressor``.
     refit_fraction : "auto", float or None, default="auto"
-        "auto" is as above for a linear model, and None for a network. With a number, the
-        transformers stay fixed until the rows added, or those removed, reach that share of the
-        rows held at the last fit, or until they refuse a batch. With None, they stay fixed until
-        :meth:`refit`.
+        "auto" is as above. With a number, the transformers stay fixed until the rows added, or
+        those removed, reach that share of the rows held at the last fit, or until they refuse a
+        batch. With None, they stay fixed until :meth:`refit`. Fixed transformers keep what they
+        learnt from removed rows.
     transform_input : None
         Must be None, since the last step takes no argument that could be transformed.
     memory, verbose
@@ -89,13 +97,12 @@ class IncrementalPipeline(ServingPipeline):
         without the last step's name and two underscores in front. Under metadata routing, they may
         also be what a transformer has requested, with one value a row.
         """
-        with lock_to_train(self):
-            return self._add("fit", X, y, params)
+        return self._add("fit", X, routing.share_out(self.steps, "fit", y, params))
 
     def partial_fit(
         self,
         X: Any,
-        y: Any,
+        y: Any = None,
         classes: Any = None,
         sample_weight: Any = None,
         *,
@@ -107,8 +114,9 @@ class IncrementalPipeline(ServingPipeline):
         """Add raw rows. The arguments are those of the last step's ``partial_fit``."""
         given = {"classes": classes, "sample_weight": sample_weight, "sample_ids": sample_ids}
         given |= {"timestamps": timestamps, "if_held": if_held}
-        with lock_to_train(self):
-            return self._add("partial_fit", X, y, given | params)
+        return self._add(
+            "partial_fit", X, routing.share_out(self.steps, "partial_fit", y, given | params)
+        )
 
     def partial_unfit(
         self,
@@ -120,34 +128,21 @@ class IncrementalPipeline(ServingPipeline):
         missing: Literal["raise", "ignore"] = "raise",
     ) -> Self:
         """Remove rows by raw value, id or time, as the last step's ``partial_unfit`` does."""
-        with lock_to_train(self), (last := self._last()).lock:
-            held = self._to_go_on_from(last)
-            if asks_for_nothing(X, y, sample_ids, missing, before):
-                return self
-            if held is None and missing == "ignore":
-                return self
-            held = _holding(held)
-            X, given = Given(y, sample_ids=sample_ids).computed(X)
-            equal = None if X is None else matches(held.raw_rows(), X)
-            edit = last.removing(
-                equal, given.y, given.sample_ids, before, missing, bool(held.n_fitted)
-            )
-            return Update(self, last, held, edit).apply()
+        return self._remove(X, y, sample_ids, before, missing)
 
     def refit(self) -> Self:
-        """Fit every step afresh on the rows now held, so that no removed row is left in any."""
-        with lock_to_train(self), (last := self._last()).lock:
-            held = _holding(self._held).in_step_with(last)
-            held.raw_rows()
-            return Update(self, last, held, last.refitting()).apply()
+        """Fit every step afresh on the rows now held, under today's parameters."""
+        return self._refit()
 
     def held_rows(self, sample_ids: Any = None) -> Bunch:
         """Copies of the rows held, as from the last step's ``held_rows``, with ``X`` raw."""
-        with lock_of(self), (last := LastStep(self.steps[-1][1], self._holder)).lock:
-            rows = _holding(self._held).in_step_with(last).raw_rows()
-            serials, bunch = last.held_rows(sample_ids)
-            bunch.X = (rows.all() if serials is None else rows.at(serials)).native()
-            return bunch
+        with lock_of(self):
+            rows = self._get_raw_rows()
+            with self._holder._reading() as state:
+                slots = held.slots_with(state, sample_ids)
+                serials = state.training.rows.select(slots, ["serial"])["serial"]
+                raw = rows.all() if slots is None else rows.at(serials)
+                return held.as_bunch(state, slots, raw.native())
 
     def get_metadata_routing(self) -> Any:
         mapping = MethodMapping().add(caller="partial_fit", callee="partial_fit")
@@ -155,74 +150,119 @@ class IncrementalPipeline(ServingPipeline):
             super().get_metadata_routing().add(method_mapping=mapping, **{_LAST: self.steps[-1][1]})
         )
 
-    def _add(self, method: str, X: Any, y: Any, params: dict[str, Any]) -> Self:
-        with (last := self._last()).lock:
-            held = None if method == "fit" else self._to_go_on_from(last)
-            if method != "fit" and has_no_rows(X) and has_no_rows(y):
-                return self
-            given, metadata = routing.shared_out(self.steps, method, y, params)
-            X, given = given.computed(X)
-            if held is None:
-                raw = form.encode(X, metadata)
-            else:
-                raw = form.joining(held.raw_rows().form, X, metadata, self.steps[0][1])
-            if not raw.size:
-                raise ValueError("X has 0 samples, and at least 1 is required.")
-            edit = last.adding(raw.size, given, method, bool(held and held.n_fitted))
-            return Update(self, last, held, edit, raw).apply()
+    def _begin(self, method: str) -> tuple[Any, Fitted | None]:
+        last, holder = self._check_params(), self._trained
+        if method == "fit":
+            return last, None
+        if holder is None and last._state is not None:
+            raise ValueError(
+                "The last step was fitted outside the pipeline. Call fit, or clone it."
+            )
+        if holder is None:
+            return last, None
+        self._get_raw_rows()
+        return last, holder._settle(may_change_kind=method == "refit" or holder is not last)
+
+    def _read(
+        self, state: Fitted, X: Any, y: Any, metadata: Mapping[str, Any]
+    ) -> tuple[Fitted, form.Raw]:
+        if state.front is None:
+            raw = form.encode(X, metadata, y)
+        else:
+            raw = form.joining(state.front.form, X, metadata, self.steps[0][1])
+        if not raw.size:
+            raise ValueError("X has 0 samples, and at least 1 is required.")
+        return state, raw
+
+    def _find(self, state: Fitted, X: Any, y: Any, ids: Any, missing: str) -> Removal:
+        if is_lazy(X):
+            X, (y, _, ids, _) = computed(X, (y, None, ids, None))
+        return find_raw(state, state.front.rows, X, y, ids, missing)
+
+    def _update(self, state: Fitted, plan: Plan, rows: form.Raw | None) -> Result:
+        return Result(None) if plan.empties else Update(self, state, plan, rows).run()
+
+    def _assign(self, method: str, attributes: dict[str, Any]) -> list[Assignment]:
+        state, (name, last) = attributes["_state"], self.steps[-1]
+        if state is None or state.front.why:
+            steps = clone_steps(self.steps)
+            holder = steps[-1][1] if state is None else type(last)()
+        else:  # the user's own instance is never fitted
+            holder = last if last is self._trained and method != "fit" else clone(last)
+            steps = [*state.front.steps, (name, holder)]
+        trained = None if state is None else holder
+        return [(holder, attributes), (self, {"steps": steps, "_trained": trained})]
 
     def _rows_held(self) -> tuple[Any, Array]:
-        """The raw ``X`` and ``y`` of the rows that have weight."""
+        """Return the raw ``X`` and ``y`` of the rows that have weight."""
         with lock_of(self):
-            rows, bunch = self._in_step(_holding(self._held)).raw_rows(), self.held_rows()
+            rows, bunch = self._get_raw_rows(), self.held_rows()
         weighs = bunch.sample_weight.nonzero()[0]
-        return rows.all().take(weighs).native(), bunch.y[weighs]
+        return rows.all().take(weighs).to_input(), bunch.y[weighs]
 
     def _count_held(self, X: Any, y: Any, sample_ids: Any = None) -> int:
-        with lock_of(self):
-            rows = self._in_step(_holding(self._held)).raw_rows()
-            return self._last().count(matches(rows, X), y, sample_ids)
+        with lock_of(self), self._holder._reading() as state:
+            self._get_raw_rows()
+            return len(self._find(state, X, y, sample_ids, "ignore").slots)
 
     def _retrained(self, **params: Any) -> Self:
-        """A copy that is refitted on the rows held, with these parameters for its last step."""
+        """Refit a copy on the rows held, with these parameters for its last step."""
         with lock_of(self):
-            held = replace(_holding(self._held), holder=self._holder)
-            twin = self._with(steps=clones(self.steps), _held=held)
+            twin = self._copy_with(steps=clone_steps(self.steps))
             twin.steps[-1][1].set_params(**params)
             return twin.refit()
 
-    def _last(self) -> LastStep:
-        check_params(self, _RULES)
+    def _check_params(self) -> CSVRGEstimator:
+        """Return the last step."""
+        if self.refit_fraction != "auto":
+            check_params(self, _RULES)
         if self.transform_input is not None:
             raise ValueError(
                 "transform_input must be None. It transforms arguments such as a validation set, "
                 "and the last step takes none. Transform them with model[:-1].transform instead."
             )
-        held = self._held
-        if not (held and held.followers and held.followers.follow(self.steps[:-1])):
+        front, last = self._front, self.steps[-1][1]
+        if front is None or front.steps != self.steps[:-1]:
             self._validate_steps()
-        return LastStep.checked(self.steps[-1][1], self._holder)
+        if not isinstance(last, CSVRGEstimator):
+            raise ValueError(
+                "The last step must be a CSVRGClassifier or CSVRGRegressor, got "
+                f"{type(last).__name__}. {_advise(last)}"
+            )
+        last._check_params()
+        if last.storage is not None:
+            raise ValueError(
+                "A refit needs every raw row in one process, so the last step cannot have a "
+                "storage. Fit the transformers once, and give the estimator their output."
+            )
+        return last
 
-    def _to_go_on_from(self, last: LastStep) -> Held | None:
-        held = self._held
-        if held is None:
-            if last.estimator.__sklearn_is_fitted__():
-                raise ValueError(
-                    "The last step was fitted outside the pipeline. Call fit, or clone it."
-                )
-            return None
-        is_network = self.refit_fraction == "auto" and last.estimator.module is not None
-        if (self.refit_fraction is None or is_network) and not held.n_fitted and not held.why:
-            raise ValueError("A step was changed, which takes a refit. Call refit() to allow one.")
-        held = held.in_step_with(last)
-        held.raw_rows()
-        return held
+    def _get_raw_rows(self) -> RawRows:
+        if self._trained is None:
+            raise NotFittedError("This IncrementalPipeline holds no rows.")
+        front = self._front
+        if front is None or front.rows is None:
+            raise ValueError(
+                "This pipeline has no raw rows: it came from without_data(), or its last step was "
+                "trained directly. Use the original, or call fit to start afresh."
+            )
+        return front.rows
 
 
-def _holding(held: Held | None) -> Held:
-    if held is None:
-        raise NotFittedError("This IncrementalPipeline holds no rows.")
-    return held
+def _advise(estimator: Any) -> str:
+    if isinstance(estimator, TransformedTargetRegressor):
+        return (
+            "End the pipeline with the CSVRGRegressor itself. Transform y before each call, and "
+            "the predictions back. For positive targets, loss='gamma' or 'poisson' has a log link."
+        )
+    if hasattr(estimator, "steps"):
+        return "List the inner pipeline's steps in this one."
+    if hasattr(estimator, "estimator"):
+        return (
+            "A wrapper hides the rows that its estimator holds. Put it around the pipeline, as in "
+            f"{type(estimator).__name__}(make_incremental_pipeline(...))."
+        )
+    return "Only they can add and remove rows. For another estimator, use scikit-learn's Pipeline."
 
 
 def make_incremental_pipeline(*steps: Any, **params: Any) -> IncrementalPipeline:

@@ -11,24 +11,24 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.metadata_routing import get_routing_for_object
 
 from cfsm_sklearn._data.inputs import local
-from cfsm_sklearn._estimators.last_step import Given
-from cfsm_sklearn._pipeline.held import Steps
-from cfsm_sklearn._typing import Array
+from cfsm_sklearn._estimators.trainable import Given
 
+Steps = list[tuple[str, Any]]
 _OF_A_FIT = ("sample_weight", "classes", "sample_ids", "timestamps")
 
 
-def shared_out(
-    steps: Steps, method: str, y: Any, params: Mapping[str, Any]
-) -> tuple[Given, dict[str, Array]]:
-    """The last step's arguments, and the metadata that are to be held for the transformers."""
+def share_out(steps: Steps, method: str, y: Any, params: Mapping[str, Any]) -> Given:
+    """Return the last step's arguments, and the metadata to be held for the transformers."""
     (name, last), names = steps[-1], _OF_A_FIT + ("if_held",) * (method != "fit")
     params = {
         k.removeprefix(f"{name}__"): value for k, value in params.items() if value is not None
     }
     keys, wanted = {one: one for one in names}, set()
     if get_config()["enable_metadata_routing"]:
-        keys, wanted = _keys(last, method, names), consumed(steps[:-1], "fit_transform", params)
+        keys, wanted = (
+            _find_keys(last, method, names),
+            find_consumed(steps[:-1], "fit_transform", params),
+        )
     if unknown := params.keys() - keys.values() - wanted:
         raise ValueError(
             f"{method} got {sorted(unknown)}, which no step has requested. The last step takes "
@@ -37,11 +37,13 @@ def shared_out(
     given = Given(y, **{one: params[key] for one, key in keys.items() if key in params})
     if keys.get("sample_weight") == "sample_weight":  # the last step holds those already
         wanted.discard("sample_weight")
-    return given, {key: np.asarray(local(params[key])) for key in sorted(wanted)}
+    if not wanted:
+        return given
+    return given._replace(metadata={key: np.asarray(local(params[key])) for key in sorted(wanted)})
 
 
-def consumed(front: Steps, method: str, keys: Iterable[str]) -> set[str]:
-    """Those of ``keys`` that a transformer has requested."""
+def find_consumed(front: Steps, method: str, keys: Iterable[str]) -> set[str]:
+    """Find those of ``keys`` that a transformer has requested."""
     if not front or not (keys := list(keys)):
         return set()
     with config_context(enable_metadata_routing=True):
@@ -50,11 +52,11 @@ def consumed(front: Steps, method: str, keys: Iterable[str]) -> set[str]:
 
 def wants_weights(front: Steps) -> bool:
     routes = get_config()["enable_metadata_routing"]
-    return bool(routes and consumed(front, "fit_transform", ["sample_weight"]))
+    return bool(routes and find_consumed(front, "fit_transform", ["sample_weight"]))
 
 
-def _keys(last: Any, method: str, names: Iterable[str]) -> dict[str, str]:
-    """The keyword of each argument. One that has not been declined needs no request."""
+def _find_keys(last: Any, method: str, names: Iterable[str]) -> dict[str, str]:
+    """Find the keyword of each argument. One that has not been declined needs no request."""
     routing, keys = get_routing_for_object(last), {}
     for name in names:
         request = getattr(routing, method).requests.get(name)

@@ -8,110 +8,131 @@ from typing import Any
 
 import numpy as np
 from sklearn import config_context, get_config
+from sklearn.pipeline import Pipeline
 
-from cfsm_sklearn._estimators.last_step import LastStep
+from cfsm_sklearn._estimators.rewriting import get_memory_rows
+from cfsm_sklearn._estimators.state import Fitted
 from cfsm_sklearn._estimators.stored import is_for_a_folder
 from cfsm_sklearn._feedback import warn
-from cfsm_sklearn._pipeline.following.flow import Call, Flow, Lazy, native
-from cfsm_sklearn._pipeline.following.tree import Chain, is_quick, leaves
+from cfsm_sklearn._pipeline.edits import Snapshot, are_same
+from cfsm_sklearn._pipeline.following.choice import choose_chain
+from cfsm_sklearn._pipeline.following.flow import Call, Selection, start_flow
+from cfsm_sklearn._pipeline.following.others import Refitted, Stateless
+from cfsm_sklearn._pipeline.following.tree import Chain, list_leaves
 from cfsm_sklearn._pipeline.following.vocabulary import Vocabulary
-from cfsm_sklearn._pipeline.held import Followers, Held, Steps
+from cfsm_sklearn._pipeline.front import Front
+from cfsm_sklearn._pipeline.last_step import check_features
 from cfsm_sklearn._pipeline.raw import stored as raw
 from cfsm_sklearn._pipeline.raw.store import RawRows
+from cfsm_sklearn._pipeline.steps import Steps
+from cfsm_sklearn._rows.segments import Segments
 from cfsm_sklearn._rows.threads import ahead
-from cfsm_sklearn._typing import Plain
+from cfsm_sklearn._typing import Plain, Table
 
 _COUNTS = ("n_fitted", "n_added", "n_removed", "why")
 #: A load transforms this many chunks at once, which stay in the cache, on this many threads.
 _CHUNKS, _THREADS = 2, 2
 
 
-def to_plain(steps: Steps, held: Held) -> Plain:
-    """``steps`` and ``_held``. The rows' estimator is kept apart, and None is in its place."""
-    holder = steps[-1][1] if held.holder is None else held.holder
-    last, followers = LastStep(steps[-1][1], holder), held.followers
-    if followers is not None and not followers.follow(steps[:-1]):
-        followers = None
+def to_plain(steps: Steps, holder: Any) -> Plain:
+    """Return ``steps`` and ``_held``. The holder is kept apart, and None is in its place."""
+    front: Front = holder._state.front
+    state, now = replace(holder._state, front=None), Snapshot.take(steps[:-1])
+    is_current = bool(front.snapshot and are_same(now.attributes, front.snapshot.attributes))
     # Features that change with every new word would have to be written again at every save.
-    lacks_features = bool(
-        is_for_a_folder() and followers and last.is_linear and is_quick(followers.chain())
+    lacks_features = is_for_a_folder() and is_current and not now.code and _is_quick(front, holder)
+    if lacks_features:
+        assert state.training is not None
+        rows = get_memory_rows(state)
+        rows = rows.with_features(np.empty((rows.n_slots, 0)))
+        state = replace(state, training=replace(state.training, rows=rows))
+    saved = holder._with_state(state)
+    is_serving = len(steps) == len(front.steps) + 1 and are_same(
+        [step for _, step in steps[:-1]], [step for _, step in front.steps]
     )
-    saved: Any
-    if is_for_a_folder():  # a save keeps other threads from training until it has ended
-        saved = last.without_features() if lacks_features else holder
-    else:
-        saved = type(holder), holder.__getstate__()
     plain = {
-        **{name: getattr(held, name) for name in _COUNTS},
-        "form": held.form and raw.form_to_plain(held.form),
-        "rows": held.rows and raw.rows_to_plain(held.rows, is_for_a_folder()),
-        "holder": saved,
-        "is_holder_apart": held.holder is not None,
+        **{name: getattr(front, name) for name in _COUNTS},
+        "form": front.form and raw.form_to_plain(front.form),
+        "rows": front.rows and raw.rows_to_plain(front.rows, is_for_a_folder()),
+        # A save keeps other threads from training until it has ended. A pickle copies the rows now.
+        "holder": saved if is_for_a_folder() else (type(saved), saved.__getstate__()),
         "lacks_features": lacks_features,
-        "serving": held.serving and _swapped(held.serving, holder, None),
-        "followers": followers and {"summaries": followers.summaries(), "lag": followers.lag},
+        "is_current": is_current,
+        "serving": None if is_serving else [*front.steps, (steps[-1][0], None)],
     }
-    return {"steps": _swapped(steps, holder, None), "_held": plain}
+    return {"steps": _swap_last(steps, holder, None), "_held": plain}
 
 
 def from_plain(steps: Steps, plain: Plain) -> Plain:
-    holder, saved = plain["holder"], plain["followers"]
+    holder = plain["holder"]
     if isinstance(holder, tuple):
         kind, state = holder
         holder = object.__new__(kind)
         holder.__setstate__(state)
-    steps, form = (
-        _swapped(steps, None, holder),
-        plain["form"] and raw.form_from_plain(plain["form"]),
-    )
-    last, rows = (
-        LastStep(steps[-1][1], holder),
-        plain["rows"] and raw.rows_from_plain(plain["rows"], form),
-    )
-    held = Held(
-        form,
-        rows,
-        last.mark() if rows else None,
-        followers=saved and Followers(steps[:-1], None, saved["summaries"], saved["lag"]),
-        holder=holder if plain["is_holder_apart"] else None,
-        serving=plain["serving"] and _swapped(plain["serving"], None, holder),
+    steps = _swap_last(steps, None, holder)
+    form = plain["form"] and raw.form_from_plain(plain["form"])
+    front = Front(
+        steps=(plain["serving"] or steps)[:-1],
+        form=form,
+        rows=plain["rows"] and raw.rows_from_plain(plain["rows"], form),
+        is_verified=False,
         **{name: plain[name] for name in _COUNTS},
     )
+    # Format 2 had followers for just the steps that nobody had changed, if they were followed.
+    is_current = plain.get("is_current", plain["n_fitted"] and not plain["serving"])
     if plain["lacks_features"]:
-        steps, held = _with_features(steps, held, last)
-    return {"steps": steps, "_held": held}
+        holder._state, front = _restore_features(holder, front)
+    return attach(steps, holder, front, bool(is_current))
 
 
-def _with_features(steps: Steps, held: Held, last: LastStep) -> tuple[Steps, Held]:
-    assert held.followers is not None
-    rows, config = held.raw_rows(), get_config()
+def attach(steps: Steps, holder: Any, front: Front, is_current: bool) -> Plain:
+    """Put a loaded ``front`` into the holder's state, and return the pipeline's attributes."""
+    if is_current and not front.why:
+        front = replace(front, snapshot=Snapshot.take(front.steps))
+    holder._state = replace(holder._state, front=front)
+    return {"steps": steps, "_trained": holder}
 
-    def followed(part: RawRows) -> tuple[Chain, Flow]:
-        call = Call(part.size, 0, Lazy(lambda: np.ones(part.size, bool)), Lazy(lambda: np.empty(0)))
-        return chain.follow(Flow(None, None, Lazy(part.all)), call, None)
 
-    def features(part: RawRows) -> Any:
+def _is_quick(front: Front, holder: Any) -> bool:
+    """Whether a load can make the features again, as they are held, at a known and low cost."""
+    if front.rows is None or not holder._is_tuned_linear:
+        return False
+    chain = choose_chain(Pipeline(front.steps), defers=False)
+    return not any(type(leaf) in (Stateless, Refitted) for leaf in list_leaves(chain))
+
+
+def _restore_features(holder: Any, front: Front) -> tuple[Fitted, Front]:
+    state, config = holder._state, get_config()
+    rows, model, defers = front.rows, state.model, state.model.scaling is not None
+    assert rows is not None
+
+    def follow(part: RawRows) -> tuple[Chain, Table]:
+        held = Selection(part.size, part.serials, part.all)
         with config_context(**config):  # each thread has its own
-            return native(followed(part)[1].held())
+            followed, flow = chain.follow(start_flow(), Call(held))
+            return followed, check_features(holder, model, flow.after[held], part.size)[1]
 
     try:
-        chain = held.followers.chain()
-        if any(isinstance(leaf, Vocabulary) for leaf in leaves(chain)):
-            chain, flow = followed(rows)  # it keeps the counts of them all, for the next call
-            last.restore_features([native(flow.held())])
-        else:
+        chain = choose_chain(Pipeline(front.steps), defers)
+        parts = [rows]  # a vocabulary keeps the counts of them all, for the next call
+        if not any(isinstance(leaf, Vocabulary) for leaf in list_leaves(chain)):
             starts = range(0, len(rows.chunks), _CHUNKS)
-            parts = (replace(rows, chunks=rows.chunks[at : at + _CHUNKS]) for at in starts)
-            with closing(ahead(features, parts, _THREADS, _THREADS)) as blocks:
-                last.restore_features(blocks)
+            parts = [replace(rows, chunks=rows.chunks[at : at + _CHUNKS]) for at in starts]
+        column, size = None, 0
+        with closing(ahead(follow, parts, _THREADS, _THREADS)) as blocks:
+            for followed, x in blocks:  # noqa: B007
+                column = (column or Segments.like(x)).extended(size, x)
+                size += x.shape[0]
     except (ValueError, TypeError, AttributeError) as error:
         # As when another version of scikit-learn cannot run them. The rows must not be lost.
         warn(f"The saved transformers do not work here, and refit() will replace them: {error!r}")
-        return steps, replace(held, n_fitted=0, followers=None, holder=last.holder, why=str(error))
-    followers = Followers.of(chain, held.followers.lag)
-    return [*followers.steps, steps[-1]], replace(held, followers=followers)
+        return state, replace(front, why=str(error))
+    store = get_memory_rows(state)
+    store = replace(store, columns={**store.columns, "x": column})
+    state = replace(state, training=replace(state.training, rows=store))
+    return state, replace(front, chain=followed, defers=defers)
 
 
-def _swapped(steps: Steps, old: Any, new: Any) -> Steps:
+def _swap_last(steps: Steps, old: Any, new: Any) -> Steps:
     *front, (name, last) = steps
     return [*front, (name, new if last is old else last)]

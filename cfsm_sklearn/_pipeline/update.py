@@ -1,278 +1,294 @@
-"""Carry one edit of the rows through the transformers and the last step, and commit it."""
+"""Carry one call's plan through the transformers and the last step."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from sklearn import config_context
 from sklearn.pipeline import Pipeline
-from sklearn.utils import get_tags
+from sklearn.preprocessing import TargetEncoder
 
-from cfsm_sklearn._estimators.commits import commit
-from cfsm_sklearn._estimators.last_step import Edit, LastStep, Pending
-from cfsm_sklearn._pipeline import fitting, routing
-from cfsm_sklearn._pipeline.following.flow import EXACT_ROWS, Call, Flow, Lazy, native
-from cfsm_sklearn._pipeline.following.tree import Chain
-from cfsm_sklearn._pipeline.held import Followers, Held, Steps, is_step
+from cfsm_sklearn._estimators import calls
+from cfsm_sklearn._estimators.calls import Result
+from cfsm_sklearn._estimators.plans import Plan
+from cfsm_sklearn._estimators.state import Fitted
+from cfsm_sklearn._frozen import evolved
+from cfsm_sklearn._pipeline import routing
+from cfsm_sklearn._pipeline.edits import Snapshot, are_same
+from cfsm_sklearn._pipeline.following.choice import choose_chain
+from cfsm_sklearn._pipeline.following.flow import Call, Selection, start_flow
+from cfsm_sklearn._pipeline.following.tree import Chain, list_leaves
+from cfsm_sklearn._pipeline.front import Front
+from cfsm_sklearn._pipeline.last_step import LastStep
 from cfsm_sklearn._pipeline.raw.form import Raw
 from cfsm_sklearn._pipeline.raw.store import RawRows
+from cfsm_sklearn._pipeline.steps import CannotFitError, Steps, fit_steps, is_step, transform_rows
+from cfsm_sklearn._pipeline.values import BadValueError, check_values
+from cfsm_sklearn._rows.base import NO_SLOTS
 from cfsm_sklearn._typing import Array
 
-#: The pipeline's steps and record after a call, and the last step's part unless it is empty.
-Outcome = tuple[Steps, Held | None, Pending | None]
+#: Transformers that cannot be fitted on this many rows are not waiting for more.
+MAX_WAITING = 1000
 
 
-@dataclass(frozen=True)
 class Update:
-    #: It is only read, until the commit.
-    pipeline: Any
-    last: LastStep
-    #: None before the first rows.
-    held: Held | None
-    edit: Edit
-    #: All of the call's rows, whether or not they get in.
-    given: Raw | None = None
+    """It changes nothing: ``run`` returns the new state, with the new ``Front`` in it."""
 
-    def apply(self) -> Any:
-        """Returns the pipeline."""
-        steps, held, pending = self._outcome()
-        assignment = self.pipeline, {"steps": steps, "_held": held}
-        if pending is None:
-            commit(None, None, [assignment])
-        else:
-            pending.commit(assignment)
-        return self.pipeline
-
-    def _outcome(self) -> Outcome:
-        held, edit = self.held, self.edit
-        if edit.empties:
-            return fitting.clones(self.pipeline.steps), None, None
-        if held is None or edit.method == "refit":
-            return self._refitted()
-        if edit.is_idle:
-            return self._idle()
-        if edit.retrains or not held.n_fitted:
-            return self._refitted()
-        if self._is_followed:
-            return self._followed()
-        if self._fraction is None:
-            return self._carried_on()
-        ways = [self._carried_on, self._refitted]
-        first, second = reversed(ways) if self._is_due(self._fraction) else ways
-        try:
-            return first()
-        except ValueError as error:
-            try:
-                return second()
-            except ValueError:
-                raise error from None
-
-    def _followed(self) -> Outcome:
-        """With the transformers kept equal to a fresh fit."""
-        held, edit, last = self._held, self.edit, self.last
-        followers, rows = held.followers, self._rows
-        if followers is None or not followers.follow(self._front) or self._metadata:
-            return self._refitted()
-        if rows.form.dtypes != held.raw_rows().form.dtypes:
-            return self._refitted()  # a step may treat the new ones otherwise
-        slack = last.penalty_slack() if rows.size > EXACT_ROWS else 0.0
-        while True:
-            stays = Lazy(lambda: self._before.others_than(edit.removed))
-            call = Call(rows.size, len(edit.added), stays, Lazy(edit.y), slack, self._is_due(1))
-            if (followed := self._follow(followers.chain(), call)) is None:
-                return self._refitted()  # scikit-learn's own fit copes, or says what is wrong
-            (chain, pending), lag = followed, max(call.lags, default=0.0)
-            # The new weights may leave less room than the old ones did.
-            if not lag or lag <= (room := last.penalty_slack(pending)):
-                break
-            slack = min(room, slack) / 2
-        held = replace(self._counted(pending), followers=Followers.of(chain, lag))
-        if call.is_due:
-            held = replace(held, n_fitted=rows.size, n_added=0, n_removed=0)
-        return [*chain.step.steps, (self._name, pending.estimator)], held, pending
-
-    def _follow(self, chain: Chain, call: Call) -> tuple[Chain, Pending] | None:
-        edit, last, added = self.edit, self.last, self._added
-        removed = Lazy(lambda: self._before.at(edit.removed)) if len(edit.removed) else None
-        flow = Flow(Lazy(lambda: added) if added else None, removed, Lazy(self._rows.all))
-        try:
-            chain, flow = chain.follow(flow, call, Lazy(lambda: last.features(edit)))
-            changed = flow.held if flow.remap else flow.added
-            X = changed and native(changed())
-        except (ValueError, TypeError):
-            return None
-        if getattr(X, "shape", ())[1:] == (0,):
-            return None
-        edit = (edit.with_refit() if call.refitted else edit).with_warnings(*call.warnings)
-        names = self._names(chain.step.steps)
-        if flow.remap is None:
-            return chain, last.advanced(edit, X, names)
-        return chain, last.remapped(edit, X, flow.remap, names)
-
-    def _idle(self) -> Outcome:
-        """No row changes, but the steps may have new parameters."""
-        held, last = self._held, self.last
-        is_current = held.followers and held.followers.follow(self._front)
-        if held.serving or (self._is_followed and held.n_fitted and not is_current):
-            return self._refitted()
-        pending = last.advanced(
-            self.edit, None, self._names(self._front) if held.n_fitted else None
+    def __init__(self, pipeline: Any, state: Fitted, plan: Plan, given: Raw | None) -> None:
+        """``given`` has all of the call's rows, whether or not they get in."""
+        self.pipeline, self.state, self.plan = pipeline, state, plan
+        self.estimator, self.fraction = pipeline.steps[-1][1], pipeline.refit_fraction
+        self.front: Front | None = state.front
+        first, self.gone = 0, NO_SLOTS
+        if state.training is not None:
+            first = state.training.rows.next_serial
+            if len(plan.leaving):
+                self.gone = state.training.rows.select(plan.leaving, ["serial"])["serial"]
+        self.added = None
+        if given is not None and plan.n_entering:
+            self.added = given if plan.entering is None else given.take(plan.entering)
+        self.new_serials = np.arange(first, first + plan.n_entering)
+        #: The raw rows before the call, in a form that has room for those added, and after it.
+        self.before, self.rows = self._change_rows(given)
+        self.last = LastStep(self.estimator, state, plan, self.rows)
+        self.snapshot, front, form = Snapshot.take(pipeline.steps[:-1]), self.front, self.rows.form
+        self.has_same_steps = bool(
+            front
+            and front.snapshot
+            and pipeline._holder is self.estimator
+            and are_same(self.snapshot.attributes, front.snapshot.attributes)
         )
-        lag = held.followers.lag if held.followers and self._is_followed else 0
-        if lag and lag > last.penalty_slack(pending):
-            return self._refitted()
-        return self.pipeline.steps, replace(held, mark=pending.mark), pending
+        known = front and front.form
+        self.has_same_types = bool(known and (form is known or form.dtypes == known.dtypes))
+        self.is_checked = False
 
-    def _carried_on(self) -> Outcome:
-        """With the transformers as they are."""
-        held, edit, X = self._held, self.edit, None
-        if self._added is not None:
-            self._added.form.check_time_units(held.raw_rows().form)
-            X = transformed(self._front, self._added)
-        if self._keeps_network and self._front and self._is_due(10) and not self._was_due(10):
-            edit = edit.with_warnings(
-                f"The transformers were fitted on only {held.n_fitted} rows. refit() would fit "
-                "them on all that are held, and train the network afresh."
+    def run(self) -> Result:
+        front, plan = self.front, self.plan
+        if front is None or plan.call.method == "refit" or (front.why and not plan.is_idle):
+            return self._refit()
+        if front.why:
+            return self._keep(front, calls.run(self.pipeline._holder, self.state, plan, None))
+        if self._has_new_code(front):
+            self._check_added()
+            if self._has_same_features(front):
+                front = evolved(front, chain=None)
+            else:
+                self.has_same_steps = False
+        if not self.has_same_steps:
+            if self.fraction is None:
+                raise ValueError(
+                    "A step, or a function that it runs, was changed, which takes a refit. Call "
+                    "refit() to allow one."
+                )
+            return self._refit()
+        if plan.is_idle:
+            defers = self.fraction == "auto" and can_defer(self.estimator)
+            result = self.last.keep(front.steps, None, defers)
+            return self._keep(front if defers else evolved(front, chain=None), result)
+        if plan.retrains:
+            return self._refit()
+        return self._follow(front) if self.fraction == "auto" else self._carry_on(front)
+
+    def _follow(self, front: Front) -> Result:
+        """Keep the transformers equal to a fresh fit."""
+        if not self.has_same_types or self._metadata:
+            return self._refit()  # a step may treat the new types otherwise
+        chain, defers = front.chain, can_defer(self.estimator)
+        call, is_table = self._describe_call(), self.state.model.features is not None
+        try:
+            if chain is None or defers != front.defers:
+                chain = self._start_following(front.steps, defers)
+            chain, flow = chain.follow(
+                start_flow(), call, self.last.read_stored if is_table else None
             )
-        pending = self.last.advanced(edit, X, self._names(self._front))
-        return self.pipeline.steps, replace(self._counted(pending), followers=None), pending
+            features = self.last.read_flow(chain.step.steps, flow, call)
+        except BadValueError:
+            raise
+        except (ValueError, TypeError, AttributeError, LookupError):
+            self._check_added()
+            return self._refit()  # scikit-learn's own fit copes, or says what is wrong
+        result = self.last.follow(chain.step.steps, features, flow.scaling, bool(call.refitted))
+        if result is None:
+            return self._refit()
+        front = self._count(front, chain.step.steps)
+        result = result._replace(refitted=tuple(type(step).__name__ for step in call.refitted))
+        return self._keep(evolved(front, chain=chain, defers=defers), result)
 
-    def _refitted(self) -> Outcome:
-        """With every step fitted from the start."""
-        edit, rows = self.edit.with_refit(), self._rows.renumbered()
-        raw, y, pending = rows.all(), self.edit.y(), []
+    def _start_following(self, steps: Steps, defers: bool) -> Chain:
+        """Choose the followers, and hold the features as they would give them: unscaled."""
+        chain, rows = choose_chain(Pipeline(steps), defers), self.before
+        if self.last.is_scaled or any(getattr(one, "defers", False) for one in list_leaves(chain)):
+            held = Selection(rows.size, rows.serials, rows.all)
+            chain, flow = chain.follow(start_flow(), Call(held, check_added=self._check_added))
+            self.last.hold(flow.after[held], flow.scaling)
+        return chain
 
-        def train(front: Steps, X: Any) -> Any:
-            pending.append(self.last.restarted(edit, X, self._names(front)))
-            return pending[0].previewed()
+    def _carry_on(self, front: Front) -> Result:
+        """Leave the transformers as they are, unless ``refit_fraction`` says otherwise."""
+        n_changed = max(front.n_added + self.plan.n_entering, front.n_removed + len(self.gone))
+        if self.fraction is not None and n_changed >= self.fraction * front.n_fitted:
+            try:
+                return self._refit(may_wait=False)
+            except BadValueError:
+                raise
+            except ValueError:
+                pass  # the old transformers serve until new ones can be fitted
+        try:
+            X = None
+            if self.added is not None:
+                assert front.form is not None
+                self.added.form.check_time_units(front.form)
+                X = transform_rows(front.steps, self.added)
+            result = self.last.keep(front.steps, X, defers=False)
+        except ValueError:
+            self._check_added()
+            if self.fraction is None:
+                raise
+            return self._refit()
+        return self._keep(evolved(self._count(front, front.steps), chain=None), result)
+
+    def _refit(self, may_wait: bool = True) -> Result:
+        """Fit every step from the start."""
+        self._check_added()
+        rows, results = self.rows.renumber(), []
+
+        def train(steps: Steps, X: Any) -> Any:
+            front = Front(steps, rows.form, rows, rows.size)
+            results.append(self._keep(front, self.last.restart(steps, X)))
+            return self.estimator._with_state(results[0].state)
 
         try:
-            steps = fitting.fitted(self.pipeline, raw, y, self._metadata, train)
-        except fitting.CannotFitError as failure:
+            fit_steps(self.pipeline, rows.all(), self._y, self._metadata, train)
+            names = (type(step).__name__ for _, step in self.pipeline.steps if is_step(step))
+            return results[0]._replace(refitted=tuple(names))
+        except CannotFitError as failure:
             error = failure.error
-        else:
-            held = Held(rows.form, rows, pending[0].mark, rows.size)
-            return steps, replace(held, followers=Followers(steps[:-1])), pending[0]
-        if not self._may_wait(error, raw, y):
+        except ValueError:
+            self._check_first_rows()
+            raise
+        self._check_first_rows()
+        if not (may_wait and self._may_wait(error)):
             raise error
-        message = (
-            f"The rows are held, but the transformers cannot be fitted on {rows.size}: {error}"
+        notice = f"The rows are held, but the transformers cannot be fitted on {rows.size}: {error}"
+        front = Front([], rows.form, rows, why=str(error))
+        return self._keep(front, self.last.wait(notice))
+
+    def _may_wait(self, error: Exception) -> bool:
+        method = self.plan.call.method
+        if method == "partial_unfit":  # a deletion is never refused
+            return True
+        is_starting = method == "partial_fit" and (self.front is None or bool(self.front.why))
+        is_about_rows = isinstance(error, ValueError) and not isinstance(error, TypeError)
+        return is_starting and is_about_rows and self.rows.size < MAX_WAITING
+
+    def _has_new_code(self, front: Front) -> bool:
+        """Whether the user's code in the steps may differ from that which made the features."""
+        if not (self.has_same_steps and self.snapshot.code and front.snapshot):
+            return False
+        return not (front.is_verified and are_same(self.snapshot.code, front.snapshot.code))
+
+    def _has_same_features(self, front: Front) -> bool:
+        leaves = list_leaves(choose_chain(Pipeline(front.steps), defers=False))
+        if any(isinstance(leaf.step, TargetEncoder) for leaf in leaves):
+            return self.fraction != "auto"  # its training rows are cross-fitted, so cannot be told
+        assert front.rows is not None
+        try:
+            X = transform_rows(front.steps, front.rows.all())
+        except Exception:  # a fresh fit copes, or says what is wrong
+            return False
+        return self.last.holds_features(X)
+
+    def _describe_call(self) -> Call:
+        rows, before, added = self.rows, self.before, self.added
+        new, gone = self.new_serials, self.gone
+        return Call(
+            held=Selection(rows.size, rows.serials, rows.all),
+            added=added and Selection(len(new), lambda: new, lambda: added),
+            removed=Selection(len(gone), lambda: gone, lambda: before.at(gone))
+            if len(gone)
+            else None,
+            read_at=rows.at,
+            read_y=lambda: self._y,
+            check_added=self._check_added,
         )
-        waiting = self.last.waiting(edit.with_warnings(message))
-        held = Held(rows.form, rows, waiting.mark, 0, holder=waiting.estimator, why=str(error))
-        return fitting.clones(self.pipeline.steps), held, waiting
 
-    def _may_wait(self, error: ValueError, raw: Raw, y: Array) -> bool:
-        held, edit = self.held, self.edit
-        if held is not None and edit.method == "partial_unfit":
-            # A deletion is never refused. Where old transformers may serve, they do.
-            return self._is_followed or edit.retrains or not held.n_fitted
-        is_starting = edit.method == "partial_fit" and (held is None or held.why is not None)
-        return is_starting and fitting.more_rows_may_help(error, self._front, raw, y)
+    def _change_rows(self, given: Raw | None) -> tuple[RawRows, RawRows]:
+        before = self.front and self.front.rows
+        if self.added is not None:
+            before = before.widen(self.added.form) if before else RawRows(self.added.form)
+        assert before is not None
+        rows = before.remove(self.gone) if len(self.gone) else before
+        if self.added is not None:
+            rows = rows.add(self.added, self.new_serials)
+        if self.plan.entering is not None and given is not None:
+            rows = rows.prune(given)
+        if len(self.gone) and rows.form.has_categories:
+            rows = rows.prune(before.at(self.gone))
+        return before, rows
 
-    @property
-    def _held(self) -> Held:
-        assert self.held is not None
-        return self.held
+    def _check_added(self) -> None:
+        """Refuse a bad value in the call's rows, with the transformers as they are fitted."""
+        if self.added and self.has_same_steps and self.has_same_types and not self.is_checked:
+            assert self.front is not None
+            self.is_checked = True
+            self._check(self.front.steps, is_fitted=True)
 
-    @property
-    def _front(self) -> Steps:
-        return self.pipeline.steps[:-1]
+    def _check_first_rows(self) -> None:
+        """Refuse a bad value in rows that no fitted step could check, once a fit has failed."""
+        if self.added and not self.is_checked:
+            self._check(self.pipeline.steps[:-1], is_fitted=False)
 
-    @property
-    def _name(self) -> str:
-        return self.pipeline.steps[-1][0]
+    def _check(self, steps: Steps, is_fitted: bool) -> None:
+        new, added = self.plan.new, self.added
+        assert new is not None
+        assert added is not None
+        if not self._metadata:  # which a step may need in order to run
+            y, is_linear = (
+                added.to_target(new.targets.decode(new.y)),
+                self.estimator._is_tuned_linear,
+            )
+            check_values(steps, is_fitted, added, y, self.plan.entering, is_linear)
+
+    def _count(self, front: Front, steps: Steps) -> Front:
+        return Front(
+            steps=steps,
+            form=self.rows.form,
+            rows=self.rows,
+            n_fitted=front.n_fitted,
+            n_added=front.n_added + len(self.new_serials),
+            n_removed=front.n_removed + len(self.gone),
+        )
+
+    def _keep(self, front: Front, result: Result) -> Result:
+        """Put ``front`` into the new state."""
+        assert result.state is not None
+        if not front.why:
+            front = evolved(front, snapshot=Snapshot.take(front.steps), is_verified=True)
+        return result._replace(state=evolved(result.state, front=front))
 
     @cached_property
-    def _added(self) -> Raw | None:
-        given, entering = self.given, self.edit.entering
-        if given is None or not len(self.edit.added):
-            return None
-        return given if entering is None else given.take(entering)
-
-    @cached_property
-    def _before(self) -> RawRows:
-        """The rows held before the call, in a form that has room for those added."""
-        if self._added is None:
-            return self._held.raw_rows()
-        form = self._added.form
-        return RawRows(form) if self.held is None else self.held.raw_rows().widened(form)
-
-    @cached_property
-    def _rows(self) -> RawRows:
-        """Those held after it."""
-        rows, edit = self._before.without(self.edit.removed), self.edit
-        if self._added is not None:
-            rows = rows.adding(self._added, edit.added)
-        if not rows.form.has_categories:
-            return rows
-        if self.given is not None and edit.entering is not None:
-            rows = rows.pruned(self.given)
-        return rows.pruned(self._before.at(edit.removed)) if len(edit.removed) else rows
+    def _y(self) -> Any:
+        held = self.last.remaining
+        return self.rows.all().to_target(held.targets.decode(held.y))
 
     @cached_property
     def _metadata(self) -> dict[str, Array]:
         """What the transformers have requested, for all the rows held after the call."""
-        metadata = self._rows.all().metadata() if self._rows.form.metadata else {}
-        needs_weights = "sample_weight" not in metadata and routing.wants_weights(self._front)
-        if needs_weights and ((weight := self.edit.sample_weight()) != 1).any():
+        front = self.pipeline.steps[:-1]
+        metadata = self.rows.all().metadata() if self.rows.form.metadata else {}
+        needs_weights = "sample_weight" not in metadata and routing.wants_weights(front)
+        if needs_weights and ((weight := self.last.remaining.weight) != 1).any():
             metadata["sample_weight"] = weight
-        wanted = routing.consumed(self._front, "fit_transform", metadata)
-        return {key: metadata[key] for key in wanted}
-
-    @property
-    def _is_followed(self) -> bool:
-        return self.pipeline.refit_fraction == "auto" and self.last.is_linear
-
-    @property
-    def _keeps_network(self) -> bool:
-        return self.pipeline.refit_fraction == "auto" and self.last.estimator.module is not None
-
-    @property
-    def _fraction(self) -> float | None:
-        if self.pipeline.refit_fraction != "auto":
-            return self.pipeline.refit_fraction
-        learns = any(get_tags(step).requires_fit for _, step in self._front if is_step(step))
-        return 1 if learns and not self._keeps_network else None
-
-    def _is_due(self, fraction: float) -> bool:
-        held, edit = self._held, self.edit
-        changed = max(held.n_added + len(edit.added), held.n_removed + len(edit.removed))
-        return changed >= fraction * held.n_fitted
-
-    def _was_due(self, fraction: float) -> bool:
-        return max(self._held.n_added, self._held.n_removed) >= fraction * self._held.n_fitted
-
-    def _counted(self, pending: Pending) -> Held:
-        held, edit, rows = self._held, self.edit, self._rows
-        n_added, n_removed = held.n_added + len(edit.added), held.n_removed + len(edit.removed)
-        return Held(rows.form, rows, pending.mark, held.n_fitted, n_added, n_removed)
-
-    def _names(self, front: Steps) -> Array | None:
-        return feature_names(front, self._rows.form.names) if self.last.needs_names else None
+        if not metadata:
+            return {}
+        return {
+            key: metadata[key] for key in routing.find_consumed(front, "fit_transform", metadata)
+        }
 
 
-def transformed(front: Steps, rows: Raw) -> Any:
-    """``Pipeline.transform`` would refuse a last transformer that has nothing to fit."""
-    X, metadata = rows.native(), rows.metadata()
-    for name, step in front:
-        if wanted := routing.consumed([(name, step)], "transform", metadata):
-            with config_context(enable_metadata_routing=True):
-                alone = Pipeline([(name, step), ("end", "passthrough")])
-                X = alone.transform(X, **{key: metadata[key] for key in wanted})
-        elif is_step(step):
-            X = step.transform(X)
-    return X
-
-
-def feature_names(front: Steps, columns: tuple[Any, ...]) -> Array | None:
-    """Those of the transformers' output, if they all give names."""
-    if not any(is_step(step) for _, step in front):
-        return np.array(columns, object) if columns else None
-    try:
-        return np.asarray(Pipeline(front).get_feature_names_out(), object)
-    except AttributeError:
-        return None
+def can_defer(estimator: Any) -> bool:
+    """Whether the last step can take a scaler for a change of variables."""
+    return bool(
+        estimator._is_tuned_linear and estimator.solver == "auto" and estimator.fit_intercept
+    )

@@ -107,6 +107,14 @@ class MemoryRows(Rows):
         columns |= {name: column_of(new.copy()) for name, new in made.items() if new is not None}
         return replace(self, columns=columns)
 
+    def with_features(self, x: Table) -> MemoryRows:
+        """With ``x`` as its buffer of features, by slot. Slots stay the same."""
+        self._shared.indexes.pop("x", None)
+        columns, counts = {**self.columns, "x": column_of(x)}, (self.n_slots, self.size)
+        return MemoryRows(
+            columns, *counts, self.next_serial, self._shared, self._dropped, self._first
+        )
+
     def oldest(self, count: int) -> Array:
         held, span = self.field("held"), count
         while True:

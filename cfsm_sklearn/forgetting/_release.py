@@ -21,6 +21,7 @@ from cfsm_sklearn._estimators.calls import current_problem
 from cfsm_sklearn._estimators.linear import LinearModel
 from cfsm_sklearn._estimators.params import POSITIVE, RULES, Rule, check_params
 from cfsm_sklearn._estimators.penalties import Regularisation
+from cfsm_sklearn._estimators.rewriting import detach
 from cfsm_sklearn._estimators.state import Fitted
 from cfsm_sklearn._linear.radius import within
 from cfsm_sklearn._model import Problem
@@ -53,7 +54,7 @@ def certified_release(
     ----------
     estimator : CSVRGClassifier, CSVRGRegressor or IncrementalPipeline
         The linear model, with ``alpha > 0`` and its rows. It is not changed. Of a pipeline, a
-        refitted copy is released, whose transformers keep whatever they keep of the rows held.
+        refitted copy is released, with its transformers' statistics of the rows held.
     epsilon : float
         Above 0. Smaller is stronger, and adds more noise.
     delta : float
@@ -88,13 +89,15 @@ def certified_release(
     if isinstance(estimator, IncrementalPipeline):
         _check(estimator.steps[-1][1])
         refitted = copy.copy(estimator).refit()
-        (name, last), release = refitted.steps[-1], refitted.without_data()
-        release.steps[-1] = name, certified_release(last, epsilon, delta, random_state)
-        return release
+        served = refitted._serve()
+        refitted._check_ships_no_rows(served, "certified_release", allow_rows=False)
+        return refitted._ship(served, certified_release(refitted[-1], epsilon, delta, random_state))
 
     _check(estimator)
-    with estimator._reading():
-        return _released(estimator, float(epsilon), float(delta), random_state)
+    with estimator._reading() as state:
+        return _released(
+            estimator._with_state(detach(state)), float(epsilon), float(delta), random_state
+        )
 
 
 def _released(estimator: Any, epsilon: float, delta: float, random_state: Any) -> Any:

@@ -64,12 +64,3 @@ def test_a_criterion_alone_runs_the_linear_model_through_skorch():
         return np.where(size < 0.5, size**2 / 2, (size - 0.25) / 2).mean() + 0.05 * w @ w
 
     assert_allclose(model.coef_, optimize.minimize(objective, np.zeros(5)).x, atol=1e-4)
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_the_tuned_path_builds_a_net_when_asked(kind):
-    X, y = make_data(kind)
-    model = make_model(kind).fit(X, y)
-    expected = model.predict_proba(X) if kind in KINDS[:2] else model.predict(X).reshape(300, -1)
-    assert_allclose(model.net_.predict_proba(X), expected)
-    assert isinstance(model.module_, Linear)

@@ -156,11 +156,13 @@ def test_a_copy_is_independent(copied):
     assert_holds(twin.refit(), range(10, 60))
 
 
-def test_rows_removed_from_the_last_step_directly_leave_the_raw_rows_too():
+def test_rows_cannot_leave_the_last_step_behind_the_transformers_back():
     model = add(pipeline(), range(60))
-    model[-1].partial_unfit(sample_ids={"order": range(10)})
-    assert TABLE["text"][0].encode() not in pickle.dumps(model)
-    assert_holds(add(model, [60]), range(10, 61))
+    with pytest.raises(ValueError, match="Call the pipeline's partial_unfit"):
+        model[-1].partial_unfit(sample_ids={"order": range(10)})
+    alone = copy.deepcopy(model[-1]).partial_unfit(sample_ids={"order": range(10)})
+    assert TABLE["text"][20].encode() not in pickle.dumps(alone)
+    assert_holds(add(model, [60]), range(61))
     model[-1].fit(model[:-1].transform(TABLE[:51]), Y[:51])
     with pytest.raises(ValueError, match="trained directly"):
         add(model, [61])

@@ -20,7 +20,8 @@ from sklearn.feature_extraction.text import (
 )
 from sklearn.feature_selection import SelectKBest, f_regression
 from sklearn.impute import SimpleImputer
-from sklearn.linear_model import Ridge
+from sklearn.linear_model import ElasticNet, Ridge
+from sklearn.model_selection import KFold
 from sklearn.pipeline import make_pipeline, make_union
 from sklearn.preprocessing import (
     FunctionTransformer,
@@ -30,6 +31,7 @@ from sklearn.preprocessing import (
     OrdinalEncoder,
     PolynomialFeatures,
     StandardScaler,
+    TargetEncoder,
 )
 
 from cfsm_sklearn import CSVRGRegressor, load, make_incremental_pipeline, save
@@ -198,23 +200,24 @@ def test_a_column_with_no_values_gets_some_and_loses_them_again(strategy, keep):
 
 
 @pytest.mark.parametrize("strategy", ["mean", "median"])
-@pytest.mark.parametrize("params", [{}, {"fit_intercept": False}])
-def test_on_many_rows_statistics_are_rounded_only_where_it_cannot_matter(strategy, params):
+@pytest.mark.parametrize("params", [{}, {"fit_intercept": False}, {"l1_ratio": 0.5}])
+def test_on_many_rows_the_model_is_a_fresh_fits_whoever_applies_the_scale(strategy, params):
     table, y = drifting(6000)
     steps = [columns(make_pipeline(SimpleImputer(strategy=strategy), StandardScaler()))]
-    model = make_incremental_pipeline(*steps, CSVRGRegressor(alpha=1, max_samples=4000, **params))
-    model.set_params(csvrgregressor__tol=1e-10).fit(table[:3000], y[:3000])
-    for end in range(3300, 6001, 300):
-        model.partial_fit(table[end - 300 : end], y[end - 300 : end])
+    last = CSVRGRegressor(alpha=0.1, tol=1e-12, max_samples=4000, **params)
+    model = make_incremental_pipeline(*steps, last).fit(table[:3000], y[:3000])
+    for end in range(3500, 6001, 500):
+        model.partial_fit(table[end - 500 : end], y[end - 500 : end])
         held = slice(max(end - 4000, 0), end)
-        peer = Ridge(alpha=model.n_samples_, tol=1e-12, **params)
+        peer = ElasticNet(0.1, tol=1e-12, max_iter=99999, **params)
+        peer = peer if "l1_ratio" in params else Ridge(0.1 * model.n_samples_, tol=1e-12, **params)
         peer = make_pipeline(clone(steps[0]), peer).fit(table[held], y[held])
-        limit = 1e-3 if params else 0.01 * y[held].std()
-        assert_allclose(model.predict(table[held]), peer.predict(table[held]), atol=limit)
+        assert_allclose(model[-1].coef_, peer[-1].coef_, atol=1e-4)
+        assert_allclose(model.predict(table[held]), peer.predict(table[held]), atol=1e-3)
 
 
 @pytest.mark.parametrize("strategy", ["mean", "median"])
-def test_a_rounded_fill_value_stays_near_the_true_one(strategy):
+def test_fill_values_and_scales_are_exact_on_hard_columns(strategy):
     rng, time = np.random.default_rng(0), np.linspace(0, 1, 9000)
     noise = rng.normal(size=9000)
     X = np.column_stack(
@@ -224,40 +227,33 @@ def test_a_rounded_fill_value_stays_near_the_true_one(strategy):
             np.exp(3 * noise),  # has its mean far outside the middle half
             (noise > 3 - 6 * time) * 5.0,  # has two values, whose median jumps
             time,  # gets an outlier for a while
+            1.7e9 + np.round(9 * noise),  # has a large offset, and many ties
+            np.where(time < 0.4, noise, 0.1),  # becomes constant
         ]
     )
-    X[rng.random(X.shape) < 0.05] = np.nan
+    X[rng.random(X.shape) < 0.02] = np.nan
     X[3100, 4], last = 1e19, CSVRGRegressor(max_samples=2500)
-    model = make_incremental_pipeline(SimpleImputer(strategy=strategy), StandardScaler(), last)
-    model.fit(X[:2400], noise[:2400])
+    steps = SimpleImputer(strategy=strategy), StandardScaler()
+    model = make_incremental_pipeline(*steps, last).fit(X[:2400], noise[:2400])
     for end in range(2500, 9001, 100):
         model.partial_fit(X[end - 100 : end], noise[end - 100 : end])
-        held = X[end - 2500 : end]
-        true = SimpleImputer(strategy=strategy).fit(held).statistics_
-        spread = np.subtract(*np.nanquantile(held, [0.75, 0.25], axis=0))
-        assert (abs(model[0].statistics_ - true) <= 0.02 * spread + 1e-12 * abs(true)).all()
+        peer = clone(make_pipeline(*steps)).fit(X[end - 2500 : end])
+        assert_allclose(model[0].statistics_, peer[0].statistics_, rtol=1e-11, atol=1e-13)
+        assert_allclose(model[1].mean_, peer[1].mean_, rtol=1e-11, atol=1e-13)
+        assert_allclose(model[1].scale_, peer[1].scale_, rtol=1e-7)
 
 
-def test_most_calls_on_a_large_table_leave_the_held_features_alone():
-    table, y = drifting(20_000)
-    order = np.random.default_rng(0).permutation(len(y))
-    model = make_incremental_pipeline(columns(), CSVRGRegressor()).fit(table, y)
-    lasts = {model.partial_unfit(table.iloc[[row]], y[[row]])[-1] for row in order[:20]}
-    assert len(lasts) <= 3
-
-
-def test_rounded_statistics_do_not_give_a_removed_row_away():
-    """Two histories that differ only in the row that was removed end in the same transformers."""
-    (table, y), states = drifting(3000), []
-    for size in (100.123, 131.789):
-        rows = table.copy()
-        rows.loc[7, NUMBERS] = size, size / 10
-        model = make_incremental_pipeline(columns(), CSVRGRegressor())
-        model.fit(rows[:2900], y[:2900]).partial_fit(rows[2900:], y[2900:])
-        imputer, scaler = model.partial_unfit(rows[7:8], y[7:8])[0].named_transformers_["n"]
-        summaries = model.__getstate__()["_held"]["followers"]
-        states.append(pickle.dumps([imputer.statistics_, scaler.mean_, scaler.var_, summaries]))
-    assert states[0] == states[1]
+@pytest.mark.parametrize("scaler", [StandardScaler(), MinMaxScaler()])
+def test_a_scaler_that_moves_touches_no_held_row(scaler):
+    X = np.random.default_rng(0).normal(size=(2000, 3))
+    X[1990:] *= 5
+    model = make_incremental_pipeline(scaler, CSVRGRegressor()).fit(X[:1900], X[:1900, 0])
+    for start in range(1900, 2000, 10):
+        model.partial_fit(X[start : start + 10], X[start : start + 10, 0])
+    assert max(call["n_grad_evals"] for call in model.history_[2:]) < 100
+    assert_allclose(model[-1].held_rows().X, clone(scaler).fit_transform(X), atol=1e-12)
+    alone = reloaded(model[-1]).partial_unfit(model[-1].held_rows().X[:1], X[:1, 0])
+    assert_allclose(alone.predict(model[0].transform(X)), X[:, 0], atol=0.1)
 
 
 @pytest.mark.parametrize("n_rows", [300, 3000])
@@ -269,7 +265,7 @@ def test_rounded_statistics_do_not_give_a_removed_row_away():
         [MinMaxScaler()],
         [StandardScaler(), PCA()],
     ],
-    ids=["followed", "after a function", "watched", "before a watched one"],
+    ids=["followed", "after a function", "range", "before a refitted one"],
 )
 def test_a_bad_value_that_is_removed_leaves_no_trace_in_the_scale(steps, n_rows):
     X = np.random.default_rng(0).normal(size=(n_rows, 2))
@@ -294,34 +290,35 @@ def test_a_word_or_category_leaves_every_saved_form_with_its_last_row(tmp_path):
             assert [b"secrettown" in saved, b"07700900123" in saved] == [is_left] * 2
 
 
-WATCHED = {
-    "range": columns(make_pipeline(SimpleImputer(), MinMaxScaler())),
+REFITTED = {
     "ordinal": columns(
         words=OrdinalEncoder(
             handle_unknown="use_encoded_value", unknown_value=-1, encoded_missing_value=-2
         )
     ),
     "components": make_pipeline(columns(sparse_threshold=0), PCA(4)),
+    "selected again": make_pipeline(
+        columns(sparse_threshold=0),
+        ColumnTransformer([("first", MinMaxScaler(), [0, 1])], remainder="passthrough"),
+    ),
+    "frames out": columns(words=TargetEncoder(cv=KFold(2))).set_output(transform="pandas"),
 }
 
 
-@pytest.mark.parametrize("case", WATCHED)
-def test_any_other_step_is_fitted_again_when_it_is_stale(case, tmp_path):
-    steps, (table, y) = [WATCHED[case]], drifting(300)
+@pytest.mark.parametrize("case", REFITTED)
+def test_any_other_step_is_fitted_again(case, tmp_path):
+    steps, (table, y) = [REFITTED[case]], drifting(250)
     for model, held in streamed(steps, same, table, y, 50, tmp_path):
         rows = table.iloc[held]
-        errors = model.predict(rows) - fresh(steps, rows, y[held]).predict(rows)
-        assert abs(errors).max() <= 0.1 * y[held].std()
-    assert "partial_unfit and refit" in [call["method"] for call in model.history_]
+        assert_allclose(model.predict(rows), fresh(steps, rows, y[held]).predict(rows), atol=1e-3)
 
 
-def test_a_step_that_is_not_stale_is_fitted_again_only_at_each_doubling():
-    X, y = np.tile([[0.0, 1], [1, 0]], (80, 1)), np.arange(160.0)
-    model = make_incremental_pipeline(MinMaxScaler(), CSVRGRegressor())
-    for start in range(0, 160, 10):
+def test_the_history_names_the_calls_in_which_a_step_was_fitted_anew():
+    X, y = np.c_[["a", "b"] * 20 + ["c"] * 10], np.arange(50.0)
+    model = make_incremental_pipeline(OrdinalEncoder(), CSVRGRegressor())
+    for start in range(0, 50, 10):
         model.partial_fit(X[start : start + 10], y[start : start + 10])
-    refits = [call["n_samples"] for call in model.history_ if "refit" in call["method"]]
-    assert refits == [20, 40, 80, 160]
+    assert [call["n_samples"] for call in model.history_ if "refit" in call["method"]] == [50]
 
 
 def test_a_step_that_learns_from_the_targets_follows_their_drift():
@@ -351,7 +348,8 @@ def test_a_step_that_learns_nothing_sees_each_row_once(after, fraction, monkeypa
     model = make_incremental_pipeline(Squares(), *after, CSVRGRegressor(), refit_fraction=fraction)
     for start in range(0, 100, 20):
         model.partial_fit(X[start : start + 20], X[start : start + 20, 0] ** 2)
-    assert Squares.n_rows == 100
+    # The first call after a fit checks its rows, and makes the features again unscaled.
+    assert Squares.n_rows == 100 + 40 * bool(after and fraction)
     assert model.score(X, X[:, 0] ** 2) > 0.999
 
 
@@ -365,8 +363,9 @@ def test_a_removal_is_never_refused_for_what_it_leaves():
 
     X = np.random.default_rng(0).normal(size=(6, 4))
     model = make_incremental_pipeline(PCA(4), CSVRGRegressor()).fit(X, X[:, 0])
-    with pytest.warns(UserWarning, match="PCA cannot be fitted on the 2 rows"):
-        assert len(model.partial_unfit(X[:4], X[:4, 0]).predict(X)) == 6
+    with pytest.warns(UserWarning, match="cannot be fitted on 2"):
+        assert not hasattr(model.partial_unfit(X[:4], X[:4, 0])[0], "mean_")
+    assert len(model.partial_fit(X[:2], X[:2, 0]).predict(X)) == 6
 
 
 @pytest.mark.parametrize("trip", [same, reloaded])

@@ -105,11 +105,13 @@ def test_a_category_has_the_same_code_in_predict_as_in_training(frame):
 
 
 @pytest.mark.parametrize("frame", [pandas_categories, polars_categories])
-def test_a_shipped_pipeline_takes_categories_though_it_keeps_none(frame):
-    X = frame(["public", "secret"], ["public", "secret"])
+def test_a_shipped_pipeline_has_the_categories_only_where_a_step_may_read_their_codes(frame):
+    X, one = frame(["public", "secret"], ["public", "secret"]), frame(["secret"], ["secret"])
     shipped = exact(FunctionTransformer(codes)).fit(X, [0, 1]).without_data()
-    assert_allclose(shipped.predict(X), [0, 1], atol=1e-3)
-    assert b"secret" not in pickle.dumps(shipped)
+    assert_allclose(shipped.predict(one), [1], atol=1e-3)
+    X = X.assign(b=[0, 1]) if hasattr(X, "iloc") else X.with_columns(b=pl.Series([0, 1]))
+    unread = make_column_transformer((FunctionTransformer(np.exp), ["b"]))
+    assert b"secret" not in pickle.dumps(exact(unread).fit(X, [0, 1]).without_data())
 
 
 def test_a_category_of_booleans_stays_one_when_a_value_leaves():
@@ -124,5 +126,5 @@ def test_predict_names_a_column_that_has_turned_into_text_if_a_step_reads_it(rea
     model = exact(make_column_transformer((OneHotEncoder(handle_unknown="ignore"), ["area"])))
     model.fit(read(io.StringIO("note,area\n1,75\n2,13")), [1, 2])
     assert_allclose(model.predict(read(io.StringIO("note,area\nlate,13"))), [2], atol=1e-3)
-    with pytest.warns(UserWarning, match="'area' is text here.*'2A'"):
+    with pytest.raises(ValueError, match=r"'area' is text here.*'2A'"):
         model.predict(read(io.StringIO("note,area\n1,75\n2,2A")))

@@ -64,8 +64,10 @@ def test_it_is_at_the_optimum_between_refits_and_a_plain_pipeline_after_one(case
     rows, front = CASES[case]
     model = make_incremental_pipeline(front, CSVRGClassifier(alpha=0.01), refit_fraction=None)
     model.partial_fit(rows[:120], Y[:120], sample_ids=range(120))
-    model = reloaded(model.partial_fit(rows[120:], Y[120:]))
-    model.partial_unfit(rows[180:], Y[180:]).partial_unfit(sample_ids=range(30))
+    model = reloaded(model.partial_fit(rows[120:], Y[120:], sample_ids=range(120, 200)))
+    model.partial_unfit(rows[180:], Y[180:], sample_ids=range(180, 200)).partial_unfit(
+        sample_ids=range(30)
+    )
     kept, labels = rows[30:180], Y[30:180]
     assert model.n_samples_ == 150
     assert true_gap(model[-1], model[:-1].transform(kept), labels) <= 1e-4
@@ -73,7 +75,7 @@ def test_it_is_at_the_optimum_between_refits_and_a_plain_pipeline_after_one(case
     expected = make_pipeline(clone(front), peer).fit(kept, labels).predict_proba(rows)
     assert_allclose(model.refit().predict_proba(rows), expected, atol=1e-7)
     assert [call["method"] for call in model.history_[-2:]] == ["partial_unfit", "refit"]
-    assert model.partial_unfit(rows[30:40], Y[30:40]).n_samples_ == 140
+    assert model.partial_unfit(rows[30:40], Y[30:40], sample_ids=range(30, 40)).n_samples_ == 140
 
 
 @pytest.mark.parametrize("forget", ["auto", "retrain"])
@@ -105,13 +107,29 @@ def test_refits_come_at_each_doubling_or_turnover(fraction, window, expected):
     assert_allclose(model[0].mean_, X[: expected[-1]][-(window or 200) :].mean(axis=0))
 
 
-def test_a_trained_network_is_never_discarded_unasked():
-    model = make_incremental_pipeline(
-        StandardScaler(), CSVRGClassifier(MLP, max_epochs=1, n_steps=1)
+def test_words_come_and_go_in_front_of_a_network_which_trains_on():
+    last = CSVRGClassifier(MLP, random_state=0)
+    model = make_incremental_pipeline(TfidfVectorizer(), last).fit(TEXTS, Y, sample_ids=range(200))
+    model.partial_fit(["top secretword"], [0], sample_ids=[200])
+    assert "secretword" in model[0].vocabulary_
+    model.partial_unfit(sample_ids=[200])
+    assert b"secretword" not in pickle.dumps(model) + pickle.dumps(model.without_data())
+    assert not any("refit" in call["method"] for call in model.history_)
+    assert model.score(TEXTS, Y) > clone(model).fit(TEXTS, Y).score(TEXTS, Y) - 0.1
+
+
+def test_a_network_is_trained_afresh_when_its_features_change_their_meaning():
+    last = CSVRGClassifier(MLP, max_epochs=2, random_state=0)
+    model = (
+        make_incremental_pipeline(PCA(3), last).fit(X[:100], Y[:100]).partial_fit(X[100:], Y[100:])
     )
+    assert_allclose(model.predict_proba(X), clone(model).fit(X, Y).predict_proba(X), atol=1e-5)
+
+
+def test_fixed_transformers_are_never_refitted_unasked():
+    model = make_incremental_pipeline(StandardScaler(), CSVRGClassifier(), refit_fraction=None)
     scaler = model.partial_fit(X[:10], Y[:10])[0]
-    with pytest.warns(UserWarning, match="only 10 rows"):
-        assert model.partial_fit(X[10:], Y[10:])[0] is scaler
+    assert model.partial_fit(X[10:], Y[10:])[0] is scaler
     with pytest.raises(ValueError, match=r"refit\(\)"):
         model.set_params(standardscaler__with_mean=False).partial_fit(X, Y)
     assert model.refit()[0].n_samples_seen_ == 200
@@ -125,7 +143,7 @@ def test_rows_too_few_for_the_transformers_wait_for_more():
         model = reloaded(model).partial_unfit(sample_ids=[0])
     with pytest.raises(NotFittedError, match="cannot be fitted yet"):
         model.predict(X)
-    model.partial_fit(X[3:], Y[3:])
+    model.partial_fit(X[3:], Y[3:], sample_ids=range(3, 200))
     fresh = clone(model).fit(X[1:], Y[1:], classes=[0, 1, 2, 3])
     assert_allclose(model.predict_proba(X), fresh.predict_proba(X), atol=1e-9)
 

@@ -145,7 +145,7 @@ def test_rows_that_differ_in_one_column_of_any_type_are_told_apart(column):
 
 
 def csv(X):
-    return pd.read_csv(io.StringIO(X.to_csv(index=False)))
+    return pd.read_csv(io.StringIO(X.to_csv(index=False)), float_precision="round_trip")
 
 
 TRIPS = {
@@ -160,6 +160,7 @@ TRIPS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:The 'float_precision' argument")
 @pytest.mark.parametrize("trip", TRIPS)
 def test_rows_are_found_after_a_trip_through_a_file(trip):
     names = ["int8", "float32", "bool", "Int64", "boolean", "text", "none", "decimal", "date"]
@@ -182,7 +183,8 @@ def test_rows_are_found_after_a_trip_through_a_file(trip):
         (objects(*DECIMALS[:2]), objects(decimal.Decimal("1.5")), True),
         ([2**53 + 1, 0], [2**53], False),
         ([1e15, 0], [1e15 + 1], False),
-        ([0.1, 0], [0.1 + 1e-9], False),
+        ([0.1, 0], [np.nextafter(0.1, 1)], False),
+        ([1.7e9 + 0.123, 0], [1.7e9 + 0.124], False),
         (DAYS[:2], DAYS[:1].as_unit("ns"), True),
         (DAYS[:2], DAYS[:1].as_unit("ns") + pd.Timedelta(1), False),
         (DAYS[:2].tz_localize("UTC"), DAYS[:1].tz_localize("UTC").tz_convert("Asia/Tokyo"), True),
@@ -205,10 +207,12 @@ def test_an_array_is_found_in_another_dtype(form):
     assert model.held_rows().y.tolist() == [1, 2, 3]
 
 
-def test_equal_rows_go_newest_first_and_by_their_own_ids():
+def test_equal_rows_under_different_ids_go_only_by_their_own():
     X = pd.DataFrame({"a": ["x"] * 4})
     model = holder(X, np.zeros(4), sample_ids={"order": [1, 2, 3, 4], "customer": [7, 8, 7, 8]})
-    model.partial_unfit(X[:1], [0]).partial_unfit(X[:1], [0], sample_ids={"customer": [8]})
+    with pytest.raises(ValueError, match="different ids"):
+        model.partial_unfit(X[:1], [0])
+    model.partial_unfit(X[:2], [0, 0], sample_ids={"customer": [8]})
     assert model.sample_ids_["order"].tolist() == [1, 3]
 
 
@@ -321,7 +325,7 @@ def test_many_small_calls_keep_few_chunks_and_the_right_rows(monkeypatch):
         held = [one for one in held if one not in gone]
     rows = model.held_rows()
     assert rows.X["a"].tolist() == rows.y.tolist() == held
-    assert len(model._held.rows.chunks) < 25
+    assert len(model._front.rows.chunks) < 25
 
 
 def test_raw_rows_take_less_than_twice_the_bytes_of_an_arrow_table():

@@ -61,6 +61,10 @@ def test_a_model_with_times_goes_on_as_one_that_was_never_saved(is_folder, name)
     expected = json.loads(path.with_name("predictions.json").read_text())[name]
     assert_allclose(dated.predictions(name, model), expected, atol=1e-5)
 
+    if name == "claims":  # its bounds are on a scaled column, which takes the changelog's step
+        with pytest.raises(ValueError, match="bound's unit is not clear"):
+            dated.added(name, model, dated.SAVED, 60)
+        model.set_params(csvrgregressor__bounds=(0, None))
     unsaved = dated.added(name, dated.models()[name], 0, dated.SAVED)
     for one in (model, unsaved):
         dated.added(name, one, dated.SAVED, 60)

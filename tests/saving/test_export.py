@@ -85,7 +85,8 @@ def trained_pipeline():
         (TfidfVectorizer(), "note"),
     )
     model = make_incremental_pipeline(features, CSVRGClassifier())
-    model.fit(X[:250], y[:250], sample_ids=range(250)).partial_fit(X[250:], y[250:])
+    model.fit(X[:250], y[:250], sample_ids=range(250))
+    model.partial_fit(X[250:], y[250:], sample_ids=range(250, 300))
     return model.partial_unfit(sample_ids=[3]), X.astype({"visits": np.float32})
 
 

@@ -78,7 +78,7 @@ def test_a_load_keeps_the_terms_that_the_weights_are_for(tmp_path, monkeypatch):
     (term,) = model.fit(texts, y)[0].vocabulary_
     save(model, tmp_path)
     other = np.array([term in ("cc", "dd"), False, term in ("aa", "bb"), False])
-    monkeypatch.setattr(Vocabulary, "_kept", lambda *_: other)
+    monkeypatch.setattr(Vocabulary, "_find_kept", lambda *_: other)
     assert load(tmp_path).predict(texts).tolist() == model.predict(texts).tolist()
 
 
@@ -87,6 +87,6 @@ def test_a_tokeniser_that_has_changed_since_the_save_is_noticed(tmp_path, monkey
     model = make_incremental_pipeline(CountVectorizer(analyzer=words), CSVRGRegressor())
     save(model.fit(texts, y), tmp_path)
     monkeypatch.setitem(globals(), "words", lambda text: text.lower().split())
-    with pytest.warns(UserWarning, match="no longer give all the terms"):
-        model = load(tmp_path)
-    assert model.refit().predict(texts) == pytest.approx(y, abs=0.01)
+    model = load(tmp_path).partial_fit(texts, y)
+    assert sorted(model[0].vocabulary_) == ["a", "b", "c"]
+    assert model.predict(texts) == pytest.approx(y, abs=0.01)

@@ -2,98 +2,139 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from scipy import sparse
-from sklearn import get_config
-from sklearn.utils import _safe_indexing, check_array
 
-from cfsm_sklearn._estimators.last_step import ColumnMap
-from cfsm_sklearn._pipeline.raw import columns, form
-from cfsm_sklearn._pipeline.raw.columns import Column
+from cfsm_sklearn._estimators.rewriting import ColumnMap, Scaling
+from cfsm_sklearn._pipeline.following.data import Data
 from cfsm_sklearn._pipeline.raw.form import Raw
-from cfsm_sklearn._typing import Array, Plain, Table
-
-#: Raw rows that are still in Arrow, or whatever a transformer gave.
-Data: TypeAlias = Any
-Value = TypeVar("Value")
-#: Up to this many rows, writing the features again costs little, so every statistic is exact.
-EXACT_ROWS = 2000
-#: And so it is with less slack than this, which the rounding itself would use up.
-MIN_SLACK = 0.015
+from cfsm_sklearn._rows.base import NO_SLOTS
+from cfsm_sklearn._typing import Array
 
 
-class Lazy(Generic[Value]):
-    """A value that is computed when it is first asked for."""
+class Selection:
+    """Some of the rows, in the order in which they came. They are read only if they are needed."""
 
-    def __init__(self, make: Callable[[], Value]) -> None:
-        self._make = make
-        self._made: list[Value] = []
+    def __init__(
+        self, size: int, list_serials: Callable[[], Array], read: Callable[[], Raw]
+    ) -> None:
+        self.size, self._list_serials, self.read = size, list_serials, read
 
-    def __call__(self) -> Value:
-        if not self._made:
-            self._made.append(self._make())
-        return self._made[0]
+    @cached_property
+    def serials(self) -> Array:
+        return self._list_serials()
+
+
+class Reader(dict[Selection, Data]):
+    """``reader[rows]`` is one step's input or output for those rows. It is computed once."""
+
+    __slots__ = ("_compute",)
+
+    def __init__(self, compute: Callable[[Selection], Data]) -> None:
+        self._compute = compute
+
+    def __missing__(self, rows: Selection) -> Data:
+        data = self[rows] = self._compute(rows)
+        return data
 
 
 class Flow(NamedTuple):
-    """One step's input."""
+    """One step's input or output."""
 
-    #: None where there are no such rows.
-    added: Lazy[Data] | None
-    removed: Lazy[Data] | None
-    #: All the rows held after the call: those that stay, and then those added.
-    held: Lazy[Data]
-    #: Set if the rows that stay have new values here. Then ``removed`` has no meaning.
-    remap: ColumnMap | None = None
-    #: Whether ``held`` runs a transformer whose cost is unknown, such as a text encoder.
-    is_costly: bool = False
+    #: As it was before the call. It cannot be read if ``edited`` is None.
+    before: Reader
+    after: Reader
+    #: The serials of the rows that stay and have other values now, or None if any may have.
+    edited: Array | None = NO_SLOTS
+    #: Where each column came from. None if they are the same columns, in the same units.
+    columns: ColumnMap | None = None
+    #: A last change of units, which is not in ``after`` since the model applies it.
+    scaling: Scaling | None = None
 
     @property
-    def is_still(self) -> bool:
-        """Whether the rows are only being transformed, and none has changed."""
-        return self.added is None and self.removed is None
+    def is_new(self) -> bool:
+        """Whether a summary of the earlier values is of no use."""
+        return self.edited is None or self.columns is not None
 
-    def through(self, transform: Callable[[Data], Data], remap: ColumnMap | None = None) -> Flow:
-        def mapped(data: Lazy[Data]) -> Lazy[Data]:
-            return Lazy(lambda: transform(data()))
+    def apply(self, old: Callable[[Data], Data], new: Callable[[Data], Data] | None = None) -> Flow:
+        """Pass it through a step that treats each row on its own, before and after the call."""
+        before, after, new = self.before, self.after, new or old
+        return Flow(
+            Reader(lambda rows: old(before[rows])),
+            Reader(lambda rows: new(after[rows])),
+            self.edited,
+            self.columns,
+        )
 
-        added, removed = (data and mapped(data) for data in (self.added, self.removed))
-        return Flow(added, removed, mapped(self.held), remap, self.is_costly)
+    def list_changes(self, call: Call) -> list[tuple[Data, int]]:
+        """List the changed rows' values, each with the sign that it takes in a sum."""
+        changes = [(self.after[call.added], 1)] if call.added else []
+        if self.edited is not None and len(self.edited):
+            rows = call.select(self.edited)
+            changes += [(self.after[rows], 1), (self.before[rows], -1)]
+        if call.removed:
+            changes.append((self.before[call.removed], -1))
+        return changes
 
-    def signed(self) -> Iterator[tuple[Data, int]]:
-        """The changed rows, with the sign that they take in a sum over the rows held."""
-        for data, sign in ((self.added, 1), (self.removed, -1)):
-            if data is not None:
-                yield data(), sign
 
-
-@dataclass(frozen=True)
+@dataclass
 class Call:
     """What every follower may need to know of a call."""
 
-    n_held: int
-    n_added: int
-    #: For each row that was held before the call, whether it stays.
-    stays: Lazy[Array]
-    #: The targets of all the rows held after it.
-    y: Lazy[Array]
-    #: By what share a feature's penalty may be off, through its scale.
-    slack: float = 0.0
-    #: Whether the schedule asks for the transformers that cannot be followed to be fitted again.
-    is_due: bool = False
-    #: Receives each of those that is.
+    #: All the rows held after it: those that stay, and then those added.
+    held: Selection
+    #: None where there are no such rows.
+    added: Selection | None = None
+    removed: Selection | None = None
+    #: Reads rows that stay, by their serials.
+    read_at: Callable[[Array], Raw] | None = None
+    #: Gives the targets of ``held``, as a plain ``Pipeline`` would be given them.
+    read_y: Callable[[], Any] = lambda: None
+    #: Raises if a step refuses an added row. Call it before a transformer sees all the rows.
+    check_added: Callable[[], object] = lambda: None
+    #: Receives each step that is fitted again from the start and turns out different.
     refitted: list[Any] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    #: Receives the share that each scaler has used.
-    lags: list[float] = field(default_factory=list)
+    _selections: dict[bytes, Selection] = field(default_factory=dict)
 
     @property
-    def may_round(self) -> bool:
-        return self.slack >= MIN_SLACK
+    def is_still(self) -> bool:
+        """Whether the rows are only being transformed, so that every step stays as it is."""
+        return self.added is None and self.removed is None
+
+    @property
+    def sample(self) -> Selection:
+        """A few rows that are cheap to transform, to learn the form of a step's output from."""
+        if self.is_still:
+            return self.held
+        return self.added or self.select(self.held.serials[:1])
+
+    def select(self, serials: Array) -> Selection:
+        read_at, key = self.read_at, serials.tobytes()
+        assert read_at is not None
+        if key not in self._selections:
+            rows = Selection(len(serials), lambda: serials, lambda: read_at(serials))
+            self._selections[key] = rows
+        return self._selections[key]
+
+    def locate(self, rows: Selection) -> Array:
+        """Find the positions of these rows among those held after the call."""
+        if rows is self.added:
+            return np.arange(self.held.size - rows.size, self.held.size)
+        return np.searchsorted(self.held.serials, rows.serials)
+
+    def unite(self, first: Array | None, second: Array | None) -> Array | None:
+        """Join two sets of edited rows. Past a quarter of the rows, it is quicker to redo all."""
+        if first is None or second is None:
+            return None
+        if len(first) and len(second):
+            first = np.union1d(first, second)
+        elif len(second):
+            first = second
+        return first if 4 * len(first) <= self.held.size else None
 
 
 class Follower(Protocol):
@@ -101,90 +142,11 @@ class Follower(Protocol):
     def step(self) -> Any:
         """The fitted transformer. It is never changed, so another thread may predict with it."""
 
-    def follow(self, flow: Flow, call: Call, previous: Lazy[Table] | None) -> tuple[Follower, Flow]:
-        """This follower after the call, and its output.
-
-        ``previous`` is its output before the call for the rows that stay, if that is still at hand.
-        """
-
-    def summaries(self) -> list[Plain | None]:
-        """What is to be saved, for each transformer in order. None is counted again when needed."""
+    def follow(self, flow: Flow, call: Call) -> tuple[Follower, Flow]:
+        """Return this follower as it is after the call, and its output."""
 
 
-def native(data: Data) -> Any:
-    """As scikit-learn would have passed it on."""
-    return data.native() if isinstance(data, Raw) else data
-
-
-def columns_of(data: Data) -> list[Column]:
-    if isinstance(data, Raw) and data.form.has_columns and data.form.library != "list":
-        return data.columns()
-    data = native(data)
-    if isinstance(data, list) and all(isinstance(row, list | tuple) for row in data):
-        data = np.array(data, object)
-    if isinstance(data, np.ndarray) and data.dtype.kind in "biuf" and data.ndim == 2:
-        return [columns.from_numpy(column) for column in data.T]
-    return form.encode(data).columns() if not sparse.issparse(data) else []
-
-
-def plain_numbers(data: Data) -> Array | None:
-    """Raw columns of numbers as the float array that scikit-learn makes of them, else None."""
-    if not (isinstance(data, Raw) and data.form.kind in ("frame", "table")):
-        return None
-    parts = data.columns()
-    if not all(_is_plain_number(part) for part in parts):
-        return None
-    arrays = [part.values.to_numpy() for part in parts]
-    is_single = np.result_type(*arrays) == np.float32 and data.form.kind == "frame"
-    return np.array(arrays, np.float32 if is_single else np.float64).T
-
-
-def _is_plain_number(column: Column) -> bool:
-    has_nulls = column.values.null_count and str(column.type.arrow) == "bool"
-    return columns.is_number(column.type.arrow) and not has_nulls
-
-
-def numbers(data: Data) -> Table:
-    """A float array or CSR matrix, which may have NaN and may be the input itself."""
-    X = plain_numbers(data)
-    X = native(data) if X is None else X
-    is_ready = isinstance(X, np.ndarray) and X.ndim == 2 and X.dtype in (np.float64, np.float32)
-    if is_ready and not np.isinf(X).any():
-        return X
-    dtype = [np.float64, np.float32]
-    return check_array(X, "csr", dtype=dtype, ensure_all_finite="allow-nan", input_name="X")
-
-
-def rows_of(data: Data, positions: Array) -> Data:
-    if isinstance(data, Raw):
-        return data.take(positions)
-    return _safe_indexing(data.tocsr() if sparse.issparse(data) else data, positions)
-
-
-def joined(first: Table, second: Lazy[Data] | None) -> Table:
-    """Features of the rows that stay, and then of those added, in the form of the latter."""
-    if second is None:
-        return first
-    added = native(second())
-    if sparse.issparse(added):
-        return sparse.vstack([sparse.csr_array(first), sparse.csr_array(added)], "csr")
-    return np.vstack([dense(first), np.asarray(added, np.result_type(first.dtype, np.float32))])
-
-
-def dense(X: Any) -> Any:
-    return X.toarray() if sparse.issparse(X) else X
-
-
-def gives_frames(step: Any) -> bool:
-    """Whether ``set_output`` is in force, so that only the step itself can make its output."""
-    own = getattr(step, "_sklearn_output_config", {}).get("transform")
-    return (own or get_config()["transform_output"]) != "default"
-
-
-def same_columns(width: int) -> ColumnMap:
-    return ColumnMap.of(np.arange(width))
-
-
-def by_name(old: Sequence[Any] | Array, new: Sequence[Any] | Array) -> ColumnMap:
-    place = {name: position for position, name in enumerate(old)}
-    return ColumnMap.of(np.array([place.get(name, -1) for name in new], np.intp))
+def start_flow() -> Flow:
+    """Make the first step's input, which is the raw rows."""
+    raw = Reader(lambda rows: rows.read())
+    return Flow(raw, raw)

@@ -1,124 +1,54 @@
-"""``SimpleImputer``.
-
-On many rows, a mean or a median is rounded to a grid and may lag by about a step, as a scaler's
-statistics may. The middle half of the values sets the step, so no outlier makes it coarse.
-"""
+"""``SimpleImputer``. When a fill value moves, only the rows that were filled with it change."""
 
 from __future__ import annotations
 
 import copy
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from scipy import sparse
 from sklearn.base import clone
 
-from cfsm_sklearn._estimators.last_step import ColumnMap
-from cfsm_sklearn._pipeline.following.flow import (
-    Call,
+from cfsm_sklearn._estimators.rewriting import ColumnMap
+from cfsm_sklearn._pipeline.following.data import (
     Data,
-    Flow,
-    Lazy,
-    by_name,
-    columns_of,
     gives_frames,
-    native,
-    numbers,
-    same_columns,
+    split_columns,
+    to_native,
+    to_numbers,
 )
+from cfsm_sklearn._pipeline.following.flow import Call, Flow
+from cfsm_sklearn._pipeline.following.moments import Medians, Moments
 from cfsm_sklearn._pipeline.raw import columns
 from cfsm_sklearn._pipeline.raw.columns import Column, ColumnType
 from cfsm_sklearn._pipeline.raw.form import Form, Raw
-from cfsm_sklearn._typing import Array, Plain, Table
-
-#: The middle half of a column's values spans at least this many steps of a new grid. The histogram
-#: reaches as far to each side, and the grid is made again once it shows a quarter fewer.
-STEPS = 128
-#: Values are summed as whole multiples of one step over this.
-_QUANTA = 256
-#: Beyond this many of those, a value may cost the sum its last digits.
-_FAR = 2**28
+from cfsm_sklearn._rows.search import among
+from cfsm_sklearn._typing import Array, Table
 
 
-class Centre(NamedTuple):
-    """Each column's fill value, and exact counts from which it can be moved without a pass."""
+class Gaps(NamedTuple):
+    """The rows that have a missing value, and in which columns."""
 
-    fill: Array
-    #: The grid: a point near the median, and the step. That is 0 where the fill value is exact.
-    origin: Array
-    step: Array
-    #: How many values are nearest to each point. The first and last also count those beyond, and
-    #: with no step, all that are below and above the origin.
-    histogram: Array
-    missing: Array
-    #: The sum of the values less the origin, in quanta. NaN if it has to be taken again.
-    total: Array
+    serials: Array
+    is_missing: Array
 
     @classmethod
-    def of(cls, X: Array, strategy: str, rounds: bool) -> Centre:
-        (fill, origin), step = np.full((2, X.shape[1]), np.nan), np.zeros(X.shape[1])
-        for position, column in enumerate(X.T):
-            values = np.sort(column)  # NaN comes last
-            if not (count := int(np.searchsorted(values, np.nan))):
-                continue
-            median = values[(count - 1) // 2 : count // 2 + 1].mean(dtype=float)
-            both = np.array(
-                [median if strategy == "median" else values[:count].mean(dtype=float), median]
-            )
-            spread = float(values[3 * count // 4]) - float(values[count // 4])
-            if rounds and spread > 0:
-                step[position] = 2 ** np.floor(np.log2(spread / STEPS))
-                both = np.rint(both / step[position]) * step[position]
-            fill[position], origin[position] = both
-        return cls(fill, origin, step, *_counted(X, origin, step)[:3])
+    def find(cls, serials: Array, X: Array) -> Gaps:
+        is_missing = np.isnan(X)
+        has_gap = is_missing.any(axis=1)
+        return cls(serials[has_gap], is_missing[has_gap])
 
-    @property
-    def present(self) -> Array:
-        return self.histogram.sum(axis=1)
-
-    def after(self, X: Array, sign: int) -> Centre:
-        histogram, missing, total, is_far = _counted(X, self.origin, self.step)
-        return self._replace(
-            histogram=self.histogram + sign * histogram,
-            missing=self.missing + sign * missing,
-            total=np.where(is_far, np.nan, self.total + sign * total),
-        )
-
-    def moved(self, strategy: str) -> tuple[Centre, Array]:
-        """With each fill value brought up to date, and the columns for which that takes a pass."""
-        below = self.histogram.cumsum(axis=1)
-        count, has_grid = below[:, -1], self.step > 0
-        ranks = np.array([count // 4, (count - 1) // 2, count // 2, 3 * count // 4])
-        lower, left, right, upper = (below <= ranks[:, :, None]).sum(axis=2) - STEPS
-        if strategy == "median":
-            target, is_known = (left + right) / 2, (left > -STEPS) & (right < STEPS)
-        else:
-            target = self.total / np.maximum(count, 1) / _QUANTA
-            is_known = has_grid & np.isfinite(target)
-        is_known &= (count > 0) & ~np.isnan(self.fill)
-        is_known &= ~has_grid | (4 * (upper - lower) >= 3 * STEPS)
-        lags = is_known & (abs(self.origin + target * self.step - self.fill) > self.step)
-        fill = np.where(lags, self.origin + np.rint(target) * self.step, self.fill)
-        return self._replace(fill=fill), ~is_known
-
-
-def _counted(X: Array, origin: Array, step: Array) -> tuple[Array, Array, Array, Array]:
-    """The histogram, missing values and total of these rows, and which columns have a far value."""
-    missing, width = np.isnan(X), 2 * STEPS + 1
-    with np.errstate(over="ignore"):
-        offset = np.where(missing, 0, X - np.nan_to_num(origin))
-        steps = offset / np.where(step > 0, step, np.inf)
-        whole = np.rint(steps * _QUANTA)
-    steps[:, step == 0] = np.sign(offset[:, step == 0]) * STEPS
-    cells = (
-        np.rint(steps.clip(-STEPS, STEPS)).astype(np.intp) + STEPS + width * np.arange(len(step))
-    )
-    histogram = np.bincount(cells.ravel("K"), minlength=width * len(step)).reshape(-1, width)
-    histogram[:, STEPS] -= (n_missing := missing.sum(axis=0))
-    return histogram, n_missing, whole.sum(axis=0), abs(whole).max(axis=0) > _FAR
+    def update(self, numbers: Flow, call: Call) -> Gaps:
+        serials, is_missing = self
+        if call.removed and len(serials):
+            stays = ~among(serials, call.removed.serials)
+            serials, is_missing = serials[stays], is_missing[stays]
+        if call.added and len((new := Gaps.find(call.added.serials, numbers.after[call.added]))[0]):
+            return Gaps(np.append(serials, new.serials), np.vstack([is_missing, new.is_missing]))
+        return Gaps(serials, is_missing)
 
 
 @dataclass(frozen=True)
@@ -126,62 +56,65 @@ class NumberImputer:
     """For the mean or the median, where NaN is missing."""
 
     step: Any
-    #: Whether its output goes to the model through nothing but scalers.
-    may_round: bool
-    centre: Centre | None
+    summary: Moments | Medians | None = None
+    gaps: Gaps | None = None
 
-    @classmethod
-    def of(cls, step: Any, may_round: bool, summary: Plain | None) -> NumberImputer:
-        return cls(step, may_round, Centre(**summary) if summary else None)
+    def follow(self, flow: Flow, call: Call) -> tuple[NumberImputer, Flow]:
+        numbers = flow.apply(to_numbers)
+        new = self if call.is_still else self._update(flow, numbers, call)
+        old, step = self.step, new.step
+        source = flow if gives_frames(old) else numbers
+        output = source.apply(partial(_fill_numbers, old), partial(_fill_numbers, step))
+        if step is old:
+            return new, output
+        moved = _map_columns(old, step, flow.columns)
+        if moved is not None or new.gaps is None:
+            return new, output._replace(edited=None, columns=moved)
+        is_filled_anew = new.gaps.is_missing[:, old.statistics_ != step.statistics_].any(axis=1)
+        edited = new.gaps.serials[is_filled_anew]
+        if call.added:
+            edited = edited[edited < call.added.serials[0]]
+        return new, output._replace(edited=call.unite(flow.edited, edited))
 
-    def summaries(self) -> list[Plain | None]:
-        return [self.centre and self.centre._asdict()]
-
-    def follow(
-        self, flow: Flow, call: Call, previous: Lazy[Table] | None
-    ) -> tuple[NumberImputer, Flow]:
-        old, rounds, inputs = self.step, self.may_round and call.may_round, flow.through(numbers)
-        if flow.is_still:
-            return self, self._output(flow, inputs, None)
-        centre = self.centre if flow.remap is None else None
-        for X, sign in inputs.signed() if centre else ():
-            centre = centre and (None if sparse.issparse(X) else centre.after(X, sign))
-        if centre is not None:
-            centre, stale = centre.moved(old.strategy)
-            stale |= (centre.step > 0) & (not rounds)
-            if stale.any():
-                again = Centre.of(inputs.held()[:, stale], old.strategy, rounds)
-                centre = Centre(*(part.copy() for part in centre))
-                for part, fresh in zip(centre, again, strict=True):
-                    part[stale] = fresh
-        elif not sparse.issparse(inputs.held()):
-            centre = Centre.of(inputs.held(), old.strategy, rounds)
-
-        if centre and flow.remap is None and _has_same_columns(old, centre.present, centre.missing):
+    def _update(self, flow: Flow, numbers: Flow, call: Call) -> NumberImputer:
+        old, summary, gaps, fill = self.step, self.summary, self.gaps, None
+        if summary and gaps and not flow.is_new and not np.size(flow.edited):
+            for X, sign in numbers.list_changes(call):
+                summary = summary.update(X, sign)
+            gaps, fill = gaps.update(numbers, call), _find_fill(summary)
+        if fill is None or gaps is None:
+            X = numbers.after[call.held]
+            if not isinstance(X, np.ndarray):
+                return NumberImputer(_fit_again(old, flow.after[call.held]))
+            summary = (Moments if old.strategy == "mean" else Medians).measure(X)
+            gaps = Gaps.find(call.held.serials, X)
+            fill = summary.mean if isinstance(summary, Moments) else summary.find_medians()
+        n_missing = gaps.is_missing.sum(axis=0)
+        if flow.columns or not _has_same_columns(old, call.held.size - n_missing, n_missing):
+            return NumberImputer(_fit_again(old, flow.after[call.held]), summary, gaps)
+        step = old
+        if (fill != old.statistics_).any():
             step = copy.copy(old)
-        else:
-            step = _learnt(old, flow.held())
-        if centre is not None:
-            step.statistics_ = np.where(centre.present > 0, centre.fill, step.statistics_)
-        remap = _remap(old, step, flow.remap, centre.missing > 0 if centre else True)
-        new = replace(self, step=step, centre=centre)
-        removed = self._output(flow, inputs, None).removed  # as later steps counted them
-        return new, new._output(flow, inputs, remap)._replace(removed=removed)
+            step.statistics_ = fill
+        return NumberImputer(step, summary, gaps)
 
-    def _output(self, flow: Flow, inputs: Flow, remap: ColumnMap | None) -> Flow:
-        if gives_frames(self.step):
-            return flow.through(lambda data: self.step.transform(native(data)), remap)
-        return inputs.through(self._filled, remap)
 
-    def _filled(self, X: Table) -> Table:
-        if sparse.issparse(X):
-            return self.step.transform(X.copy())
-        fill, missing = self.step.statistics_, np.isnan(X)
-        filled = np.where(missing, fill.astype(X.dtype), X) if missing.any() else X
-        filled = filled[:, ~np.isnan(fill)] if np.isnan(fill).any() else filled
-        if self.step.add_indicator:
-            return np.hstack([filled, missing[:, self.step.indicator_.features_]])
-        return filled
+def _find_fill(summary: Moments | Medians) -> Array | None:
+    if isinstance(summary, Medians):
+        return summary.find_medians()
+    return summary.mean if summary.is_exact else None
+
+
+def _fill_numbers(step: Any, X: Data) -> Table:
+    if not isinstance(X, np.ndarray) or gives_frames(step):
+        return step.transform(to_native(X))
+    fill, missing = step.statistics_, np.isnan(X)
+    filled = np.where(missing, fill.astype(X.dtype), X) if missing.any() else X
+    if np.isnan(fill).any():
+        filled = filled[:, ~np.isnan(fill)]
+    if step.add_indicator:
+        return np.hstack([filled, missing[:, step.indicator_.features_]])
+    return filled
 
 
 @dataclass(frozen=True)
@@ -191,44 +124,33 @@ class ValueImputer:
     step: Any
     #: How many rows have each value in each column. The key None is for missing, and with a
     #: constant, True is for all the rest.
-    counts: list[Counter[Any]] | None
+    counts: list[Counter[Any]] | None = None
 
-    @classmethod
-    def of(cls, step: Any, summary: Plain | None) -> ValueImputer:
-        pairs = zip(summary["values"], summary["counts"], strict=True) if summary else ()
-        return cls(step, [Counter(dict(zip(*pair, strict=True))) for pair in pairs] or None)
-
-    def summaries(self) -> list[Plain | None]:
-        if self.counts is None:
-            return [None]
-        counts = [list(one.values()) for one in self.counts]
-        return [{"values": [list(one) for one in self.counts], "counts": counts}]
-
-    def follow(
-        self, flow: Flow, call: Call, previous: Lazy[Table] | None
-    ) -> tuple[ValueImputer, Flow]:
+    def follow(self, flow: Flow, call: Call) -> tuple[ValueImputer, Flow]:
         old = step = self.step
-        if flow.is_still:
-            return self, flow.through(self._filled)
-        counts = self.counts if flow.remap is None else None
+        if call.is_still:
+            return self, flow.apply(partial(_fill_values, old))
+        counts = None if flow.is_new else self.counts
         if counts is None:
-            counts = list(map(self._counted, columns_of(flow.held())))
+            counts = list(map(self._count, split_columns(flow.after[call.held])))
         else:
-            for data, sign in flow.signed():
-                pairs = zip(counts, map(self._counted, columns_of(data)), strict=True)
+            for data, sign in flow.list_changes(call):
+                pairs = zip(counts, map(self._count, split_columns(data)), strict=True)
                 counts = [total + part if sign > 0 else total - part for total, part in pairs]
         missing = np.array([one[None] for one in counts])
-        if flow.remap or not counts or not self._is_current(counts, call.n_held - missing, missing):
-            step = _learnt(old, flow.held())
+        if flow.columns or not counts or not self._is_current(counts, call.held.size, missing):
+            step = _fit_again(old, flow.after[call.held])
         new = ValueImputer(step, counts or None)
-        remap = (
-            None if step is old else _remap(old, step, flow.remap, missing > 0 if counts else True)
-        )
-        removed = flow.through(self._filled).removed  # as later steps counted them
-        return new, flow.through(new._filled, remap)._replace(removed=removed)
+        output = flow.apply(partial(_fill_values, old), partial(_fill_values, step))
+        if step is old:
+            return new, output
+        moved = _map_columns(old, step, flow.columns)
+        if moved or not counts or ((old.statistics_ != step.statistics_) & (missing > 0)).any():
+            return new, output._replace(edited=None, columns=moved)
+        return new, output
 
-    def _counted(self, column: Column) -> Counter[Any]:
-        codes, found = columns.factorized(column)
+    def _count(self, column: Column) -> Counter[Any]:
+        codes, found = columns.factorize(column)
         counts: Counter[Any] = Counter()
         # scikit-learn takes a null for a value like any other, unless it is written as the marker.
         values, marker = [column.type.missing_value, *found], self.step.missing_values
@@ -241,8 +163,8 @@ class ValueImputer:
             counts[None if is_missing else key] += count
         return +counts
 
-    def _is_current(self, counts: list[Counter[Any]], present: Array, missing: Array) -> bool:
-        if not _has_same_columns(self.step, present, missing):
+    def _is_current(self, counts: list[Counter[Any]], n_rows: int, missing: Array) -> bool:
+        if not _has_same_columns(self.step, n_rows - missing, missing):
             return False
         if self.step.strategy == "constant":
             return True
@@ -252,52 +174,57 @@ class ValueImputer:
                 return False  # scikit-learn settles a tie
         return True
 
-    def _filled(self, data: Data) -> Data:
-        """Text stays in Arrow, where an encoder reads it far quicker."""
-        step = self.step
-        is_plain = isinstance(data, Raw) and data.form.kind in ("frame", "table")
-        if is_plain and not (step.add_indicator or gives_frames(step)):
-            marker = columns.missing_kind(step.missing_values)
-            pairs = list(zip(data.columns(), step.statistics_, strict=True))
-            if all(
-                columns.is_text(kind.arrow)
-                and isinstance(fill, str)
-                and marker == columns.missing_kind(kind.missing_value)
-                for (_, kind), fill in pairs
-            ):
-                text = ColumnType(pa.large_string(), "object", "object")
-                filled = [Column(column.values.fill_null(fill), text) for column, fill in pairs]
-                form = Form("table", "numpy", {}, shape=(len(filled),))
-                return Raw.of(form, {str(place): one for place, one in enumerate(filled)})
-        return step.transform(native(data))
+
+def _fill_values(step: Any, data: Data) -> Data:
+    """Text stays in Arrow, where an encoder reads it far quicker."""
+    is_plain = isinstance(data, Raw) and data.form.kind in ("frame", "table")
+    if is_plain and not (step.add_indicator or gives_frames(step)):
+        marker = columns.missing_kind(step.missing_values)
+        pairs = list(zip(data.columns(), step.statistics_, strict=True))
+        if all(
+            columns.is_text(kind.arrow)
+            and isinstance(fill, str)
+            and marker == columns.missing_kind(kind.missing_value)
+            for (_, kind), fill in pairs
+        ):
+            text = ColumnType(pa.large_string(), "object", "object")
+            filled = [Column(column.values.fill_null(fill), text) for column, fill in pairs]
+            form = Form("table", "numpy", {}, shape=(len(filled),))
+            return Raw.of(form, {str(place): one for place, one in enumerate(filled)})
+    return step.transform(to_native(data))
 
 
-def _learnt(old: Any, held: Data) -> Any:
-    """scikit-learn's own fit, which must leave the rows as they are."""
-    return clone(old).set_params(copy=True).fit(native(held)).set_params(copy=old.copy)
+def _fit_again(old: Any, held: Data) -> Any:
+    return clone(old).fit(to_native(held))
 
 
-def _is_empty(step: Any) -> Array:
-    return np.array([columns.missing_kind(fill) == "nan" for fill in step.statistics_.tolist()])
+def _find_empty(step: Any) -> Array:
+    fill = step.statistics_
+    if fill.dtype.kind == "f":
+        return np.isnan(fill)
+    return np.array([columns.missing_kind(one) == "nan" for one in fill.tolist()])
 
 
 def _has_same_columns(step: Any, present: Array, missing: Array) -> bool:
     """Whether a fresh fit would leave out the same empty columns, and add the same indicators."""
     if step.add_indicator and not np.array_equal(step.indicator_.features_, missing.nonzero()[0]):
         return False
-    return bool(present.all() and not _is_empty(step).any())
+    return bool(present.all() and not _find_empty(step).any())
 
 
-def _remap(old: Any, new: Any, inputs: ColumnMap | None, has_missing: Any) -> ColumnMap | None:
-    """None if no held row's output changes."""
+def _map_columns(old: Any, new: Any, inputs: ColumnMap | None) -> ColumnMap | None:
+    """Give None if the output has the same columns."""
 
-    def outputs(step: Any) -> list[int]:
-        indicated = step.indicator_.features_ if step.add_indicator else ()
-        return [*np.flatnonzero(~_is_empty(step)), *(-1 - column for column in indicated)]
+    def list_outputs(step: Any, names: Array) -> list[tuple[int, bool]]:
+        indicated = names[step.indicator_.features_].tolist() if step.add_indicator else []
+        filled = names[~_find_empty(step)].tolist()
+        return [(name, False) for name in filled] + [(name, True) for name in indicated]
 
-    before, after = outputs(old), outputs(new)
-    if before != after:
-        return by_name(before, after)
-    if inputs is None and not ((old.statistics_ != new.statistics_) & has_missing).any():
+    places = np.arange(old.n_features_in_)
+    before = list_outputs(old, places)
+    after = list_outputs(new, places if inputs is None else inputs.source)
+    if inputs is None and before == after:
         return None
-    return inputs if inputs and len(inputs.source) == len(after) else same_columns(len(after))
+    if inputs is not None and len(before) == len(places) and len(after) == len(inputs.source):
+        return inputs
+    return ColumnMap.match_names(before, after)

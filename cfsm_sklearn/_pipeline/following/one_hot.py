@@ -8,24 +8,23 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
-from scipy import sparse
-from sklearn import get_config
 from sklearn.base import clone
 
-from cfsm_sklearn._pipeline.following.flow import (
-    Call,
+from cfsm_sklearn._estimators.rewriting import ColumnMap
+from cfsm_sklearn._pipeline.following.data import (
     Data,
-    Flow,
-    Lazy,
-    by_name,
-    columns_of,
+    get_sparse_class,
     gives_frames,
-    native,
-    rows_of,
+    split_columns,
+    take_rows,
+    to_native,
 )
+from cfsm_sklearn._pipeline.following.flow import Call, Flow
 from cfsm_sklearn._pipeline.raw import columns
-from cfsm_sklearn._pipeline.raw.columns import Column
-from cfsm_sklearn._typing import Array, Plain, Table
+from cfsm_sklearn._typing import Array
+
+#: A step's input, and the number of each row's category in each feature unless one is unknown.
+Coded = tuple[Data, Array | None]
 
 
 def _key(category: Any) -> Any:
@@ -43,8 +42,9 @@ class Layout:
             {_key(category): number for number, category in enumerate(categories.tolist())}
             for categories in step.categories_
         ]
-        #: For each category of each feature; -1 if it is dropped.
-        self.outputs: list[Array] = []
+        #: Where each feature's categories begin, in a list of them all.
+        self.starts = np.cumsum([0, *map(len, self.numbers)])
+        outputs = []
         #: For each output column, its feature and its first category.
         self.names: list[tuple[int, Any]] = []
         for feature, (numbers, rare) in enumerate(zip(self.numbers, self.rare, strict=True)):
@@ -52,9 +52,11 @@ class Layout:
             dropped = None if step.drop_idx_ is None else step.drop_idx_[feature]
             if dropped is not None:
                 group = np.where(group == group[dropped], -1, group - (group > group[dropped]))
-            self.outputs.append(np.where(group < 0, -1, group + len(self.names)))
+            outputs.append(np.where(group < 0, -1, group + len(self.names)))
             keys, (found, firsts) = list(numbers), np.unique(group, return_index=True)
             self.names += [(feature, keys[first]) for first in firsts[found >= 0]]
+        #: For each category in that list; -1 if it is dropped.
+        self.outputs = np.concatenate(outputs).astype(np.int32)
 
     @cached_property
     def rare(self) -> list[Array]:
@@ -65,93 +67,95 @@ class Layout:
             masks[feature][[self.numbers[feature][key] for key in keys]] = True
         return masks
 
-    def coded(self, parts: list[Column]) -> list[Array] | None:
-        """The number of each row's category in each feature, or None if one is not known."""
-        coded = []
-        for numbers, column in zip(self.numbers, parts, strict=True):
-            codes, found = columns.factorized(column)
-            known = [numbers.get(one, -1) for one in (*found, _key(column.type.missing_value))]
-            coded.append(np.array(known, np.int32)[codes])
-            if coded[-1].min() < 0:
-                return None
-        return coded
+    def code(self, data: Data) -> Coded:
+        parts = split_columns(data)
+        coded = np.empty((len(parts), len(parts[0].values)), np.int32)
+        for line, numbers, column in zip(coded, self.numbers, parts, strict=True):
+            codes, found = columns.factorize(column)
+            if column.values.null_count or codes.min() < 0:
+                found.append(_key(column.type.missing_value))
+            line[:] = np.array([numbers.get(one, -1) for one in found], np.int32)[codes]
+        return data, coded if coded.min() >= 0 else None
 
-    def encoded(self, data: Data, coded: list[Array] | None) -> Data:
-        step = self.step
+    def encode(self, pair: Coded) -> Data:
+        step, (data, coded) = self.step, pair
         if coded is None or gives_frames(step):
-            return step.transform(native(data))
-        places = np.array([own[codes] for own, codes in zip(self.outputs, coded, strict=True)]).T
+            return step.transform(to_native(data))
+        places = self.outputs[coded.T + self.starts[:-1]]
         is_set = places >= 0
-        indices = places[is_set].astype(np.int32)
-        ends = np.append(0, np.cumsum(is_set.sum(axis=1))).astype(np.int32)
-        kind = sparse_class()
-        X = kind((np.ones(len(indices), step.dtype), indices, ends), (len(places), len(self.names)))
-        return X if step.sparse_output else X.toarray()
+        indices, shape = places[is_set], (len(places), len(self.names))
+        if not step.sparse_output:
+            X = np.zeros(shape, step.dtype)
+            X[is_set.nonzero()[0], indices] = 1
+            return X
+        ends = np.zeros(len(places) + 1, np.int32)
+        np.cumsum(is_set.sum(axis=1), out=ends[1:])
+        return get_sparse_class()((np.ones(len(indices), step.dtype), indices, ends), shape)
 
-
-def sparse_class() -> Any:
-    """The one that scikit-learn's transformers give."""
-    is_array = get_config().get("sparse_interface") == "sparray"
-    return sparse.csr_array if is_array else sparse.csr_matrix
+    def count(self, coded: Array) -> Array:
+        return np.bincount((coded.T + self.starts[:-1]).ravel("K"), minlength=self.starts[-1])
 
 
 @dataclass(frozen=True)
 class OneHot:
     layout: Layout
-    counts: list[Array] | None
-
-    @classmethod
-    def of(cls, step: Any, summary: Plain | None) -> OneHot:
-        return cls(Layout(step), summary["counts"] if summary else None)
+    #: The rows in each category, of one feature after another.
+    counts: Array | None = None
 
     @property
     def step(self) -> Any:
         return self.layout.step
 
-    def summaries(self) -> list[Plain | None]:
-        return [self.counts and {"counts": self.counts}]  # type: ignore[list-item]
+    def follow(self, flow: Flow, call: Call) -> tuple[OneHot, Flow]:
+        old = self.layout
+        if call.is_still:
+            return self, flow.apply(old.code).apply(old.encode)
+        if flow.columns is None:
+            coded = flow.apply(old.code)
+            counts = self._count(coded, call)
+            if counts is not None and self._is_current(counts):
+                return OneHot(old, counts), coded.apply(old.encode)
+        layout = Layout(self._fit_again(flow.after[call.held]))
+        coded = flow.apply(layout.code)
+        moved = ColumnMap.match_names(old.names, layout.names)
+        output = coded.apply(layout.encode)._replace(edited=None, columns=moved)
+        return OneHot(layout, OneHot(layout)._count(coded, call)), output
 
-    def follow(self, flow: Flow, call: Call, previous: Lazy[Table] | None) -> tuple[OneHot, Flow]:
-        layout, remap = self.layout, None
-        coded = flow.through(lambda data: (data, self.layout.coded(columns_of(data))))
-        if flow.is_still:
-            return self, coded.through(lambda pair: layout.encoded(*pair))
-        counts = None if flow.remap else self._counts(coded)
-        if counts is None or not self._is_current(counts):
-            layout = Layout(self._learnt(flow.held()))
-            coded = flow.through(lambda data: (data, layout.coded(columns_of(data))))
-            counts = OneHot(layout, None)._counts(coded)
-            remap = by_name(self.layout.names, layout.names)
-        return OneHot(layout, counts), coded.through(lambda pair: layout.encoded(*pair), remap)
-
-    def _counts(self, coded: Flow) -> list[Array] | None:
-        counts = self.counts or [np.zeros(len(one), np.int64) for one in self.layout.numbers]
-        for (_, codes), sign in coded.signed() if self.counts else [(coded.held(), 1)]:
+    def _count(self, coded: Flow, call: Call) -> Array | None:
+        """Give None if a row has an unknown category."""
+        if self.counts is None or coded.is_new:
+            counts, changes = np.zeros(self.layout.starts[-1], int), [(coded.after[call.held], 1)]
+        else:
+            counts, changes = self.counts, coded.list_changes(call)
+        for (_, codes), sign in changes:
             if codes is None:
                 return None
-            pairs = zip(counts, codes, strict=True)
-            counts = [total + sign * np.bincount(one, minlength=len(total)) for total, one in pairs]
+            counts = counts + sign * self.layout.count(codes)
         return counts
 
-    def _is_current(self, counts: list[Array]) -> bool:
-        pairs = zip(counts, self.layout.rare, strict=True)
-        return all(one.min() > 0 and (self._rare(one) == rare).all() for one, rare in pairs)
+    def _is_current(self, counts: Array) -> bool:
+        if not counts.all():
+            return False
+        if self.step.min_frequency is None and self.step.max_categories is None:
+            return True
+        pairs = zip(np.split(counts, self.layout.starts[1:-1]), self.layout.rare, strict=True)
+        return all((self._find_rare(one) == rare).all() for one, rare in pairs)
 
-    def _rare(self, counts: Array) -> Array:
-        """The categories that ``min_frequency`` and ``max_categories`` would now group."""
+    def _find_rare(self, counts: Array) -> Array:
+        """Find the categories that ``min_frequency`` and ``max_categories`` would now group."""
         least, most = self.step.min_frequency or 0, self.step.max_categories
         rare = counts < (least if isinstance(least, Integral) else least * counts.sum())
         if most is not None and np.count_nonzero(~rare) >= most:
             rare[np.argsort(counts, kind="stable")[: len(counts) - (most - 1)]] = True
         return rare
 
-    def _learnt(self, held: Data) -> Any:
-        """scikit-learn's own fit. Unless it counts rows, one row of each category is enough."""
+    def _fit_again(self, held: Data) -> Any:
+        """Unless the encoder counts rows, one row of each category is enough."""
         if self.step.min_frequency is None and self.step.max_categories is None:
             firsts = []
-            for column in columns_of(held):
-                codes, found = columns.factorized(column)
+            for column in split_columns(held):
+                codes, found = columns.factorize(column)
                 firsts.append(np.zeros(len(found) + 1, np.intp))
                 firsts[-1][codes] = np.arange(len(codes))
-            held = rows_of(held, np.unique(np.concatenate(firsts)))
-        return clone(self.step).fit(native(held))
+            held = take_rows(held, np.unique(np.concatenate(firsts)))
+        return clone(self.step).fit(to_native(held))

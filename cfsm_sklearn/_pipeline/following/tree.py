@@ -2,48 +2,37 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import repeat
-from typing import Any, Literal
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
 
+import narwhals.stable.v2 as nw
 import numpy as np
 from scipy import sparse
-from sklearn.compose import ColumnTransformer, make_column_selector
-from sklearn.feature_extraction import DictVectorizer
-from sklearn.feature_extraction.text import CountVectorizer, TfidfVectorizer
-from sklearn.impute import SimpleImputer
-from sklearn.pipeline import FeatureUnion, Pipeline
-from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
+from sklearn.compose import ColumnTransformer
+from sklearn.pipeline import FeatureUnion
 from sklearn.utils import _safe_indexing, check_array
 
-from cfsm_sklearn._estimators.last_step import ColumnMap
-from cfsm_sklearn._pipeline.following.flow import (
-    Call,
+from cfsm_sklearn._estimators.rewriting import ColumnMap, Scaling, patch_rows
+from cfsm_sklearn._pipeline.following.data import (
     Data,
-    Flow,
-    Follower,
-    Lazy,
-    dense,
+    get_sparse_class,
     gives_frames,
-    native,
-    plain_numbers,
-    same_columns,
+    to_dense,
+    to_matrix,
+    to_native,
 )
-from cfsm_sklearn._pipeline.following.imputer import NumberImputer, ValueImputer
-from cfsm_sklearn._pipeline.following.one_hot import OneHot, sparse_class
-from cfsm_sklearn._pipeline.following.others import Passthrough, Stateless, Watched, learns_nothing
+from cfsm_sklearn._pipeline.following.flow import Call, Flow, Follower, Reader, Selection
+from cfsm_sklearn._pipeline.following.others import Identity, Passthrough, Refitted
 from cfsm_sklearn._pipeline.following.scaler import Scaler
-from cfsm_sklearn._pipeline.following.vocabulary import Vocabulary
-from cfsm_sklearn._pipeline.raw.columns import missing_kind
 from cfsm_sklearn._pipeline.raw.form import Raw
-from cfsm_sklearn._typing import Plain, Table
+from cfsm_sklearn._rows.base import NO_SLOTS
+from cfsm_sklearn._rows.batch import stacked
+from cfsm_sklearn._typing import Array, Table
 
-#: What lies between a step and the model: nothing, only scalers, steps that are followed exactly,
-#: or one that is not. That one would be fitted again at every move of a statistic before it.
-Ahead = Literal["nothing", "scalers", "followed", "watched"]
-Summaries = Iterator[Plain | None]
+#: Reads a follower's output from before the call, for the rows that stay, out of the row store.
+Stored = Callable[[], Table] | None
 
 
 @dataclass(frozen=True)
@@ -51,17 +40,32 @@ class Chain:
     step: Any
     parts: tuple[Follower, ...]
 
-    def summaries(self) -> list[Plain | None]:
-        return [summary for part in self.parts for summary in part.summaries()]
-
-    def follow(self, flow: Flow, call: Call, previous: Lazy[Table] | None) -> tuple[Chain, Flow]:
-        parts = []
-        for number, part in enumerate(self.parts, 1):
-            part, flow = part.follow(flow, call, previous if number == len(self.parts) else None)
+    def follow(self, flow: Flow, call: Call, stored: Stored = None) -> tuple[Chain, Flow]:
+        parts, last = [], len(self.parts) - 1
+        while last > 0 and _leaves_values(self.parts[last]):
+            last -= 1
+        for number, part in enumerate(self.parts):
+            part, flow = follow_part(part, flow, call, stored if number == last else None)
             parts.append(part)
-        step = copy.copy(self.step)
-        step.steps = [(name, part.step) for (name, _), part in zip(step.steps, parts, strict=True)]
-        return Chain(step, tuple(parts)), flow
+        steps = [(name, part.step) for (name, _), part in zip(self.step.steps, parts, strict=True)]
+        return Chain(_copy_with(self.step, steps=steps), tuple(parts)), flow
+
+
+class Branch(NamedTuple):
+    follower: Follower
+    #: The positions of its columns in the input, and the key that names them. None in a union.
+    positions: list[int] | None
+    key: Any
+    weight: float | None
+    #: The number of columns in its output. A union's are not known before the first call.
+    width: int | None
+
+    def select(self, data: Data) -> Data:
+        if isinstance(data, Raw) and data.form.kind in ("frame", "table"):
+            assert self.positions is not None
+            return data.select(self.positions, np.isscalar(self.key))
+        X = to_native(data) if isinstance(data, Raw) else data
+        return _safe_indexing(np.array(X, object) if isinstance(X, list) else X, self.key, axis=1)
 
 
 @dataclass(frozen=True)
@@ -70,228 +74,199 @@ class Branches:
 
     step: Any
     #: By name, those that have any output.
-    parts: dict[str, Follower]
-    #: The number of columns in each one's output. A union's are not known until it has changed.
-    widths: dict[str, int] | None
+    parts: dict[str, Branch]
+    #: Whether a later step reads the output, which must then be a frame under ``set_output``.
+    is_read: bool
+    #: The entries stored in the output for the rows held, which decide whether it is sparse.
+    n_entries: int | None = None
 
-    def summaries(self) -> list[Plain | None]:
-        return [summary for part in self.parts.values() for summary in part.summaries()]
-
-    def follow(self, flow: Flow, call: Call, previous: Lazy[Table] | None) -> tuple[Branches, Flow]:
-        if flow.remap and not self._is_union:
-            if not flow.remap.keeps_places(self.step.n_features_in_):
-                raise ValueError("The columns that a ColumnTransformer selects from have changed.")
-            flow = flow._replace(remap=ColumnMap.of(flow.remap.source))
+    def follow(self, flow: Flow, call: Call, stored: Stored = None) -> tuple[Follower, Flow]:
+        is_union = isinstance(self.step, FeatureUnion)
+        if flow.columns and not (is_union or flow.columns.is_identity(self.step.n_features_in_)):
+            return Refitted(self.step).follow(flow, call)  # its selections may have changed
         parts, outputs, start = {}, {}, 0
-        for name, part in self.parts.items():
-            span = slice(start, start := start + (self.widths or {}).get(name, 0))
-            own = self._previous(name, previous, span)
-            parts[name], outputs[name] = part.follow(self._input(name, flow), call, own)
+        edited: Array | None = NO_SLOTS
+        for name, branch in self.parts.items():
+            own, inputs, width = None, flow, branch.width
+            if stored and width is not None and branch.weight is None:
+                own = partial(_read_columns, stored, slice(start, start + width))
+            start += width or 0
+            if not is_union:
+                inputs = flow.apply(branch.select)
+                inputs = inputs._replace(
+                    columns=flow.columns and flow.columns.take(branch.positions)
+                )
+            follower, output = follow_part(branch.follower, inputs, call, own)
+            if output.columns or width is None:
+                width = to_matrix(output.after[call.sample]).shape[1]
+            parts[name], outputs[name] = branch._replace(follower=follower, width=width), output
+            edited = call.unite(edited, output.edited)
 
-        step, widths, remap = self._with(parts), self.widths, None
-        if any(output.remap for output in outputs.values()):
-            held = {name: _matrix(output.held()) for name, output in outputs.items()}
-            widths = {name: X.shape[1] for name, X in held.items()}
-            remap = self._remap(outputs, widths)
-            for name, X in held.items():
-                outputs[name] = outputs[name]._replace(held=Lazy(lambda X=X: X))  # type: ignore[misc]
-            if not self._is_union:
-                _note_outputs(step, held)
-        new = Branches(step, parts, widths)
-        is_costly = any(output.is_costly for output in outputs.values())
-        if gives_frames(step):
-            output = flow.through(lambda data: step.transform(native(data)), remap)
-            if remap is not None:
-                output = output._replace(held=Lazy(lambda: new._framed(outputs, flow)))
-            return new, output._replace(is_costly=True)
-
-        def stacked(which: Literal["added", "removed", "held"]) -> Lazy[Data]:
-            return Lazy(lambda: new._stacked({k: getattr(v, which)() for k, v in outputs.items()}))
-
-        added, removed = flow.added and stacked("added"), flow.removed and stacked("removed")
-        return new, Flow(added, removed, stacked("held"), remap, is_costly)
-
-    @property
-    def _is_union(self) -> bool:
-        return isinstance(self.step, FeatureUnion)
-
-    def _weight(self, name: str) -> Any:
-        return (self.step.transformer_weights or {}).get(name)
-
-    def _input(self, name: str, flow: Flow) -> Flow:
-        if self._is_union:
-            return flow
-        positions = self.step._transformer_to_input_indices[name]
-        key = next(key for label, _, key in self.step.transformers_ if label == name)
-
-        def selected(data: Data) -> Data:
-            if isinstance(data, Raw) and data.form.kind in ("frame", "table"):
-                return data.select(positions, np.isscalar(key))
-            X = native(data)
-            return _safe_indexing(np.array(X, object) if isinstance(X, list) else X, key, axis=1)
-
-        return flow.through(selected, flow.remap and same_columns(len(positions)))
-
-    def _previous(self, name: str, previous: Lazy[Table] | None, span: slice) -> Lazy[Table] | None:
-        if previous is None or self.widths is None or self._weight(name) is not None:
-            return None
-        return Lazy(lambda: previous()[:, span])
-
-    def _with(self, parts: dict[str, Follower]) -> Any:
-        step = copy.copy(self.step)
-        field = "transformer_list" if self._is_union else "transformers_"
+        field = "transformer_list" if is_union else "transformers_"
         fitted = [
-            (name, parts[name].step if name in parts else old, *rest)
-            for name, old, *rest in getattr(step, field)
+            (name, parts[name].follower.step if name in parts else old, *rest)
+            for name, old, *rest in getattr(self.step, field)
         ]
-        setattr(step, field, fitted)
-        return step
+        new = replace(self, step=_copy_with(self.step, **{field: fitted}), parts=parts)
+        befores, afters = ([output[side] for output in outputs.values()] for side in (0, 1))
+        output = Flow(
+            before=Reader(partial(self._stack, befores)),
+            after=Reader(partial(new._stack, afters)),
+            edited=edited,
+            columns=self._map_columns(parts, outputs),
+            scaling=_join_scalings(parts, outputs),
+        )
+        if not (is_union or call.is_still):
+            new = new._record_outputs(list(outputs.values()), output, call)
+        if self.is_read and gives_frames(new.step):
+            old_step, step = self.step, new.step
+            frames = flow.apply(
+                lambda data: old_step.transform(to_native(data)),
+                lambda data: step.transform(to_native(data)),
+            )
+            output = output._replace(before=frames.before, after=frames.after)
+        return new, output
 
-    def _remap(self, outputs: dict[str, Flow], widths: dict[str, int]) -> ColumnMap:
-        if self.widths is None:
-            return ColumnMap.of(np.full(sum(widths.values()), -1))
+    def _stack(self, readers: list[Reader], rows: Selection) -> Table:
+        blocks = []
+        for reader, branch in zip(readers, self.parts.values(), strict=True):
+            X = to_matrix(reader[rows])
+            blocks.append(X if branch.weight is None else X * branch.weight)
+        is_sparse = getattr(self.step, "sparse_output_", None)
+        if is_sparse is None:
+            is_sparse = any(map(sparse.issparse, blocks))
+        if not is_sparse:
+            return np.hstack([to_dense(X) for X in blocks])
+        return sparse.hstack([_to_sparse(X) for X in blocks], "csr")
+
+    def _map_columns(self, parts: dict[str, Branch], outputs: dict[str, Flow]) -> ColumnMap | None:
+        if not any([output.columns for output in outputs.values()]):  # noqa: C419
+            return None
         maps, start = [], 0
         for name, output in outputs.items():
-            source, scale, shift = output.remap or same_columns(widths[name])
-            is_known = (source >= 0) & (source < self.widths[name])
-            weight = self._weight(name) or 1
-            maps.append((np.where(is_known, source + start, -1), scale, shift * weight))
-            start += self.widths[name]
+            old_width, branch = self.parts[name].width, parts[name]
+            source, scale, shift = output.columns or ColumnMap.keep(branch.width or 0)
+            if old_width is None:
+                return ColumnMap.of(np.full(sum(one.width or 0 for one in parts.values()), -1))
+            is_known = (source >= 0) & (source < old_width)
+            maps.append(
+                (np.where(is_known, source + start, -1), scale, shift * (branch.weight or 1))
+            )
+            start += old_width
         return ColumnMap(*map(np.concatenate, zip(*maps, strict=True)))
 
-    def _weighted(self, outputs: dict[str, Data]) -> list[Any]:
-        pairs = ((_matrix(data), self._weight(name)) for name, data in outputs.items())
-        return [X if weight is None else X * weight for X, weight in pairs]
-
-    def _stacked(self, outputs: dict[str, Data]) -> Table:
-        blocks = self._weighted(outputs)
-        if not (any(map(sparse.issparse, blocks)) if self._is_union else self.step.sparse_output_):
-            return np.hstack([dense(X) for X in blocks])
-        return sparse.hstack([sparse_class()(_numeric(X)) for X in blocks], "csr")
-
-    def _framed(self, outputs: dict[str, Flow], flow: Flow) -> Any:
-        """With the branches' own output, since ``transform`` may differ from ``fit_transform``."""
-        frame = self.step.transform(native(flow.held()))
-        start = 0
-        for name, output in outputs.items():
-            block = self._weighted({name: output.held()})[0]
-            if isinstance(self.parts[name], Watched | Chain | Branches) and hasattr(
-                block, "columns"
-            ):
-                for own, label in zip(block.columns, frame.columns[start:], strict=False):
-                    if hasattr(frame, "iloc"):
-                        frame[label] = block[own].array
-                    else:
-                        frame = frame.with_columns(block[own].alias(label))
-            start += block.shape[1]
-        return frame
+    def _record_outputs(self, outputs: list[Flow], joint: Flow, call: Call) -> Branches:
+        """Note in the step what a ``ColumnTransformer``'s fit does of its branches' output."""
+        step, widths = self.step, [branch.width or 0 for branch in self.parts.values()]
+        if joint.columns:
+            ends = np.cumsum([0, *widths]).tolist()
+            spans = dict(zip(self.parts, map(slice, ends, ends[1:]), strict=False))
+            step.output_indices_ = step.output_indices_ | spans
+        n_entries, n_dense = self.n_entries, sum(widths)
+        is_counted = n_entries is not None and not joint.is_new
+        n_entries = n_entries if n_entries and is_counted else 0
+        for output, width in zip(outputs, widths, strict=True):
+            if sparse.issparse(output.after[call.sample]):
+                changes = (
+                    output.list_changes(call) if is_counted else [(output.after[call.held], 1)]
+                )
+                n_entries += sum([sign * X.nnz for X, sign in changes])
+                n_dense -= width
+        size = call.held.size
+        is_mostly_zero = n_entries + n_dense * size < step.sparse_threshold * sum(widths) * size
+        step.sparse_output_ = is_mostly_zero and n_dense < sum(widths)
+        return replace(self, n_entries=n_entries)
 
 
-def _matrix(data: Data) -> Any:
-    X = plain_numbers(data)
-    return native(data) if X is None else X
+def follow_part(part: Follower, flow: Flow, call: Call, stored: Stored) -> tuple[Follower, Flow]:
+    """Follow it. Where the store has its output, only the rows that changed go through it."""
+    if isinstance(part, Chain | Branches):
+        part, output = part.follow(flow, call, stored)
+    else:
+        part, output = part.follow(flow, call)
+    if stored is None or output.edited is None or isinstance(part, Chain | Identity | Passthrough):
+        return part, output
+
+    def read(rows: Selection) -> Data:
+        if rows is not call.held:
+            return output.after[rows]
+        assert output.edited is not None
+        X, sample = stored(), to_matrix(output.after[call.sample])
+        if output.columns:
+            X = output.columns.move(X)
+        X = _to_sparse(X) if sparse.issparse(sample) else to_dense(X)
+        if len(output.edited):
+            edited = call.select(output.edited)
+            X = patch_rows(X, call.locate(edited), _to_floats(to_matrix(output.after[edited])))
+        if call.added:
+            X = stacked([X, _to_floats(sample)])
+        if not hasattr(sample, "columns"):
+            return X
+        frame = nw.from_native(sample)  # a scaler that comes next notes the names
+        return nw.from_numpy(X, frame.columns, backend=frame.implementation).to_native()
+
+    return part, output._replace(after=Reader(read))
 
 
-def _numeric(X: Any) -> Any:
-    is_ready = sparse.issparse(X) or (isinstance(X, np.ndarray) and X.dtype.kind == "f")
-    return X if is_ready else check_array(X, ensure_all_finite=False, ensure_min_features=0)
-
-
-def _note_outputs(step: Any, held: dict[str, Any]) -> None:
-    """What a ``ColumnTransformer``'s fit records of its branches' output."""
-    ends = np.cumsum([0, *(X.shape[1] for X in held.values())]).tolist()
-    spans = {name: slice(*ends[number : number + 2]) for number, name in enumerate(held)}
-    step.output_indices_ = step.output_indices_ | spans
-    cells = [X.shape[0] * X.shape[1] for X in held.values()]
-    stored = [X.nnz if sparse.issparse(X) else n for X, n in zip(held.values(), cells, strict=True)]
-    is_mostly_zero = sum(stored) < step.sparse_threshold * sum(cells)
-    step.sparse_output_ = is_mostly_zero and any(map(sparse.issparse, held.values()))
-
-
-def followers_of(steps: Sequence[tuple[str, Any]], summaries: list[Plain | None] | None) -> Chain:
-    """For fitted transformers, with the summaries that were saved beside them."""
-    saved = repeat(None) if summaries is None else iter(summaries)
-    chain = _follower(Pipeline(list(steps)), "nothing", saved)
-    assert isinstance(chain, Chain)
-    return chain
-
-
-def leaves(follower: Follower) -> Iterator[Follower]:
-    if isinstance(follower, Chain | Branches):
-        parts = follower.parts
-        for part in parts.values() if isinstance(parts, dict) else parts:
-            yield from leaves(part)
+def list_leaves(follower: Follower) -> Iterator[Follower]:
+    if isinstance(follower, Chain):
+        for part in follower.parts:
+            yield from list_leaves(part)
+    elif isinstance(follower, Branches):
+        for branch in follower.parts.values():
+            yield from list_leaves(branch.follower)
     else:
         yield follower
 
 
-def is_quick(chain: Chain) -> bool:
-    """Whether the features follow from the raw rows at a known, low cost."""
-    return not any(type(leaf) in (Stateless, Watched) for leaf in leaves(chain))
+def list_branches(step: ColumnTransformer | FeatureUnion) -> Iterator[tuple[str, Any, Branch]]:
+    """List the name, the fitted transformer and the place of each branch that has an output."""
+    weights = step.transformer_weights or {}
+    for name, part, *key in getattr(step, "transformers_", None) or step.transformer_list:
+        branch = Branch(Passthrough(None), None, None, weights.get(name), None)
+        if key:
+            span, positions = step.output_indices_[name], step._transformer_to_input_indices[name]
+            branch = branch._replace(positions=positions, key=key[0], width=span.stop - span.start)
+        if part != "drop" and branch.positions != []:
+            yield name, part, branch
 
 
-def _follower(step: Any, ahead: Ahead, saved: Summaries) -> Follower:
-    """By exact class, since a subclass may fit in another way."""
-    kind = type(step)
-    if step is None or isinstance(step, str):
-        return Passthrough(step)
-    if kind is Pipeline:
-        return _chain(step, ahead, saved)
-    if kind is FeatureUnion:
-        parts = {name: one for name, one in step.transformer_list if one != "drop"}
-        return Branches(step, {k: _follower(v, ahead, saved) for k, v in parts.items()}, None)
-    if kind is ColumnTransformer and not any(_selects_by_value(k) for *_, k in step.transformers):
-        read = step._transformer_to_input_indices
-        parts = {name: one for name, one, _ in step.transformers_ if one != "drop" and read[name]}
-        widths = {name: len(range(2**62)[step.output_indices_[name]]) for name in parts}
-        return Branches(step, {k: _follower(v, ahead, saved) for k, v in parts.items()}, widths)
-
-    summary = next(saved)
-    if kind is FunctionTransformer and step.func is None and not gives_frames(step):
-        return _Identity(step)
-    if learns_nothing(step) or (kind is CountVectorizer and step.vocabulary is not None):
-        return Stateless(step)
-    if kind is OneHotEncoder and isinstance(step.categories, str):
-        return OneHot.of(step, summary)
-    is_text = kind in (CountVectorizer, TfidfVectorizer) and step.vocabulary is None
-    if is_text or (kind is DictVectorizer and step.sort):
-        return Vocabulary(step)
-    if kind is SimpleImputer and step.strategy in ("most_frequent", "constant"):
-        return ValueImputer.of(step, summary)
-    is_numeric = kind is SimpleImputer and step.strategy in ("mean", "median")
-    if is_numeric and ahead != "watched" and missing_kind(step.missing_values) in ("nan", "NA"):
-        return NumberImputer.of(step, ahead != "followed", summary)
-    if kind is StandardScaler and ahead != "watched":
-        return Scaler.of(step, ahead == "nothing", summary)
-    return Watched.of(step, summary)
+def _leaves_values(part: Follower) -> bool:
+    if isinstance(part, Chain):
+        return all(map(_leaves_values, part.parts))
+    return isinstance(part, Passthrough) or (isinstance(part, Scaler) and part.defers)
 
 
-class _Identity(Stateless):
-    """What a ``ColumnTransformer`` makes of "passthrough"."""
-
-    def follow(
-        self, flow: Flow, call: Call, previous: Lazy[Table] | None
-    ) -> tuple[Stateless, Flow]:
-        if flow.remap is None:
-            return self, flow
-        new, output = super().follow(flow, call, previous)
-        return _Identity(new.step), output
-
-
-def _chain(pipeline: Pipeline, ahead: Ahead, saved: Summaries) -> Chain:
-    steps = [step for _, step in pipeline.steps]
-    kinds = [{type(one) for one in leaves(_follower(s, "nothing", repeat(None)))} for s in steps]
-    parts = []
-    for number, step in enumerate(steps, 1):
-        later = set().union(*kinds[number:]) - {Passthrough}
-        own = ahead
-        if Watched in later or Watched in set().union(*kinds[: number - 1]):
-            own = "watched"
-        elif later and ahead != "watched":
-            own = "scalers" if later == {Scaler} and ahead != "followed" else "followed"
-        parts.append(_follower(step, own, saved))
-    return Chain(pipeline, tuple(parts))
+def _join_scalings(parts: dict[str, Branch], outputs: dict[str, Flow]) -> Scaling | None:
+    if not any([output.scaling for output in outputs.values()]):  # noqa: C419
+        return None
+    widths = [branch.width or 0 for branch in parts.values()]
+    joint, start = Scaling(np.ones(sum(widths)), np.zeros(sum(widths))), 0
+    for branch, output, width in zip(parts.values(), outputs.values(), widths, strict=True):
+        if output.scaling:
+            joint.scale[start : start + width] = output.scaling.scale
+            weight = 1 if branch.weight is None else branch.weight
+            joint.shift[start : start + width] = output.scaling.shift * weight
+        start += width
+    return joint
 
 
-def _selects_by_value(key: Any) -> bool:
-    return callable(key) and not isinstance(key, make_column_selector)
+def _copy_with(step: Any, **attributes: Any) -> Any:
+    twin = object.__new__(type(step))
+    twin.__dict__.update(vars(step), **attributes)
+    return twin
+
+
+def _read_columns(stored: Callable[[], Table], span: slice) -> Table:
+    return stored()[:, span]
+
+
+def _to_floats(X: Any) -> Any:
+    if sparse.issparse(X) or (isinstance(X, np.ndarray) and X.dtype.kind == "f"):
+        return X
+    return check_array(X, ensure_all_finite=False, ensure_min_features=0, dtype=np.float64)
+
+
+def _to_sparse(X: Any) -> Any:
+    kind = get_sparse_class()
+    return X if type(X) is kind else kind(_to_floats(X))

@@ -13,19 +13,11 @@ from scipy import sparse
 from sklearn.feature_extraction import DictVectorizer
 from sklearn.feature_extraction.text import TfidfVectorizer
 
-from cfsm_sklearn._estimators.last_step import ColumnMap
-from cfsm_sklearn._pipeline.following.flow import (
-    Call,
-    Data,
-    Flow,
-    Lazy,
-    by_name,
-    gives_frames,
-    native,
-)
-from cfsm_sklearn._pipeline.following.one_hot import sparse_class
+from cfsm_sklearn._estimators.rewriting import ColumnMap
+from cfsm_sklearn._pipeline.following.data import Data, get_sparse_class, gives_frames, to_native
+from cfsm_sklearn._pipeline.following.flow import Call, Flow, Reader, Selection
 from cfsm_sklearn._pipeline.raw.columns import objects
-from cfsm_sklearn._typing import Array, Plain, Table
+from cfsm_sklearn._typing import Array, Table
 
 
 class Counts(NamedTuple):
@@ -37,7 +29,7 @@ class Counts(NamedTuple):
 
     @classmethod
     def of(cls, step: Any, data: Data) -> Counts:
-        rows = native(data)
+        rows = to_native(data)
         if isinstance(step, DictVectorizer):
             counter = DictVectorizer(dtype=step.dtype, separator=step.separator)
             counter = counter.set_output(transform="default").fit(rows)
@@ -57,8 +49,8 @@ class Counts(NamedTuple):
         matrix.data = counts.astype(np.min_scalar_type(counts.max(initial=0)))
         return cls(objects(list(number)), matrix)
 
-    def after(self, stays: Array, added: Counts | None) -> tuple[Counts, Array]:
-        """These counts after a call, and the old place of each term, or -1."""
+    def update(self, stays: Array, added: Counts | None) -> tuple[Counts, Array]:
+        """Give these counts after a call, and the old place of each term, or -1."""
         terms, source = self.terms, np.arange(len(self.terms))
         parts = [self.matrix if stays.all() else self.matrix[stays]]
         if added is not None:
@@ -68,19 +60,19 @@ class Counts(NamedTuple):
             terms = np.insert(terms, places[is_new], added.terms[is_new])
             source = np.insert(source, places[is_new], -1)
             parts = [
-                _renumbered(parts[0], np.flatnonzero(source >= 0), len(terms)),
-                _renumbered(added.matrix, places + np.cumsum(is_new) - is_new, len(terms)),
+                _renumber(parts[0], np.flatnonzero(source >= 0), len(terms)),
+                _renumber(added.matrix, places + np.cumsum(is_new) - is_new, len(terms)),
             ]
         matrix = sparse.vstack(parts, "csr") if added is not None else parts[0]
         if not stays.all():
             is_used = np.zeros(len(terms), bool)
             is_used[matrix.indices] = True
-            matrix = _renumbered(matrix, np.cumsum(is_used) - 1, int(is_used.sum()))
+            matrix = _renumber(matrix, np.cumsum(is_used) - 1, int(is_used.sum()))
             terms, source = terms[is_used], source[is_used]
         return Counts(terms, matrix), source
 
 
-def _renumbered(matrix: Any, places: Array, width: int) -> Any:
+def _renumber(matrix: Any, places: Array, width: int) -> Any:
     if width == matrix.shape[1]:
         return matrix
     indices = places.astype(matrix.indices.dtype).take(matrix.indices)
@@ -90,62 +82,62 @@ def _renumbered(matrix: Any, places: Array, width: int) -> Any:
 @dataclass(frozen=True)
 class Vocabulary:
     step: Any
-    #: Of the rows held. It is as large as they are, so it is counted again rather than saved.
+    #: Of the rows held, with their serials.
     counts: Counts | None = None
+    serials: Array | None = None
     #: Which of its terms are in the vocabulary.
     is_kept: Array | None = None
 
-    def summaries(self) -> list[Plain | None]:
-        return [None]
-
-    def follow(
-        self, flow: Flow, call: Call, previous: Lazy[Table] | None
-    ) -> tuple[Vocabulary, Flow]:
+    def follow(self, flow: Flow, call: Call) -> tuple[Vocabulary, Flow]:
         old = self.step
-        if self.counts is None or self.is_kept is None or flow.remap:
-            counts = Counts.of(old, flow.held())
-            is_kept = self._saved(counts) if flow.is_still else self._kept(counts.matrix)
-            remap = by_name(sorted(old.vocabulary_), counts.terms[is_kept])
+        added = Counts.of(old, flow.after[call.added]) if call.added else None
+        is_edited = flow.is_new or np.size(flow.edited) > 0
+        if self.counts is None or self.serials is None or self.is_kept is None or is_edited:
+            counts = Counts.of(old, flow.after[call.held])
+            is_kept = self._find_saved(counts) if call.is_still else self._find_kept(counts.matrix)
+            moved = ColumnMap.match_names(sorted(old.vocabulary_), counts.terms[is_kept])
         else:
-            added = Counts.of(old, flow.added()) if flow.added else None
-            counts, source = self.counts.after(call.stays(), added)
-            is_kept = self._kept(counts.matrix)
+            stays = np.ones(len(self.serials), bool)
+            if call.removed:
+                stays[self.serials.searchsorted(call.removed.serials)] = False
+            counts, source = self.counts.update(stays, added)
+            is_kept = self._find_kept(counts.matrix)
             old_place = np.append(np.where(self.is_kept, np.cumsum(self.is_kept) - 1, -1), -1)
-            remap = ColumnMap.of(old_place[source[is_kept]])
+            moved = ColumnMap.of(old_place[source[is_kept]])
 
-        step, is_same = copy.copy(old), remap.keeps_places(len(old.vocabulary_))
+        step, is_same = copy.copy(old), moved.is_identity(len(old.vocabulary_))
         matrix = counts.matrix if is_kept.all() else counts.matrix[:, np.flatnonzero(is_kept)]
         if not is_same:
             terms = counts.terms[is_kept].tolist()
             step.vocabulary_ = dict(zip(terms, range(len(terms)), strict=True))
             if isinstance(step, DictVectorizer):
                 step.feature_names_ = terms
-        if isinstance(step, TfidfVectorizer):
+        if isinstance(step, TfidfVectorizer) and not call.is_still:
             # Its public ``idf_`` cannot change in length, or be set without ``use_idf``.
-            step._tfidf = copy.copy(old._tfidf).fit(_as_counted(step, matrix))
-            is_same = is_same and not step.use_idf
-        changed = None if flow.is_still or (is_same and flow.remap is None) else remap
+            step._tfidf = copy.copy(old._tfidf).fit(_cast_counts(step, matrix))
+            is_edited = is_edited or step.use_idf
 
-        output = flow.through(lambda data: step.transform(native(data)), changed)
-        if not (isinstance(step, DictVectorizer) and gives_frames(step)):
-            first = matrix.shape[0] - call.n_added
-            output = output._replace(
-                added=flow.added and Lazy(lambda: _features(step, matrix[first:])),
-                held=Lazy(lambda: _features(step, matrix)),
-                is_costly=False,
-            )
-        return Vocabulary(step, counts, is_kept), output
+        def read(rows: Selection) -> Data:
+            if isinstance(step, DictVectorizer) and gives_frames(step):
+                return step.transform(to_native(flow.after[rows]))
+            return _make_features(step, matrix if rows is call.held else matrix[call.locate(rows)])
 
-    def _saved(self, counts: Counts) -> Array:
-        """The terms that the weights are for. Another processor might settle ties otherwise."""
+        output = flow.apply(lambda data: old.transform(to_native(data)))
+        output = output._replace(after=Reader(read), columns=None if is_same else moved)
+        if is_edited or not is_same:
+            output = output._replace(edited=None)
+        return Vocabulary(step, counts, call.held.serials, is_kept), output
+
+    def _find_saved(self, counts: Counts) -> Array:
+        """Find the terms that the weights are for. Another processor may settle ties otherwise."""
         vocabulary = self.step.vocabulary_
         is_kept = np.fromiter(map(vocabulary.__contains__, counts.terms), bool, len(counts.terms))
         if is_kept.sum() != len(vocabulary):
             raise ValueError("The rows held no longer give all the terms of the vocabulary.")
         return is_kept
 
-    def _kept(self, matrix: Any) -> Array:
-        """The terms that ``min_df``, ``max_df`` and ``max_features`` allow."""
+    def _find_kept(self, matrix: Any) -> Array:
+        """Find the terms that ``min_df``, ``max_df`` and ``max_features`` allow."""
         step, (n_rows, width) = self.step, matrix.shape
         is_kept = np.ones(width, bool)
         if not isinstance(step, DictVectorizer):
@@ -165,13 +157,13 @@ class Vocabulary:
         return is_kept
 
 
-def _as_counted(step: Any, matrix: Any) -> Any:
+def _cast_counts(step: Any, matrix: Any) -> Any:
     parts = matrix.data.astype(step.dtype), matrix.indices.copy(), matrix.indptr.copy()
-    return sparse_class()(parts, matrix.shape)
+    return get_sparse_class()(parts, matrix.shape)
 
 
-def _features(step: Any, matrix: Any) -> Table:
-    X = _as_counted(step, matrix)
+def _make_features(step: Any, matrix: Any) -> Table:
+    X = _cast_counts(step, matrix)
     if isinstance(step, TfidfVectorizer):
         return step._tfidf.transform(X, copy=False)
     return X if getattr(step, "sparse", True) else X.toarray()

@@ -25,6 +25,10 @@ Values: TypeAlias = Any  # an Arrow array, chunked or not
 Container = Literal["numpy", "object", "masked", "string", "arrow", "sparse", "category", "other"]
 #: Cells that Arrow cannot give back as they came, such as dicts, are pickled one by one.
 PICKLED = pa.large_binary()
+NUMBERS = frozenset(
+    pa.from_numpy_dtype(np.dtype(code))
+    for code in ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]
+)
 ARROW_ERRORS = (pa.ArrowException, OverflowError, UnicodeError)
 _PLAIN_CELLS: list[set[type]] = [
     {str},
@@ -81,8 +85,7 @@ def is_text(arrow: pa.DataType) -> bool:
 
 
 def is_number(arrow: pa.DataType) -> bool:
-    kinds = pa.types
-    return bool(kinds.is_floating(arrow) or kinds.is_integer(arrow) or kinds.is_boolean(arrow))
+    return arrow in NUMBERS
 
 
 def missing_kind(cell: Any) -> str | None:
@@ -137,11 +140,46 @@ def from_arrow(values: Values, name: str) -> Column:
         if values.type.ordered:
             described |= {"ordered": True, "categories": tuple(values.dictionary.to_pylist())}
         values, described["container"] = values.dictionary_decode(), "category"
+    if pa.types.is_run_end_encoded(values.type):
+        values = pc.run_end_decode(values)
     if values.type in (pa.string(), pa.string_view()):
         values = values.cast(pa.large_string())
     elif values.type in (PICKLED, pa.binary_view()):
-        values = values.cast(pa.binary())
+        values = _cast_to_binary(values)
+    elif pa.types.is_nested(values.type) and (plain := _drop_views(values.type)) != values.type:
+        values = pa.array(values.to_pylist(), plain)
     return Column(values, ColumnType(values.type, name=name, **described))
+
+
+def _cast_to_binary(values: Values) -> Values:
+    """Cast in pieces, since one array of that type holds at most 2 GB."""
+    if values.nbytes < 2**30 or len(values) == 1:
+        whole = pa.concat_arrays(getattr(values, "chunks", None) or [pa.array(values)])
+        return pa.chunked_array([whole.cast(pa.binary())])
+    halves = values[: len(values) // 2], values[len(values) // 2 :]
+    return pa.chunked_array([one for half in halves for one in _cast_to_binary(half).chunks])
+
+
+def _drop_views(arrow: pa.DataType) -> pa.DataType:
+    """Replace, at any depth, the types of which Arrow cannot select rows or leave no trace."""
+    kinds = pa.types
+    if kinds.is_dictionary(arrow) or kinds.is_run_end_encoded(arrow):
+        return _drop_views(arrow.value_type)
+    if kinds.is_struct(arrow):
+        return pa.struct([field.with_type(_drop_views(field.type)) for field in arrow])
+    if kinds.is_map(arrow):
+        return pa.map_(_drop_views(arrow.key_type), _drop_views(arrow.item_type))
+    if hasattr(arrow, "value_type"):
+        inner = _drop_views(arrow.value_type)
+        if kinds.is_fixed_size_list(arrow):
+            return pa.list_(inner, arrow.list_size)
+        if (
+            inner != arrow.value_type
+            or kinds.is_list_view(arrow)
+            or kinds.is_large_list_view(arrow)
+        ):
+            return pa.large_list(inner)
+    return {pa.string_view(): pa.large_string(), pa.binary_view(): PICKLED}.get(arrow, arrow)
 
 
 def from_numpy(array: Array) -> Column:
@@ -233,8 +271,8 @@ def to_pandas(column: Column) -> Any:
                 values.dictionary_encode() if encoded else values
             )
         case "category":
-            codes, found = factorized(column)
-            categories = list(dict.fromkeys([*_with_stand_ins(kind.categories), *found]))
+            codes, found = factorize(column)
+            categories = list(dict.fromkeys([*_fill_blanks(kind.categories), *found]))
             place = {category: code for code, category in enumerate(categories)}
             codes = np.array([*map(place.get, found), -1])[codes]
             return pandas.Categorical.from_codes(codes, categories, kind.ordered)
@@ -253,11 +291,11 @@ def to_polars(name: str, column: Column) -> Any:
     series = polars.Series(name, values)
     if kind.container != "category":
         return series
-    categories = dict.fromkeys([*kind.categories, *factorized(column)[1]])
+    categories = dict.fromkeys([*_fill_blanks(kind.categories), *factorize(column)[1]])
     return series.cast(polars.Enum(list(categories)) if kind.ordered else polars.Categorical)
 
 
-def factorized(column: Column) -> tuple[Array, list[Any]]:
+def factorize(column: Column) -> tuple[Array, list[Any]]:
     """The number of each row's value, or -1 where it is missing, and the distinct values."""
     if not len(column.values):  # pyarrow 17 cannot join a dictionary column that has no chunks
         return np.empty(0, np.int32), []
@@ -274,11 +312,9 @@ def nan_as_null(values: Values) -> Values:
     return pc.if_else(pc.is_nan(values), pa.scalar(None, values.type), values)
 
 
-def _with_stand_ins(categories: tuple[Any, ...]) -> list[Any]:
+def _fill_blanks(categories: tuple[Any, ...]) -> list[Any]:
     """A category that has left keeps its place, so that the others keep their codes."""
     known = [category for category in categories if category is not None]
-    if all(isinstance(category, str) for category in known):
-        return [f"(removed {i})" if one is None else one for i, one in enumerate(categories)]
-    if all(isinstance(category, int | float) for category in known):
+    if known and all(isinstance(category, int | float) for category in known):
         return [max(known) + 1 + i if one is None else one for i, one in enumerate(categories)]
-    return known
+    return [f"(removed {i})" if one is None else one for i, one in enumerate(categories)]

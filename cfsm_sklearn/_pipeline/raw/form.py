@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, cast
 
 import narwhals.dependencies as libraries
@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 from scipy import sparse
 from sklearn.compose import ColumnTransformer
+from sklearn.pipeline import FeatureUnion, Pipeline
 
 from cfsm_sklearn._data.inputs import local
 from cfsm_sklearn._pipeline.raw import columns, promotion
@@ -39,6 +40,10 @@ class Form(NamedTuple):
     dtype: str = "O"
     #: Whether a later batch had pandas' default index, whose labels then mean nothing.
     is_renumbered: bool = False
+    #: Whether any batch had another index. If none had, the steps get the default one too.
+    has_labels: bool = False
+    #: The library of the series or frame that ``y`` came in, and its name or its columns.
+    target: tuple[str, Any] | None = None
 
     @property
     def fields(self) -> list[str]:
@@ -67,12 +72,12 @@ class Form(NamedTuple):
         )
         return [self.dtype, *described]
 
-    def without_categories(self) -> Form:
-        """Those that a column declared may have come from its rows."""
-        types = {
-            field: ColumnType(kind.arrow, "object", kind.name, "nan") if kind.categories else kind
-            for field, kind in self.types.items()
-        }
+    def drop_categories(self, kept: Container[str]) -> Form:
+        """Forget the categories of all but these fields, since they may be the rows' own values."""
+        types = dict(self.types)
+        for field, kind in self.types.items():
+            if kind.categories and field not in kept:
+                types[field] = ColumnType(kind.arrow, "object", kind.name, "nan")
         return self._replace(types=types)
 
     def check_time_units(self, fitted: Form) -> None:
@@ -103,6 +108,10 @@ class Raw(NamedTuple):
     def size(self) -> int:
         return int(self.table.num_rows)
 
+    @property
+    def shape(self) -> tuple[int]:
+        return (self.table.num_rows,)
+
     def column(self, field: str) -> Column:
         return Column(self.table.column(field), self.form.types[field])
 
@@ -127,6 +136,50 @@ class Raw(NamedTuple):
 
     def metadata(self) -> dict[str, Array]:
         return {key: np.array(self.table[METADATA + key]) for key in self.form.metadata}
+
+    def to_numbers(self) -> Array | None:
+        """Give the float array that scikit-learn makes of these columns, if all are numbers."""
+        if self.form.kind not in ("frame", "table"):
+            return None
+        arrays = []
+        for values in self.table.columns[: self.form.shape[0]]:
+            if values.type not in columns.NUMBERS or (
+                values.null_count and values.type == pa.bool_()
+            ):
+                return None
+            arrays.append(values.to_numpy())
+        is_single = np.result_type(*arrays) == np.float32 and self.form.kind == "frame"
+        return np.array(arrays, np.float32 if is_single else np.float64).T
+
+    def to_input(self) -> Any:
+        """Give ``native()``, with the default index if the user has only ever given that."""
+        form = self.form
+        if INDEX in form.types and not form.has_labels:
+            types = {field: kind for field, kind in form.types.items() if field != INDEX}
+            return Raw(form._replace(types=types), self.table).native()
+        return self.native()
+
+    def to_target(self, y: Array) -> Any:
+        """Put these rows' targets in the kind of object that they came in, indexed as they are."""
+        if self.form.target is None:
+            return y
+        library, names = self.form.target
+        if y.ndim == 2 and (not isinstance(names, list) or len(names) != y.shape[1]):
+            return y
+        if library == "polars":
+            import polars
+
+            return (
+                polars.Series(names, y)
+                if y.ndim == 1
+                else polars.from_numpy(y, names, orient="row")
+            )
+        import pandas
+
+        index = self._make_index() if self.form.has_labels else None
+        if y.ndim == 1:
+            return pandas.Series(y, index, name=names[0] if isinstance(names, list) else names)
+        return pandas.DataFrame(y, index, names)
 
     def native(self) -> Any:
         """A new object like the one that the rows came in."""
@@ -161,7 +214,7 @@ class Raw(NamedTuple):
         is_text = all(columns.is_text(kind.arrow) and not kind.missing for _, kind in parts)
         return array.astype(str) if form.dtype == "U" and is_text else array
 
-    def _pandas(self, parts: list[Column]) -> Any:
+    def _make_index(self) -> Any:
         import pandas
 
         form, index = self.form, pandas.RangeIndex(self.size)
@@ -173,6 +226,12 @@ class Raw(NamedTuple):
                 own := pandas.Index(labels, name=form.index_names[0])
             ).is_unique or not form.is_renumbered:
                 index = own
+        return index
+
+    def _pandas(self, parts: list[Column]) -> Any:
+        import pandas
+
+        form, index = self.form, self._make_index()
         arrays = list(map(columns.to_pandas, parts))
         if form.kind == "items":
             return pandas.Series(arrays[0], index, arrays[0].dtype, form.names[0])
@@ -181,11 +240,15 @@ class Raw(NamedTuple):
         return frame
 
 
-def encode(X: Any, metadata: Mapping[str, Array] | None = None) -> Raw:
+def encode(X: Any, metadata: Mapping[str, Array] | None = None, y: Any = None) -> Raw:
     """The first rows, whose form later ones must fit."""
     form, named = _parsed(X, None, metadata)
     if form.has_columns:
         named = {field: promotion.first(column) for field, column in named.items()}
+    if libraries.is_pandas_series(y) or libraries.is_polars_series(y):
+        form = form._replace(target=(type(y).__module__.partition(".")[0], y.name))
+    elif libraries.is_pandas_dataframe(y) or libraries.is_polars_dataframe(y):
+        form = form._replace(target=(type(y).__module__.partition(".")[0], list(y.columns)))
     return Raw.of(form, named)
 
 
@@ -201,8 +264,8 @@ def joining(held: Form, X: Any, metadata: Mapping[str, Array], first_step: Any) 
         return Raw.of(held._replace(dtype=form.dtype), named)
     if INDEX in held.types:
         numbers = columns.from_numpy(np.arange(len(named["0"].values)))
-        if named.setdefault(INDEX, numbers).values.equals(numbers.values):
-            held = held._replace(is_renumbered=True)
+        named.setdefault(INDEX, numbers)
+        held = held._replace(**{"has_labels" if form.has_labels else "is_renumbered": True})
     joined = {}
     for field, kind in held.types.items():
         given = named[field]
@@ -219,6 +282,10 @@ def joining(held: Form, X: Any, metadata: Mapping[str, Array], first_step: Any) 
 
 
 def is_unread(column: int, first_step: Any) -> bool:
+    while isinstance(first_step, Pipeline):
+        first_step = first_step.steps[0][1]
+    if isinstance(first_step, FeatureUnion):
+        return all(is_unread(column, part) for _, part in first_step.transformer_list)
     if not (isinstance(first_step, ColumnTransformer) and hasattr(first_step, "transformers_")):
         return False
     read = (name for name, step, _ in first_step.transformers_ if step != "drop")
@@ -343,6 +410,10 @@ def labelled(X: Any) -> tuple[Form, dict[str, Column]] | None:
     kind: Kind = "frame" if is_frame else "items"
     index_names = tuple(X.index.names) if index else ()
     form = Form(kind, library, {}, tuple(names), index_names, (len(names),) * is_frame)
+    if index:
+        labels = X.index
+        is_default = labels.dtype.kind == "i" and (labels == np.arange(len(labels))).all()
+        form = form._replace(has_labels=not is_default or labels.name is not None)
     return form, _numbered(parts) | index
 
 

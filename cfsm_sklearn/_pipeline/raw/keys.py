@@ -22,17 +22,14 @@ from cfsm_sklearn._typing import Array
 _MISSING = np.uint64(0x7FF8DEADBEEF0001)
 
 
-def keys_of(raw: Raw, is_exact: bool = True) -> Array:
-    """Rows in the same types have the same key if they are equal, and otherwise by a 2⁻⁶⁴ chance.
-
-    Unless ``is_exact``, the fractions in a table count only to single precision.
-    """
+def keys_of(raw: Raw) -> Array:
+    """Equal rows in the same types have the same key, and others by a 2⁻⁶⁴ chance."""
     if raw.form.has_columns:
         parts = raw.columns()
         floats = [one.values.to_numpy() for one in parts if pa.types.is_floating(one.type.arrow)]
         others = [_column_bits(one) for one in parts if not pa.types.is_floating(one.type.arrow)]
         numbers = np.array(floats, np.float64).reshape(len(floats), raw.size)
-        return _sums(np.vstack([_bits(numbers if is_exact else _coarse(numbers)), *others]).T)
+        return _sums(np.vstack([_bits(numbers), *others]).T)
     X = raw.native()
     if not sparse.issparse(X):
         return _sums(_bits(X.reshape(raw.size, math.prod(raw.form.shape))))
@@ -62,12 +59,6 @@ def _bits(numbers: Array) -> Array:
     return np.where(np.isnan(numbers), _MISSING, bits)
 
 
-def _coarse(numbers: Array) -> Array:
-    mantissa, exponent = np.frexp(numbers)
-    single = np.ldexp(mantissa.astype(np.float32).astype(np.float64), exponent)
-    return np.where((numbers == np.floor(numbers)) & (exponent <= 53), numbers, single)
-
-
 def _column_bits(column: Column) -> Array:
     """Of any type but floats."""
     values, arrow = column.values, column.type.arrow
@@ -75,7 +66,7 @@ def _column_bits(column: Column) -> Array:
         whole = values.cast(pa.int64(), safe=False).fill_null(int(_MISSING))
         return whole.to_numpy().view(np.uint64)
     if columns.is_text(arrow):
-        codes, found = columns.factorized(column)
+        codes, found = columns.factorize(column)
         return np.array([*map(hash, found), int(_MISSING)], np.int64).view(np.uint64)[codes]
     cells = column.cells() if arrow == PICKLED else values.to_pylist()
     digests = (hashlib.blake2b(ascii(_canonical(one)).encode(), digest_size=8) for one in cells)

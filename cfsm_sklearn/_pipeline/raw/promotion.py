@@ -14,7 +14,7 @@ from cfsm_sklearn._pipeline.raw.columns import (
     Column,
     ColumnType,
     Values,
-    factorized,
+    factorize,
     is_blank,
     is_number,
     is_text,
@@ -128,20 +128,35 @@ def _noted(held: ColumnType, given: ColumnType, values: Values) -> Column:
     if values.null_count and held.missing is None:
         held = _with_missing(held, given.missing)
     if held.ordered and given.ordered and given.arrow == held.arrow:
-        known = set(held.categories)
-        if tuple(one for one in given.categories if one in known) == held.categories:
-            held = held._replace(categories=given.categories)  # a new one may lie between others
+        held = _merge_orders(held, given, values)
     if held.container == "category" and (held.categories or held.ordered):
-        found = set(factorized(Column(values, held))[1])
+        found = set(factorize(Column(values, held))[1])
         if not found.issubset(held.categories):
             categories = held.categories
             if len(given.categories) == len(categories):  # one may be back, in its old place
                 pairs = zip(categories, given.categories, strict=True)
                 categories = tuple(b if a is None and b in found else a for a, b in pairs)
             new = found.difference(categories)
-            later = [one for one in factorized(Column(values, held))[1] if one in new]
+            later = [one for one in factorize(Column(values, held))[1] if one in new]
             held = held._replace(categories=(*categories, *later))
     return Column(values, held)
+
+
+def _merge_orders(held: ColumnType, given: ColumnType, values: Values) -> ColumnType:
+    """Take the order that a batch declares, in which a new category may lie between others."""
+    known = [one for one in held.categories if one is not None]
+    names = set(known)
+    if [one for one in given.categories if one in names] != known:
+        return held
+    if len(known) == len(held.categories):
+        return held._replace(categories=given.categories)
+    if len(given.categories) < len(held.categories):
+        return held
+    # The batch's type may still name a category that has left. Only a row brings that back.
+    names.update(factorize(Column(values, held))[1])
+    return held._replace(
+        categories=tuple(one if one in names else None for one in given.categories)
+    )
 
 
 def _is_narrow(kind: ColumnType) -> bool:

@@ -11,7 +11,6 @@ import pyarrow as pa
 
 from cfsm_sklearn._data.blocks import is_lazy
 from cfsm_sklearn._data.inputs import local
-from cfsm_sklearn._feedback import warn
 from cfsm_sklearn._pipeline.raw import columns, form, promotion
 from cfsm_sklearn._pipeline.raw.columns import Column, ColumnType
 from cfsm_sklearn._pipeline.raw.form import Form, Raw
@@ -102,7 +101,7 @@ class Conformer:
             return column
         joined = promotion.joining(kind, column)
         if joined is None and not form.is_unread(self._held.names.index(name), first_step):
-            warn(form.mismatch(name, column, kind))  # an encoder would know none of its values
+            raise ValueError(form.mismatch(name, column, kind))
         if joined is None or joined.type.arrow == columns.PICKLED != kind.arrow:
             return column
         if pa.types.is_temporal(kind.arrow):  # the transformers have learnt in this unit

@@ -31,7 +31,7 @@ class Chunk:
         self.keys = keys
 
     @classmethod
-    def copying(cls, form: Form, table: pa.Table, keys: Array | None = None) -> Chunk:
+    def copy_of(cls, form: Form, table: pa.Table, keys: Array | None = None) -> Chunk:
         arrays, fields = [], [*form.types, SERIAL]
         for field in fields:
             array = pa.concat_arrays((values := table.column(field)).chunks)
@@ -51,7 +51,7 @@ class Chunk:
         assert self.keys is not None
         return np.argsort(self.keys).astype(np.int16)
 
-    def decoded(self) -> pa.Table:
+    def decode(self) -> pa.Table:
         table = self.table
         for position, arrow in enumerate(table.schema.types):
             if pa.types.is_dictionary(arrow):
@@ -75,23 +75,15 @@ class RawRows:
         return np.concatenate([chunk.serials for chunk in self.chunks])
 
     def all(self) -> Raw:
-        return Raw(self.form, pa.concat_tables([chunk.decoded() for chunk in self.chunks]))
+        return Raw(self.form, pa.concat_tables([chunk.decode() for chunk in self.chunks]))
 
     def at(self, serials: Array) -> Raw:
         """The rows of these ascending serial numbers."""
-        parts = [self.chunks[n].decoded().take(places) for n, places in self._places(serials)]
-        return Raw(self.form, pa.concat_tables(parts or [self.chunks[0].decoded().slice(0, 0)]))
+        parts = [self.chunks[n].decode().take(places) for n, places in self._places(serials)]
+        return Raw(self.form, pa.concat_tables(parts or [self.chunks[0].decode().slice(0, 0)]))
 
-    def others_than(self, serials: Array) -> Array:
-        """For each row, whether it is not one of these."""
-        starts = np.cumsum([0, *(chunk.size for chunk in self.chunks)])
-        others = np.ones(starts[-1], bool)
-        for number, places in self._places(serials):
-            others[starts[number] + places] = False
-        return others
-
-    def adding(self, raw: Raw, serials: Array) -> RawRows:
-        """With these rows, which are in this form."""
+    def add(self, raw: Raw, serials: Array) -> RawRows:
+        """Add these rows, which are in this form."""
         table = raw.table.select(list(self.form.types)).append_column(SERIAL, pa.array(serials))
         limit = int(np.clip(CHUNK_BYTES * raw.size // max(table.nbytes, 1), 1, CHUNK_ROWS))
         chunks = list(self.chunks)
@@ -99,11 +91,11 @@ class RawRows:
             part = table.slice(start, limit)
             # Merging those of about one size, as a binary counter does, copies a row log n times.
             while chunks and chunks[-1].size <= min(2 * part.num_rows, limit - part.num_rows):
-                part = pa.concat_tables([chunks.pop().decoded(), part])
-            chunks.append(Chunk.copying(self.form, part))
+                part = pa.concat_tables([chunks.pop().decode(), part])
+            chunks.append(Chunk.copy_of(self.form, part))
         return RawRows(self.form, tuple(chunks))
 
-    def without(self, serials: Array) -> RawRows:
+    def remove(self, serials: Array) -> RawRows:
         if not len(serials):
             return self
         chunks: list[Chunk | None] = list(self.chunks)
@@ -112,16 +104,16 @@ class RawRows:
             stays[places], chunks[number] = False, None
             if stays.any():
                 keys = None if old.keys is None else old.keys[stays]
-                chunks[number] = Chunk.copying(self.form, old.decoded().filter(stays), keys)
-        return RawRows(self.form, tuple(_packed(self.form, filter(None, chunks))))
+                chunks[number] = Chunk.copy_of(self.form, old.decode().filter(stays), keys)
+        return RawRows(self.form, tuple(_pack(self.form, filter(None, chunks))))
 
-    def pruned(self, removed: Raw) -> RawRows:
-        """Without the unordered categories whose last rows these were, other than booleans."""
+    def prune(self, removed: Raw) -> RawRows:
+        """Blank the categories whose last rows these were, other than booleans."""
         types = dict(self.form.types)
         for field, kind in self.form.types.items():
-            if not kind.categories or kind.ordered or pa.types.is_boolean(kind.arrow):
+            if not kind.categories or pa.types.is_boolean(kind.arrow):
                 continue
-            gone = set(columns.factorized(removed.column(field))[1])
+            gone = set(columns.factorize(removed.column(field))[1])
             for chunk in self.chunks:
                 if not gone:
                     break
@@ -132,25 +124,25 @@ class RawRows:
                 types[field] = kind._replace(categories=categories)
         return RawRows(self.form._replace(types=types), self.chunks)
 
-    def widened(self, form: Form) -> RawRows:
-        """The same rows in a form that has room for more kinds of value."""
-        if _layout(form) == _layout(self.form):
+    def widen(self, form: Form) -> RawRows:
+        """Put the rows in a form that has room for more kinds of value."""
+        if form is self.form or _layout(form) == _layout(self.form):
             return RawRows(form, self.chunks)
-        return RawRows(form).adding(converted(self.all(), form), self.serials())
+        return RawRows(form).add(converted(self.all(), form), self.serials())
 
-    def renumbered(self) -> RawRows:
-        """With the serials 0, 1, 2 and so on."""
+    def renumber(self) -> RawRows:
+        """Give the rows the serials 0, 1, 2 and so on."""
         serials = np.arange(self.size)
         if np.array_equal(serials, self.serials()):
             return self
-        return RawRows(self.form).adding(self.all(), serials)
+        return RawRows(self.form).add(self.all(), serials)
 
-    def matches(self, keys: Array) -> tuple[Array, Array]:
-        """The serials of the rows with one of ``keys``, ascending, and which key each has."""
+    def find_keys(self, keys: Array) -> tuple[Array, Array]:
+        """Find the serials of the rows with one of ``keys``, ascending, and which key each has."""
         serials, places = [], []
         for chunk in self.chunks:
             if chunk.keys is None:
-                chunk.keys = keys_of(Raw(self.form, chunk.decoded()), is_exact=False)
+                chunk.keys = keys_of(Raw(self.form, chunk.decode()))
             start = np.searchsorted(chunk.keys, keys, "left", chunk.by_key)
             counts = np.searchsorted(chunk.keys, keys, "right", chunk.by_key) - start
             offsets = np.repeat(start - np.cumsum(counts) + counts, counts)
@@ -180,8 +172,8 @@ def _layout(form: Form) -> Sequence[object]:
     return [form.dtype, *((one.arrow, one.container == "category") for one in form.types.values())]
 
 
-def _packed(form: Form, chunks: Iterable[Chunk]) -> list[Chunk]:
-    """With neighbours merged by the rule of ``adding``. Any other rule would keep that one idle."""
+def _pack(form: Form, chunks: Iterable[Chunk]) -> list[Chunk]:
+    """Merge neighbours by the rule of ``add``. Any other rule would keep that one idle."""
     packed: list[Chunk] = []
     for chunk in chunks:
         while (
@@ -189,6 +181,6 @@ def _packed(form: Form, chunks: Iterable[Chunk]) -> list[Chunk]:
             and packed[-1].size <= min(2 * chunk.size, CHUNK_ROWS - chunk.size)
             and packed[-1].table.nbytes + chunk.table.nbytes <= CHUNK_BYTES
         ):
-            chunk = Chunk.copying(form, pa.concat_tables([packed.pop().decoded(), chunk.decoded()]))
+            chunk = Chunk.copy_of(form, pa.concat_tables([packed.pop().decode(), chunk.decode()]))
         packed.append(chunk)
     return packed

@@ -26,7 +26,8 @@ def form_from_plain(plain: Plain) -> Form:
         field: ColumnType(**{**kind, "arrow": schema.field(field).type})
         for field, kind in plain["types"].items()
     }
-    return Form(**{**plain, "types": types})
+    is_renumbered = plain.get("is_renumbered", False)
+    return Form(**{"has_labels": not is_renumbered, **plain, "types": types})
 
 
 def rows_to_plain(rows: RawRows, for_a_folder: bool) -> list[Any]:
@@ -60,7 +61,7 @@ def _chunk_from_plain(plain: Plain, form: Form) -> pa.Table:
     table.validate(full=True)
     cells = dict(zip(_pickled_fields(form), map(pickled, plain["cells"]), strict=True))
     parts = dict(zip(table.column_names, table.columns, strict=True)) | cells
-    return Chunk.copying(form, Chunk(pa.table(parts)).decoded()).table
+    return Chunk.copy_of(form, Chunk(pa.table(parts)).decode()).table
 
 
 def _array(buffer: pa.Buffer) -> Array:

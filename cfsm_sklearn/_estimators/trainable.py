@@ -1,0 +1,156 @@
+"""The one path of a training call: validate, plan, update, commit.
+
+An estimator and a pipeline differ only in how they read ``X`` and turn it into features.
+"""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+from sklearn.exceptions import ConvergenceWarning
+
+from cfsm_sklearn._data.blocks import is_lazy
+from cfsm_sklearn._data.datasets import unpack_dataset
+from cfsm_sklearn._data.inputs import has_no_rows
+from cfsm_sklearn._estimators import lazy, plans
+from cfsm_sklearn._estimators.calls import Result
+from cfsm_sklearn._estimators.commits import Assignment, commit
+from cfsm_sklearn._estimators.contents import Contents
+from cfsm_sklearn._estimators.history import History, Record, describe_call
+from cfsm_sklearn._estimators.plans import Call, Plan
+from cfsm_sklearn._estimators.removal import Removal, Request, asks_for_nothing, find
+from cfsm_sklearn._estimators.state import Fitted
+from cfsm_sklearn._estimators.turns import lock_of, lock_to_train
+from cfsm_sklearn._feedback import warn
+from cfsm_sklearn._frozen import evolved
+from cfsm_sklearn._rows.base import NO_SLOTS
+
+_LOGGER = logging.getLogger("cfsm_sklearn")
+
+
+class Given(NamedTuple):
+    """The arguments that come with some rows."""
+
+    y: Any
+    sample_weight: Any = None
+    sample_ids: Any = None
+    timestamps: Any = None
+    classes: Any = None
+    if_held: str = "add"
+    #: What a pipeline's transformers have requested.
+    metadata: Mapping[str, Any] = {}
+
+
+class Trainable:
+    """``_holder`` is the estimator whose ``_state`` has the rows."""
+
+    _holder: Any
+
+    def _add(self, method: str, X: Any, given: Given) -> Self:
+        with lock_to_train(self), lock_of(self._holder):
+            call = Call(method, time.perf_counter())
+            estimator, state = self._begin(method)
+            plans.check_if_held(given.if_held)
+            known = state or estimator._make_blank()
+            if is_lazy(X):
+                if estimator.storage is not None:
+                    result = lazy.add(estimator, known, call, X, given[:4], *given[4:6])
+                    return self._commit(call, result)
+                X, columns = lazy.computed(X, given[:4])
+                given = Given(*columns, *given[4:])
+            X, y = unpack_dataset(X, given.y)
+            if method != "fit" and has_no_rows(X) and has_no_rows(y):
+                return self._commit(call, None)
+            known, rows = self._read(known, X, y, given.metadata)
+            new = Contents.checked(known, rows.shape[0], y, given.classes, *given[1:4])
+            plan = plans.adding(estimator, known, new, method, given.if_held, call.started)
+            return self._commit(plan.call, self._update(known, plan, rows))
+
+    def _remove(self, X: Any, y: Any, ids: Any, before: Any, missing: str) -> Self:
+        with lock_to_train(self), lock_of(self._holder):
+            call = Call("partial_unfit", time.perf_counter())
+            estimator, state = self._begin(call.method)
+            X, y = unpack_dataset(X, y)
+            is_void = asks_for_nothing(X, y, ids, missing, before)
+            if is_void or (state is None and missing == "ignore"):
+                return self._commit(call, None)
+            state = state or self._holder._fitted()
+            if X is None:
+                removal = find(state, [Request(None, None, ids, before)], missing)
+            else:
+                removal = self._find(state, X, y, ids, missing)
+            plan = plans.removing(estimator, state, removal, call.method, call.started)
+            return self._commit(plan.call, self._update(state, plan, None))
+
+    def _refit(self) -> Self:
+        with lock_to_train(self), lock_of(self._holder):
+            started = time.perf_counter()
+            estimator, state = self._begin("refit")
+            state = state or self._holder._fitted()
+            plan = plans.removing(estimator, state, Removal(NO_SLOTS, 0), "refit", started)
+            return self._commit(plan.call, self._update(state, plan, None))
+
+    def _commit(self, call: Call, result: Result | None) -> Self:
+        """Make the call take effect, all or nothing. None stands for a call with nothing to do."""
+        if result is None:
+            _LOGGER.info("%s on %s: no rows were given", call.method, type(self).__name__)
+            return self
+        for notice in result.notices:  # first, so that a warning turned into an error undoes it
+            warn(notice)
+        if result.warning:
+            warn(result.warning, ConvergenceWarning)
+        holder, state, past = self._holder, result.state, None
+        old = holder._state and holder._state.training
+        if state is None:
+            history = old.history.forget_losses()
+            history = history.append(describe_call(old, call, n_samples=0))
+            past = history.to_plain()
+        else:
+            assert state.training is not None
+            history = state.training.history
+            if holder._past and call.method != "fit":
+                history = History.from_plain(holder._past).extend(history)
+                state = evolved(state, training=evolved(state.training, history=history))
+        new = state and state.training
+        attributes = {"_state": state, "_past": past}
+        commit(old and old.rows, new and new.rows, self._assign(call.method, attributes))
+        if _LOGGER.isEnabledFor(logging.INFO):
+            self._log(history.last, result.refitted)
+        return self
+
+    def _log(self, record: Record, refitted: tuple[str, ...]) -> None:
+        counts = {name: value for name, value in record._asdict().items() if name[:2] == "n_"}
+        _LOGGER.info(
+            "%s on %s: %s, gap_bound=%s, seconds=%.3g, refitted=[%s]",
+            record.method,
+            type(self).__name__,
+            ", ".join(f"{name}={count}" for name, count in counts.items()),
+            None if record.gap_bound is None else format(record.gap_bound, ".2g"),
+            record.seconds,
+            ", ".join(refitted),
+        )
+
+    def _begin(self, method: str) -> tuple[Any, Fitted | None]:
+        """Check the parameters. Return the estimator that has them, and the state to go on from."""
+        raise NotImplementedError
+
+    def _read(
+        self, state: Fitted, X: Any, y: Any, metadata: Mapping[str, Any]
+    ) -> tuple[Fitted, Any]:
+        """Return ``state`` with what a first ``X`` fixes, and ``X`` in the form that is held."""
+        raise NotImplementedError
+
+    def _find(self, state: Fitted, X: Any, y: Any, ids: Any, missing: str) -> Removal:
+        """Find held rows by value."""
+        raise NotImplementedError
+
+    def _update(self, state: Fitted, plan: Plan, rows: Any) -> Result:
+        """Carry out the plan, and change nothing. ``rows`` are from ``_read``."""
+        raise NotImplementedError
+
+    def _assign(self, method: str, attributes: dict[str, Any]) -> list[Assignment]:
+        """List what the commit sets, given the new attributes of the holder."""
+        raise NotImplementedError

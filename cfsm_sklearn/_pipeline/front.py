@@ -1,0 +1,42 @@
+"""All that a pipeline has besides its last step's state, as one record that is replaced whole."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from cfsm_sklearn._pipeline.edits import Snapshot
+from cfsm_sklearn._pipeline.following.tree import Chain
+from cfsm_sklearn._pipeline.raw.form import Form
+from cfsm_sklearn._pipeline.raw.serving import Conformer
+from cfsm_sklearn._pipeline.raw.store import RawRows
+from cfsm_sklearn._pipeline.steps import Steps
+
+
+@dataclass(frozen=True)
+class Front:
+    """It lies in the last step's state, so that one assignment commits both."""
+
+    #: The transformers that made the features held.
+    steps: Steps
+    #: That of the rows that they take.
+    form: Form | None
+    #: None in a copy that only predicts.
+    rows: RawRows | None = None
+    #: How many rows there were at the last fit, and how many have come and gone since.
+    n_fitted: int = 0
+    n_added: int = 0
+    n_removed: int = 0
+    #: The steps as the last call left them. None if they must be fitted again.
+    snapshot: Snapshot | None = None
+    #: Whether the features held are known to come from the user's code as ``snapshot`` has it.
+    is_verified: bool = True
+    #: The steps' followers, once a call has followed them, and whether a last scaler is deferred.
+    chain: Chain | None = None
+    defers: bool = False
+    #: What keeps the transformers from being fitted.
+    why: str | None = None
+
+    @cached_property
+    def conformer(self) -> Conformer:
+        return Conformer(self.form)

@@ -65,7 +65,8 @@ def time_classes(n_rows: int, width: int, n_classes: int, are_new: bool) -> list
 def load_tagged(folder: Path | None, n_rows: int) -> tuple[list[str], np.ndarray]:
     """AG News has one topic a text. The other tags say which common words its first half has,
     and the model reads the second half."""
-    texts, topics = (part[:n_rows] for part in load("ag_news", folder, "train"))
+    splits = [load("ag_news", folder, part) for part in ("train", "test")]
+    texts, topics = (np.concatenate(parts)[:n_rows] for parts in zip(*splits, strict=True))
     heads, tails = [one[: len(one) // 2] for one in texts], [one[len(one) // 2 :] for one in texts]
     words = CountVectorizer(max_features=N_TAGS - 4, stop_words="english", binary=True)
     return tails, np.hstack([np.eye(4, dtype=int)[topics], words.fit_transform(heads).toarray()])

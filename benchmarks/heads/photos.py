@@ -8,10 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import timm
 from sklearn.base import clone
 from sklearn.kernel_approximation import RBFSampler
 from sklearn.linear_model import LogisticRegression, RidgeClassifier, SGDClassifier
 from sklearn.neighbors import NearestCentroid
+from torch import nn
+from torchvision.transforms import Normalize
 
 from benchmarks.networks.continual_data import load
 from benchmarks.reporting import arguments, table
@@ -19,6 +22,14 @@ from cfsm_sklearn import CSVRGClassifier
 from cfsm_sklearn.modules import FrozenEncoder
 
 N_CLASSES, CLASSES_A_CALL, N_OWNERS = 100, 10, 50
+QUICK = "resnet18-at-64"
+
+
+def make_quick_resnet() -> nn.Module:
+    """ResNet-18 at 64 pixels, which is a twelfth of the work at its declared 224."""
+    resnet = timm.create_model("hf-hub:timm/resnet18.a1_in1k", pretrained=True, num_classes=0)
+    standardise = Normalize(resnet.pretrained_cfg["mean"], resnet.pretrained_cfg["std"])
+    return nn.Sequential(nn.Upsample(64, mode="bicubic"), standardise, resnet)
 
 
 def encode(model: str, folder: Path | None, split: str, count: int, out: Path) -> tuple[Any, Any]:
@@ -27,8 +38,9 @@ def encode(model: str, folder: Path | None, split: str, count: int, out: Path) -
     if not path.exists():
         images, y = load("cifar100", folder, split)
         rows = np.concatenate([np.flatnonzero(y == k)[:count] for k in range(N_CLASSES)])
-        start = time.process_time()
-        X = FrozenEncoder(model, normalize=True, batch_size=8).transform(images[rows])
+        network = make_quick_resnet() if model == QUICK else model
+        encoder, start = FrozenEncoder(network, normalize=True).fit(), time.process_time()
+        X = encoder.transform(images[rows])
         print(f"Encoded {len(X):,} images in {time.process_time() - start:.0f} s.")
         out.mkdir(parents=True, exist_ok=True)
         np.savez(path, X=X, y=y[rows])
@@ -90,7 +102,7 @@ def compare(train: tuple[Any, Any], test: tuple[Any, Any], n_random: int) -> str
 
 def main(argv: list[str] | None = None) -> None:
     parser = arguments(__doc__)
-    parser.add_argument("--model", default="timm/resnet18.a1_in1k")
+    parser.add_argument("--model", default=QUICK, help="such as facebook/dinov2-small")
     parser.add_argument("--per-class", type=int, default=50, help="training images of each class")
     parser.add_argument("--random-features", type=int, default=2048)
     options = parser.parse_args(argv)

@@ -5,6 +5,7 @@ The store holds one code a row, as it does for classes. So a new label changes n
 
 from __future__ import annotations
 
+from collections.abc import Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain, compress, count
@@ -151,10 +152,18 @@ class LabelSets:
         return dict(zip(keys, self.order.tolist(), strict=True))
 
 
-def is_multilabel(y: Any) -> bool:
-    """Tell whether a first ``y`` has several columns. One column is a vector of classes."""
-    shape = y.shape if hasattr(y, "shape") else np.asarray(y, object).shape
-    return len(shape) == 2 and shape[1] > 1
+def is_multilabel(y: Any, classes: Any) -> bool:
+    """Tell whether a first ``y`` has several columns, or a column for one of several labels."""
+    if (columns := named_columns(y)) and classes is not None and np.size(classes) > 1:
+        return len(columns) > 1 or all(isinstance(k, str) and k in list(classes) for k in columns)
+    y = y if hasattr(y, "shape") else np.asarray(y, object)
+    is_flat = len(y.shape) == 1 and not sparse.issparse(y)
+    if is_flat and isinstance(next(iter(y), None), list | tuple | Set | np.ndarray):
+        raise ValueError(
+            "y has a collection of labels in each row. Turn it into a 0/1 matrix with "
+            "sklearn.preprocessing.MultiLabelBinarizer, and pass its classes_ as classes=."
+        )
+    return len(y.shape) == 2 and y.shape[1] > 1
 
 
 def _pack_rows(marks: Array) -> list[bytes]:
@@ -181,8 +190,8 @@ def _read_matrix(y: Any) -> tuple[Array, tuple[Any, ...] | None, str]:
     if strays := set((y.data if sparse.issparse(y) else y).ravel().tolist()) - {0, 1}:
         raise ValueError(
             f"Unknown label type: y has several columns, and the value {strays.pop()!r}. A "
-            "multi-label y has only 0 and 1. For several targets with classes of their own, use "
-            "one classifier for each."
+            "multi-label y has only 0 and 1, as MultiLabelBinarizer gives. For several targets "
+            "with classes of their own, use one classifier for each."
         )
     marks = y.astype(bool)
     dtype = y.dtype.str if y.dtype.kind in "biuf" else "<i8"

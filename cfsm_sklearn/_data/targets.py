@@ -256,7 +256,7 @@ class FirstLabels(Labels):
 
     def learn(self, y: Any, classes: Any = None) -> tuple[Labels | LabelSets, Array]:  # type: ignore[override]
         y = local(y)
-        if is_multilabel(y):
+        if is_multilabel(y, classes):
             return LabelSets().learn(y, classes)
         return Labels().learn(y, classes)
 

@@ -59,3 +59,14 @@ def test_the_linear_module_has_the_linear_models_optimum():
 def test_what_cannot_take_labels_is_refused(params, message):
     with pytest.raises(ValueError, match=message):
         CSVRGClassifier(**params).fit(X, Y)
+
+
+def test_the_first_y_says_whether_it_is_multi_label():
+    X, frame = np.eye(2), pd.DataFrame({"bug": [1, 0]})
+    model = CSVRGClassifier(C=100).partial_fit(X, frame, classes=["urgent", "bug"])
+    assert model.predict(X).tolist() == [[0, 1], [0, 0]]
+    with pytest.raises(ValueError, match="outside the declared labels"):
+        model.partial_fit(X, frame.assign(typo=1))
+    for y in ([["bug", "urgent"], ["bug"]], pd.Series([{"bug"}, set()]), [["a", "b"], ["b", "c"]]):
+        with pytest.raises(ValueError, match="MultiLabelBinarizer"):
+            model.fit(X, y)

@@ -1,7 +1,6 @@
 """Remove a whole class, and a poisoned batch whose trigger sends any image to class 0.
 
-``--released DIR`` adds another version of the package, whose source is in DIR. Each finished run is
-saved under --out, so the same command resumes.
+Each finished run is saved under --out, so the same command resumes.
 """
 
 from __future__ import annotations
@@ -22,8 +21,8 @@ from benchmarks.reporting import arguments, table
 from cfsm_sklearn import CSVRGClassifier
 from cfsm_sklearn.modules import FrozenEncoder
 
-#: The shares of the rows that are poisoned. The first is under that of a deep scrub.
-POISONED = (0.015, 0.025)
+#: The share of the rows that is poisoned.
+POISONED = 0.025
 MODELS = ("Before", "Scrubbed", "Retrained")
 
 
@@ -82,22 +81,20 @@ def main(argv: list[str] | None = None) -> None:
     parser = arguments(__doc__)
     parser.add_argument("tasks", nargs="*", default=["fashion-conv4", "cifar10-conv4"])
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--released", type=Path)
     options = parser.parse_args(argv)
-    sources = {"": None} | ({", released": options.released} if options.released else {})
     probes = ["Test, other classes", "Probe, removed rows", "Probe, test rows"]
     trials = [("class 0", whole_class, (), probes)]
-    trials += [(f"{s:.1%} poisoned", poison, (s,), ["Test", "Trigger works"]) for s in POISONED]
+    trials.append((f"{POISONED:.1%} poisoned", poison, (POISONED,), ["Test", "Trigger works"]))
     for name in options.tasks:
         for title, work, words, header in trials:
-            lines = []
-            for suffix, source in sources.items():
-                runs = [
-                    saved(options.out, source, work, name, *words, seed, options.data)
-                    for seed in range(options.seeds)
-                ]
-                for model, (*points, cost) in zip(MODELS, np.mean(runs, axis=0), strict=True):
-                    lines.append([model + suffix, *(f"{v:.1f}" for v in points), f"{cost:.2f}"])
+            runs = [
+                saved(options.out, None, work, name, *words, seed, options.data)
+                for seed in range(options.seeds)
+            ]
+            lines = [
+                [model, *(f"{v:.1f}" for v in points), f"{cost:.2f}"]
+                for model, (*points, cost) in zip(MODELS, np.mean(runs, axis=0), strict=True)
+            ]
             print(table([f"{name}, {title}", *header, "Work"], lines), end="\n\n", flush=True)
 
 

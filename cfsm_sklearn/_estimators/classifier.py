@@ -102,14 +102,14 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
         number in the call, from 0, to its step size.
     refresh_fraction : float, optional
         Move the anchor once the rows added or removed since it was set reach this share of the
-        rows held: 0.01 for "csvrg-pl". The linear model under "auto" makes its sums afresh instead,
-        and by default only when the proof needs that.
-        For a network, also the share of removed rows that brings a deep scrub: 0.02.
+        rows held: 0.01 for "csvrg-pl". For a network that scrubs, it puts off the deep scrub until
+        this share of the rows has left. By default every ``partial_unfit`` brings one.
     forget : {"auto", "descend", "scrub", "rollback", "retrain"}, default="auto"
         After a removal, "descend" runs one stage on the remaining rows. "scrub", for networks,
         first undoes what the removed rows left in the weights. "rollback", for networks, trains on
         from a checkpoint that is older than those rows. "retrain" gives the very weights of a
         fresh ``fit``. "auto" scrubs a network under ``solver="auto"``, and otherwise descends.
+        A network forgets rows that expire in the same way, though a scrub waits for a tenth.
     augment : callable, optional
         For modules: a random transform of each training batch, such as torchvision's.
     device : str or torch.device, default="auto"

@@ -48,7 +48,7 @@ class Plan(NamedTuple):
     entering: Array | None = None
     #: The slots of the held rows that go, in order.
     leaving: Array = NO_SLOTS
-    #: Those of them that the user removed or replaced. The others expire.
+    #: Those of them to forget at once, as when the user removed or replaced them. Others expire.
     withdrawn: Array = NO_SLOTS
     #: After the call. None for rows without times.
     timeline: Timeline | None = None
@@ -136,16 +136,17 @@ def adding(
         n_replaced=len(replaced),
         n_skipped=n_skipped,
     )
+    withdrawn = _choose_withdrawn(estimator, replaced, leaving)
     return Plan(
         call,
         kept,
         None if kept is new else entering,
         leaving,
-        replaced,
+        withdrawn,
         _timeline(spans, now),
         spans and spans.half_life,
         (*warnings, *check_strays(estimator, known, kept.targets, kept.y)),
-        retrains=estimator.forget == "retrain" and bool(len(replaced)),
+        retrains=estimator.forget == "retrain" and bool(len(withdrawn)),
     )
 
 
@@ -178,9 +179,17 @@ def removing(
         now = _now_without(held, leaving)
     if leaving is not slots:
         call = call._replace(n_expired=len(leaving) - len(slots))
+    slots = _choose_withdrawn(estimator, slots, leaving)
     retrains = estimator.forget == "retrain" and bool(len(slots))
     timeline, half_life = _timeline(spans, now), spans and spans.half_life
     return Plan(call, None, None, leaving, slots, timeline, half_life, tuple(warnings), retrains)
+
+
+def _choose_withdrawn(estimator: Any, asked: Array, leaving: Array) -> Array:
+    """A network's exact modes forget a row that expires as they do one that the user removes."""
+    if estimator.module is not None and estimator.forget in ("retrain", "rollback"):
+        return leaving
+    return asked
 
 
 def check_if_held(if_held: Any) -> None:

@@ -1,7 +1,8 @@
 """``forget="scrub"``: move the weights back towards their start, and repair them on the kept rows.
 
-A deep scrub goes most of the way back, and so forgets every row removed so far. A quick one, for a
-small request, undoes what it can find of those rows. ``docs/deletion.md`` gives the reasons.
+A deep scrub starts again from the first weights, helped only by a trace of what the convolutions
+had learnt, and so forgets every row that has left. A quick one, which the user may ask for between
+deep ones, undoes what it can find of some rows. ``docs/network-method.md`` gives the reasons.
 """
 
 from __future__ import annotations
@@ -12,7 +13,8 @@ from functools import reduce
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
 
 from cfsm_sklearn import _tensors
 from cfsm_sklearn._family import Family
@@ -22,7 +24,6 @@ from cfsm_sklearn._network.losses import linked
 from cfsm_sklearn._network.net import evaluating
 from cfsm_sklearn._network.objective import NetworkObjective, split
 from cfsm_sklearn._network.replay import BATCH_SIZE, fit_epochs, shuffled
-from cfsm_sklearn._network.step import computing_with
 from cfsm_sklearn._network.tuning import began_at_random
 from cfsm_sklearn._paper.objective import row_weights
 from cfsm_sklearn._paper.schedules import step_sizes
@@ -30,14 +31,11 @@ from cfsm_sklearn._paper.stage import Stage
 from cfsm_sklearn._rows import Batch
 from cfsm_sklearn._typing import Array
 
-#: A deep scrub's work, as a share of retraining's, and the most that a weight keeps of its way.
-DEEP_WORK, DEEP_KEEP = 0.24, 0.3
-#: Augmented rows are memorised less and relearnt more slowly. Pretrained weights relearn at once,
-#: with steps too short to wash out what is kept.
-AUGMENTED_KEEP, PRETRAINED_KEEP = 0.6, 0.05
-#: Without batch norm, the repair washes little out of a network that fits its rows closely. So with
-#: under this share of its first loss left, on this many rows, it keeps less, down to this share.
-FITTED_LOSS, LOSS_ROWS, FITTED_SHARE = 0.1, 128, 1 / 3
+#: A deep scrub's work, as a share of retraining's.
+DEEP_WORK = 0.245
+#: The share of its way from the start that a convolution keeps, and the share under ``augment``,
+#: whose rows are memorised less and relearnt more slowly.
+DEEP_KEEP, AUGMENTED_KEEP = 0.3, 0.6
 #: Its longest step over the usual one, where the optimizer and its step size are the defaults.
 DEEP_LR = 2.2
 #: The fewest steps of a deep scrub and of a quick one.
@@ -81,11 +79,11 @@ def is_retraining_as_cheap(objective: NetworkObjective, stage: Stage, unscrubbed
 
 
 def _plan_work(objective: NetworkObjective, stage: Stage, unscrubbed: float) -> float:
-    """Count the rows that a deep scrub passes through the module. New rows add their own work."""
-    added = stage.change and stage.change.added
+    """Count the rows that a deep scrub passes through the module: each at least once."""
+    added = stage.change and stage.change.added  # which add their own work
     share = max(DEEP_WORK, unscrubbed) + (added.size if added else 0) / objective.size
     batch_size = min(stage.settings.batch_size or BATCH_SIZE, BATCH_SIZE)
-    return max(share * _retraining(objective, stage), MIN_DEEP_STEPS * batch_size)
+    return max(share * _retraining(objective, stage), MIN_DEEP_STEPS * batch_size, objective.size)
 
 
 def scrub_deeply(
@@ -97,24 +95,43 @@ def scrub_deeply(
     has_default_steps: bool,
     normalised: Collection[str],
 ) -> None:
-    """No step sees a removed row. A normalisation undoes the scale of the ``normalised``."""
+    """Rewind and repair. A normalisation undoes the scale of the ``normalised`` weights.
+
+    It reads no removed row, so it serves as well for rows that left in earlier calls.
+    """
     size, batch_size = objective.size, stage.settings.batch_size or BATCH_SIZE
     n_statistics, net = _statistics_rows(objective, DEEP_STATISTICS), objective.net
-    work, weights = _plan_work(objective, stage, unscrubbed), first.select_weights(net.learnable())
-    most = _most_kept(objective, weights, stage.rng)
-    kept: Tensor | float = most
-    if removed := stage.change and stage.change.removed:
-        # A weight that the removed rows use more than as many kept rows would keeps less still.
-        usual = (size / (size + removed.size)) ** POWER
-        shares = _kept_shares(objective, removed, work, stage.rng)
-        kept = (shares * min(most / usual, 1)).clamp(max=most)
-    _limit_norms(objective, {k: v for k, v in weights.items() if k in normalised})
-    _rewind(objective, weights, kept)
+    named, weights = net.learnable(), first.select_weights(net.learnable())
+    kept = DEEP_KEEP if objective.stepper.augment is None else AUGMENTED_KEEP
+    filters = _find_filters(net.module_, weights)
+    with torch.no_grad():
+        for name, value in weights.items():
+            weight = named[name]
+            if name not in filters:
+                weight.copy_(value)
+                continue
+            # A repair has no decay, and leaves weights so long that they outweigh their start.
+            if name in normalised and weight.norm() > value.norm():
+                weight.mul_(value.norm() / weight.norm())
+            weight.lerp_(value, 1 - kept)
     first.reset_layers(net.module_, net.device)
-    count = max(int((work - objective.n_evals - n_statistics) / batch_size), 1)
+    count = max(int((_plan_work(objective, stage, unscrubbed) - n_statistics) / batch_size), 1)
     lrs = _step_sizes(objective, stage, count, DEEP_LR if has_default_steps else 1)
     objective.descend(None, shuffled(size, batch_size, count, stage.rng), lrs)
     _recount(objective, stage.rng.choice(size, n_statistics, replace=False))
+
+
+def _find_filters(module: nn.Module, first: dict[str, Tensor]) -> set[str]:
+    """Name the weights that keep a trace: those of convolutions, except in the last layer.
+
+    A filter serves every place of every row, so it is slow to learn and holds little of any one
+    row. A pretrained network has its filters already, and keeps nothing.
+    """
+    if not began_at_random(module, first):
+        return set()
+    weighted = [(k, v) for k, v in module.named_modules() if isinstance(v, nn.Linear | _ConvNd)]
+    convolutions = [(path, layer) for path, layer in weighted[:-1] if isinstance(layer, _ConvNd)]
+    return {name for path, layer in convolutions for name, _ in layer.named_parameters(path)}
 
 
 def scrub_quickly(
@@ -146,24 +163,6 @@ def scrub_quickly(
         _climb(objective, batches, lrs[:n_climbing], family)
     objective.descend(None, draws[n_climbing:], lrs[n_climbing:])
     _recount(objective, rng.choice(size, n_statistics, replace=False))
-
-
-def _most_kept(
-    objective: NetworkObjective, first: dict[str, Tensor], rng: np.random.Generator
-) -> float:
-    if not began_at_random(objective.net.module_, first):
-        return PRETRAINED_KEEP
-    most = DEEP_KEEP if objective.stepper.augment is None else AUGMENTED_KEEP
-    if objective.norms:
-        return most
-    rows = objective.rows.take(rng.permutation(objective.size)[:LOSS_ROWS])
-    named = objective.net.learnable().items()
-    with computing_with({p: first[name].to(p) for name, p in named if name in first}):
-        at_first = objective.mean_loss(rows)
-    now = objective.mean_loss(rows)
-    objective.count(2 * rows.size)
-    left = now / at_first if now and at_first else 0
-    return most * min(max(left / FITTED_LOSS, FITTED_SHARE), 1)
 
 
 def _retraining(objective: NetworkObjective, stage: Stage) -> int:
@@ -220,22 +219,12 @@ def _sensitivity(objective: NetworkObjective, batches: Iterable[Batch]) -> Tenso
 
 
 @torch.no_grad()
-def _limit_norms(objective: NetworkObjective, first: dict[str, Tensor]) -> None:
-    """A repair has no decay, and leaves weights so long that they would outweigh their start."""
-    for name, parameter in objective.net.learnable().items():
-        if name in first and parameter.requires_grad:
-            limit, norm = float(first[name].norm()), float(parameter.norm())
-            if norm > limit:
-                parameter.mul_(limit / norm)
-
-
-@torch.no_grad()
-def _rewind(objective: NetworkObjective, first: dict[str, Tensor], kept: Tensor | float) -> None:
+def _rewind(objective: NetworkObjective, first: dict[str, Tensor], kept: Tensor) -> None:
     """Move each weight back, until this share is left of its way from where it began."""
-    shares = objective.shaped(kept) if isinstance(kept, Tensor) else {}
+    shares = objective.shaped(kept)
     for name, parameter in objective.net.learnable().items():
         if name in first and parameter.requires_grad:
-            parameter.lerp_(first[name].to(parameter), 1 - shares.get(parameter, kept))
+            parameter.lerp_(first[name].to(parameter), 1 - shares[parameter])
 
 
 def _with_climbers(

@@ -6,12 +6,12 @@ import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import logsumexp, softmax
+from scipy.special import log_softmax, logsumexp, softmax
 from sklearn.base import is_classifier
 from sklearn.metrics import roc_auc_score
 
 from cfsm_sklearn._data.inputs import check_length, has_no_rows
-from cfsm_sklearn._data.targets import Labels, Targets
+from cfsm_sklearn._data.targets import Labels, LabelSets, Targets
 from cfsm_sklearn._estimators.base import CSVRGEstimator
 from cfsm_sklearn._feedback import warn
 from cfsm_sklearn._pipeline.pipeline import IncrementalPipeline
@@ -40,13 +40,21 @@ class RowResults(NamedTuple):
 
 
 def audit_removal(
-    estimator: Any, X_removed: Any, y_removed: Any, X_test: Any, y_test: Any, *, before: Any = None
+    estimator: Any,
+    X_removed: Any,
+    y_removed: Any,
+    X_test: Any,
+    y_test: Any,
+    *,
+    sample_ids: Any = None,
+    before: Any = None,
 ) -> RemovalAudit:
     """Compare a model, after a removal, with one that is retrained on the rows it holds.
 
     It retrains twice: with the estimator's own ``random_state``, and with another seed to show what
-    chance alone does. Nothing is changed. A pass is evidence and not proof, and with only a few
-    removed rows it is weak evidence.
+    chance alone does. A network is judged by its ``module_``, with any output that ``predict``
+    hides. Nothing is changed. The verdict is evidence and not proof, and with only a few removed
+    rows it is weak evidence.
 
     Parameters
     ----------
@@ -56,6 +64,9 @@ def audit_removal(
         The rows that were removed.
     X_test, y_test
         Rows from the same source that it never trained on.
+    sample_ids : array-like, or a frame or dict of them, optional
+        The removed rows' ids, as for ``partial_unfit``. Without them, a held row that equals a
+        removed one counts as that row.
     before : estimator, optional
         The model before the removal, such as a ``without_data()`` copy.
 
@@ -70,7 +81,7 @@ def audit_removal(
     >>> from cfsm_sklearn.forgetting import audit_removal
     >>> X, y = load_digits(return_X_y=True)
     >>> model = CSVRGClassifier().fit(X[:300], y[:300]).partial_unfit(X[:100], y[:100])
-    >>> audit_removal(model, X[:100], y[:100], X[300:], y[300:]).passed
+    >>> audit_removal(model, X[:100], y[:100], X[300:], y[300:]).forgot
     True
     """
     if not isinstance(estimator, CSVRGEstimator | IncrementalPipeline):
@@ -80,6 +91,8 @@ def audit_removal(
         )
     holder = estimator._holder if isinstance(estimator, IncrementalPipeline) else estimator
     seed, targets = holder._training().seed, holder._fitted().targets
+    if isinstance(targets, LabelSets):
+        raise ValueError("The audit takes one label a row, and this model is multi-label.")
     if before is not None and not (
         hasattr(before, "predict") and is_classifier(before) == is_classifier(estimator)
     ):
@@ -91,13 +104,16 @@ def audit_removal(
     }
     # These come first, so that bad input is refused before the retraining.
     given = {"estimator": estimator} | ({} if before is None else {"before": before})
-    outcomes = {name: _outcomes(model, sets) for name, model in given.items()}
-    n_held = estimator._count_held(X_removed, y_removed)
-    are_held = 2 * n_held > len(sets["removed"][1])  # a few may have twins among the kept rows
+    outputs = getattr(holder._fitted().model, "outputs", ())
+    outcomes = {name: _outcomes(model, sets, outputs) for name, model in given.items()}
+    n_held = estimator._count_held(X_removed, y_removed, sample_ids)
+    # Without ids, a few may have twins among the kept rows.
+    are_held = n_held > (len(sets["removed"][1]) / 2 if sample_ids is None else 0)
     if are_held:
-        warn(f"{n_held} of the removed rows are still held, so the audit cannot pass.")
-    outcomes[REFERENCE] = _outcomes(estimator._retrained(), sets)
-    outcomes[SECOND_SEED] = _outcomes(estimator._retrained(random_state=seed + 1), sets)
+        advice = " If those are other people's equal rows, pass sample_ids." * (sample_ids is None)
+        warn(f"{n_held} of the removed rows are still held, so the audit cannot pass.{advice}")
+    outcomes[REFERENCE] = _outcomes(estimator._retrained(), sets, outputs)
+    outcomes[SECOND_SEED] = _outcomes(estimator._retrained(random_state=seed + 1), sets, outputs)
 
     classify, reference = isinstance(targets, Labels), outcomes[REFERENCE]
     y_removed, y_kept, y_test = (y for _, y in sets.values())
@@ -111,11 +127,8 @@ def audit_removal(
         others = [outcomes[other] for other in (REFERENCE, SECOND_SEED) if other != name]
         values.append(_attack(outcomes[name], others, weight))
         lines[name] = Line(*(100 * float(value) for value in values))
-    chance = _standard_error(reference, outcomes[SECOND_SEED])
-    noise = lines[SECOND_SEED].gap(lines[REFERENCE])
-    tolerance = max(MIN_TOLERANCE, 2 * noise, 2 * chance)
     allowed = _allowed(reference, outcomes[SECOND_SEED], weight)
-    return RemovalAudit(lines, "accuracy" if classify else "R²", tolerance, allowed, are_held)
+    return RemovalAudit(lines, "accuracy" if classify else "R²", allowed, are_held)
 
 
 def _checked(targets: Targets, y: Any, name: str) -> Array:
@@ -125,21 +138,26 @@ def _checked(targets: Targets, y: Any, name: str) -> Array:
     return known.decode(encoded)
 
 
-def _outcomes(model: Any, sets: dict[str, tuple[Any, Array]]) -> list[RowResults]:
+def _outcomes(
+    model: Any, sets: dict[str, tuple[Any, Array]], outputs: tuple[Any, ...]
+) -> list[RowResults]:
     outcomes, classify, y_kept = [], is_classifier(model), sets["kept"][1]
     for name, (X, y) in sets.items():
         with warnings.catch_warnings():
             if name == "kept":  # the store holds a frame's values without their names
                 warnings.filterwarnings("ignore", "X does not have valid feature names")
-            output = model.predict_log_proba(X) if classify else model.predict(X)
+            if classify:
+                output, classes = _score_classes(model, X, outputs)
+            else:
+                output = model.predict(X)
         check_length(y, len(output), f"y_{name}")
         if classify:
-            predicted = model.classes_[output.argmax(axis=1)]
-            own = np.where(y[:, None] == model.classes_, output, -np.inf).max(axis=1)
+            predicted = classes[output.argmax(axis=1)]
+            own = np.where(y[:, None] == classes, output, -np.inf).max(axis=1)
             loss = np.minimum(-own, 1e300)  # a label that the model lacks has the highest loss
-            rest = logsumexp(np.where(y[:, None] == model.classes_, -1e300, output), axis=1)
+            rest = logsumexp(np.where(y[:, None] == classes, -1e300, output), axis=1)
             confidence = np.clip(own - np.maximum(rest, -1e300), -100, 100)
-            rivals = _rivals(output, model.classes_, y, np.unique(y_kept))
+            rivals = _rivals(output, classes, y, np.unique(y_kept))
         else:
             predicted = output.reshape(y.shape)
             loss = ((predicted - y) ** 2).reshape(len(y), -1).sum(axis=1)
@@ -148,6 +166,33 @@ def _outcomes(model: Any, sets: dict[str, tuple[Any, Array]]) -> list[RowResults
         score = _row_scores(y, predicted, y_kept, classify)
         outcomes.append(RowResults(predicted, score, loss, confidence, rivals))
     return outcomes
+
+
+def _score_classes(model: Any, X: Any, outputs: tuple[Any, ...]) -> tuple[Array, Array]:
+    """Return log-probabilities, and the sorted labels of their columns.
+
+    ``predict`` hides a class that has no rows left, but whoever gets the module can still read it.
+    A retrained module leaves that output unused, and it is read under its label in ``outputs``.
+    """
+    last = model[-1] if isinstance(model, IncrementalPipeline) else model
+    network: Any = last._fitted().model if isinstance(last, CSVRGEstimator) else None
+    if hasattr(network, "outputs"):
+        if model is not last and len(model) > 1:
+            X = model[:-1].transform(X)
+        _, x = network.check_rows(X, type(last).__name__, predicting=True)
+        place = {label: at for at, label in enumerate(network.outputs) if label is not None}
+        free = [at for at, label in enumerate(network.outputs) if label is None]
+        lacking = [label for label in outputs if label is not None and label not in place]
+        place.update(zip(lacking, free, strict=False))
+        labels = sorted(place)
+        scores = network.serving.scores(x).astype(np.float64)[:, [place[label] for label in labels]]
+        return log_softmax(scores, axis=1), np.array(labels)
+    if hasattr(model, "predict_log_proba"):
+        return model.predict_log_proba(X), model.classes_
+    scores = model.decision_function(X)
+    if scores.ndim == 1:
+        scores = np.column_stack([-scores, scores])
+    return log_softmax(scores, axis=1), model.classes_
 
 
 def _rivals(log_proba: Array, classes: Array, y: Array, wanted: Array) -> Array:
@@ -223,16 +268,3 @@ def _allowed(first: list[RowResults], second: list[RowResults], weight: Array) -
         np.sqrt((1 / n_removed + 1 / n_test) / 12),  # of an AUC between rows that are alike
     )
     return Allowed(*(max(100 * N_ERRORS * float(error), MIN_TOLERANCE) for error in errors))
-
-
-def _standard_error(first: list[RowResults], second: list[RowResults]) -> float:
-    """Of the difference between two seeds' scores, as a mean over the four figures, in points.
-
-    Two seeds can have equal scores by luck, and still differ row by row.
-    """
-    errors = [
-        np.linalg.norm(one.score - other.score) / len(one.score)
-        for one, other in zip(first, second, strict=True)
-    ]
-    # The AUC rests on the same removed rows as the first score, and is about as uncertain.
-    return 100 * float(np.mean([*errors, errors[0]]))

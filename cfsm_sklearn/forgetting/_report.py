@@ -13,8 +13,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 REFERENCE, SECOND_SEED = "retrained", "retrained, second seed"
-#: Under a tolerance of more points than this, a pass says next to nothing.
-TOO_WIDE = 10
 
 
 class Line(NamedTuple):
@@ -47,19 +45,13 @@ class RemovalAudit:
     ----------
     forgot : bool
         Whether the removed rows' score and the membership AUC are within the noise of retraining's,
-        and the per-row attack does no better than on a retrained model.
+        and the per-row attack does no better than on a retrained model. It is never true while
+        the removed rows are still held.
     test_change : float
         The score on the test rows less the retrained model's, in points.
     mean_gap : float
         The mean absolute difference from the retrained model, in points, over the scores on the
         removed, kept and test rows, and the membership AUC.
-    noise : float
-        The same for the second seed.
-    tolerance : float
-        The most that chance is taken to explain.
-    passed : bool
-        Whether ``mean_gap`` is within ``tolerance``, and that is 10 points at most. Neither this
-        nor ``forgot`` is true if most of the removed rows are still held.
 
     Examples
     --------
@@ -72,19 +64,19 @@ class RemovalAudit:
     ['estimator', 'retrained', 'retrained, second seed']
     """
 
-    # For an audit that the first release pickled.
-    _allowed: tuple[float, ...] = ()
-    _are_held = False
-
     def __init__(
-        self, lines: dict[str, Line], score: str, tolerance: float, allowed: Allowed, are_held: bool
+        self, lines: dict[str, Line], score: str, allowed: Allowed, are_held: bool
     ) -> None:
         self._allowed, self._are_held = tuple(allowed), are_held
         self._lines, self._score = {name: tuple(line) for name, line in lines.items()}, score
         self.mean_gap = lines["estimator"].gap(lines[REFERENCE])
-        self.noise = lines[SECOND_SEED].gap(lines[REFERENCE])
-        self.tolerance = tolerance
-        self.passed = self.mean_gap <= tolerance <= TOO_WIDE and not are_held
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Format 1 has one tolerance for all three figures."""
+        self._allowed = state.get("_allowed") or (state["tolerance"],) * 3
+        self._are_held = state.get("_are_held", False)
+        self._lines, self._score = state["_lines"], state["_score"]
+        self.mean_gap = state["mean_gap"]
 
     @property
     def forgot(self) -> bool:
@@ -134,24 +126,18 @@ class RemovalAudit:
             "  ".join([name.ljust(first), *map(str.rjust, rest, widths)])
             for name, *rest in [header, *cells]
         ]
-        verdict = "Passed: within" if self.passed else "Flagged: above"
-        if not self.passed and self.mean_gap <= self.tolerance:
-            verdict = "Inconclusive, since the retrained models differ so much: within"
         bands = (f"{k} from {low:.1f} to {high:.1f}" for k, (low, high) in self._bands().items())
-        findings = [
-            f"{'Forgot' if self.forgot else 'Did not forget'}: chance explains {', '.join(bands)}.",
-            f"{verdict} the {self.tolerance:.2f} points allowed for chance, with a mean gap of "
-            f"{self.mean_gap:.2f}.",
-        ]
+        reason = f"chance explains {', '.join(bands)}"
         if self._are_held:
-            findings = ["Did not forget: most of the removed rows are still held."]
+            reason = "removed rows are still held"
+        verdict = f"{'Forgot' if self.forgot else 'Did not forget'}: {reason}."
         title = f"In points. Scores are {self._score}, and agreement is with the retrained model."
-        return "\n".join([title, *lines, *findings])
+        return "\n".join([title, *lines, verdict])
 
     def _bands(self) -> dict[str, tuple[float, float]]:
         """The range of each figure in which a model counts as having forgotten."""
         first, second = (Line(*self._lines[name]) for name in (REFERENCE, SECOND_SEED))
-        allowed, bands = Allowed(*self._allowed or [self.tolerance] * 3), {}
+        allowed, bands = Allowed(*self._allowed), {}
         for name, margin in allowed._asdict().items():
             ours, theirs = getattr(first, name), getattr(second, name)
             margin = max(margin, abs(ours - theirs))

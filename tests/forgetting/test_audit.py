@@ -4,13 +4,14 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from scipy import sparse
 from scipy.special import log_softmax
 from scipy.stats import mannwhitneyu
 from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import Ridge
-from sklearn.preprocessing import OneHotEncoder
+from sklearn.preprocessing import Normalizer, OneHotEncoder
 
 from cfsm_sklearn import CSVRGClassifier, make_incremental_pipeline
 from cfsm_sklearn.forgetting import audit_removal
@@ -27,18 +28,15 @@ def test_it_flags_a_model_that_forgot_nothing_and_passes_a_retrained_one(kind):
     )
     idle = copy.deepcopy(model).set_params(forget="descend", lr=1e-12).partial_unfit(*rows)
     audit = audit_removal(idle.set_params(lr=None), *rows, X[400:], y[400:])
-    assert not audit.passed
     assert not audit.forgot
-    assert "Flagged" in str(audit)
     assert "Did not forget" in str(audit)
 
     model.set_params(forget="retrain").partial_unfit(*rows)
     assert audit_removal(model, *rows, X[400:], y[400:]).mean_gap == 0
     for seed in (1, 2):  # retrained, but not with the audit's seeds
         audit = audit_removal(model.set_params(random_state=seed), *rows, X[400:], y[400:])
-        assert audit.passed
         assert audit.forgot
-        assert audit.mean_gap > 0 < audit.noise
+        assert audit.mean_gap > 0
 
 
 @pytest.mark.parametrize(
@@ -90,7 +88,7 @@ def test_it_retrains_a_pipelines_transformers_too():
     audit = audit_removal(
         model.partial_unfit(X[:20], y[:20]), X[:20], y[:20], X[60:], y[60:], before=before
     )
-    assert audit.passed
+    assert audit.forgot
     assert audit.to_frame().removed["before"] == 100 > audit.to_frame().removed["retrained"]
     assert len(model[0].categories_[0]) == 60
     assert [label.get_text() for label in audit.plot().axes[0].get_yticklabels()] == list(
@@ -128,10 +126,55 @@ def test_rows_that_were_never_removed_bring_a_warning_and_do_not_pass():
     for model in (make_model("binary"), make_incremental_pipeline(make_model("binary"))):
         with pytest.warns(UserWarning, match="40 of the removed rows are still held"):
             audit = audit_removal(model.fit(X[:200], y[:200]), X[:40], y[:40], X[200:], y[200:])
-        assert audit.mean_gap <= audit.tolerance
-        assert not audit.passed
         assert not audit.forgot
         assert "still held" in str(audit)
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, make_incremental_pipeline])
+def test_with_ids_other_peoples_equal_rows_do_not_count_and_one_held_row_does(wrap):
+    rng = np.random.default_rng(0)
+    X = rng.integers(2, size=(600, 3)).astype(float)
+    y = X.sum(axis=1) + rng.logistic(size=600) > 1.5
+    model = wrap(make_model("binary")).fit(X[:400], y[:400], sample_ids=range(400))
+    model.partial_unfit(sample_ids=range(40))
+    assert audit_removal(model, X[:40], y[:40], X[400:], y[400:], sample_ids=range(40)).forgot
+    with pytest.warns(UserWarning, match="pass sample_ids"):
+        audit_removal(model, X[:40], y[:40], X[400:], y[400:])
+    with pytest.warns(UserWarning, match="^1 of the removed rows"):
+        audit = audit_removal(model, X[:41], y[:41], X[400:], y[400:], sample_ids=range(41))
+    assert not audit.forgot
+
+
+@pytest.mark.parametrize("classes", [None, range(3)])
+@pytest.mark.parametrize(
+    "wrap", [lambda model: model, lambda model: make_incremental_pipeline(Normalizer(), model)]
+)
+def test_a_class_that_predict_hides_and_the_module_knows_is_not_forgotten(wrap, classes):
+    X, y = make_data("multiclass", 300)
+    X[y == 0] += 5
+    torch.manual_seed(0)
+    last = CSVRGClassifier(torch.nn.Linear(5, 3), lr=0.1, max_epochs=5, random_state=0)
+    model = wrap(last).fit(X[:150], y[:150], classes=classes, sample_ids=range(150))
+    gone = np.flatnonzero(y[:150] == 0)
+    for forget, lr in (("descend", 1e-9), ("auto", 0.1)):
+        twin = copy.deepcopy(model)
+        own = twin[-1] if hasattr(twin, "steps") else twin
+        own.set_params(forget=forget, lr=lr)
+        assert twin.partial_unfit(sample_ids=gone).score(X[gone], y[gone]) == 0
+        (twin[-1] if hasattr(twin, "steps") else twin).set_params(lr=0.1)
+        audit = audit_removal(twin, X[gone], y[gone], X[150:], y[150:])
+        assert audit.forgot == (forget == "auto")
+        assert (audit.to_frame().removed["estimator"] > 90) == (forget == "descend")
+
+
+def test_it_takes_a_ridge_classifier_and_refuses_many_labels_a_row():
+    X, y = make_data("binary", 200)
+    model = make_model("binary", loss="squared_error").fit(X[20:100], y[20:100])
+    audit = audit_removal(model, X[:20], y[:20], X[100:], y[100:])
+    assert audit.to_frame().test["estimator"] == pytest.approx(100 * model.score(X[100:], y[100:]))
+    tags = (X[:, :2] > 0).astype(int)
+    with pytest.raises(ValueError, match="multi-label"):
+        audit_removal(make_model("binary").fit(X, tags), X, tags, X, tags)
 
 
 class Disguised(ClassifierMixin, BaseEstimator):

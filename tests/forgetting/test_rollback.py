@@ -72,7 +72,8 @@ def test_later_calls_have_no_trace_of_it_either():
     for contents in (1, 2):
         model = make_model("multiclass", module=MLP, forget="rollback", class_weight="balanced")
         stream(model.set_params(n_steps=3, C=1), "multiclass", 5, 2, contents)
-        ends.append(stored(model.partial_unfit(sample_ids=[2]).partial_fit(X, y)))
+        model.partial_unfit(sample_ids=[2]).partial_fit(X, y, sample_ids=[9] * len(y))
+        ends.append(stored(model))
     np.testing.assert_equal(*ends)
 
 
@@ -85,7 +86,8 @@ def test_the_order_in_which_a_removed_batch_brought_classes_leaves_no_trace():
         for label in secret:
             model.partial_fit(X[:1], [label], sample_ids=[1])
         model.partial_fit(X, y, sample_weight=weight, sample_ids=[2] * 80)
-        ends.append(stored(model.partial_unfit(sample_ids=[1]).partial_fit(X, y)))
+        model.partial_unfit(sample_ids=[1]).partial_fit(X, y, sample_ids=[9] * len(y))
+        ends.append(stored(model))
     np.testing.assert_equal(*ends)
 
 
@@ -133,7 +135,7 @@ def test_undoing_the_last_call_is_free_and_gives_the_model_from_before_it():
     model = stream(make_model("multiclass", module=MLP, forget="rollback"), "multiclass", 3)
     X, y = make_data("multiclass", 20, seed=3)
     before = model.predict_proba(X)
-    model.partial_fit(X, y + 5).partial_unfit(X, y + 5)
+    model.partial_fit(X, y + 5, sample_ids=[9] * 20).partial_unfit(X, y + 5)
     assert model.history_[-1]["n_grad_evals"] == 0
     np.testing.assert_array_equal(model.predict_proba(X), before)
 
@@ -201,12 +203,14 @@ def test_it_does_not_bring_back_an_earlier_criterions_state():
     model = make_model("multiclass", module=noisy, forget="rollback", n_steps=2)
     stream(model.set_params(criterion=Weighted(torch.ones(3))), "multiclass", 2)
     model.set_params(criterion=Weighted(torch.arange(3.0)))
-    model.partial_fit(*make_data("multiclass", 9)).partial_unfit(sample_ids=[1])
+    model.partial_fit(*make_data("multiclass", 9), sample_ids=[9] * 9).partial_unfit(sample_ids=[1])
     assert model.net_.criterion_.weight.tolist() == [0, 1, 2]
 
 
-def test_a_window_keeps_one_checkpoint_from_before_its_oldest_row():
-    model = make_model("multiclass", module=MLP, forget="rollback", n_steps=1, max_samples=3 * SIZE)
-    serials = [one.serial for one in stream(model, "multiclass", 12)._state.model.checkpoints]
-    assert serials[0] <= 9 * SIZE < serials[1]
-    assert model.partial_unfit(sample_ids=[9]).history_[-1]["n_grad_evals"] <= 3 * 32
+def test_a_batch_that_expires_leaves_no_trace():
+    ends = []
+    for contents in (1, 2):
+        model = make_model("multiclass", module=noisy, forget="rollback", n_steps=2, max_epochs=2)
+        stream(model.set_params(max_samples=3 * SIZE), "multiclass", 5, 1, contents)
+        ends.append(stored(model))
+    np.testing.assert_equal(*ends)

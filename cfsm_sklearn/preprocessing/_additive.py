@@ -84,14 +84,12 @@ class AdditiveFeatures(TransformerMixin, BaseEstimator):
 
     def fit_transform(self, X: Any, y: Any = None) -> Table:
         """Fit, and return the features of the same rows."""
-        variables, n_rows = self._fit(X)
-        return self._encode(variables, n_rows)
+        return self._encode(self._fit(X))
 
     def transform(self, X: Any) -> Table:
         """Return the rows' features, as a CSR matrix."""
         check_is_fitted(self)
-        arrays = self._convert(X, reset=False)
-        return self._encode(self._read(arrays), len(arrays[0]))
+        return self._encode(self._read(self._convert(X, reset=False)))
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
         """Name the features, as in ``age≈40 [16]``: the hat at 40, among some 16 on ``age``."""
@@ -120,14 +118,19 @@ class AdditiveFeatures(TransformerMixin, BaseEstimator):
         axes: dict[Any, Any] = self._basis.axes
         return {name: list(axis.levels) for (name, size), axis in axes.items() if size == 0}
 
-    def _fit(self, X: Any) -> tuple[dict[str, Values], int]:
+    def _fit(self, X: Any) -> dict[str, Values]:
         vars(self).pop("_basis", None)
         arrays = self._convert(X, reset=True)
         self._columns = self._describe(arrays)
         pairs, variables = self._resolve_pairs(), self._read(arrays)
         axes = {name: make_axes(count_values(values)) for name, values in variables.items()}
         self._basis = make_basis(axes, pairs)
-        return variables, len(arrays[0])
+        return variables
+
+    def _copy_with(self, basis: Basis) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _basis=basis)
+        return twin
 
     def _convert(self, X: Any, reset: bool) -> list[Any]:
         columns = split_columns(X)
@@ -157,8 +160,8 @@ class AdditiveFeatures(TransformerMixin, BaseEstimator):
                     raise ValueError(f"{name!r} names two columns or parts of dates. Rename one.")
         return variables
 
-    def _encode(self, variables: dict[str, Values], n_rows: int) -> Table:
-        features = self._basis.evaluate(variables, n_rows)
+    def _encode(self, variables: dict[str, Values]) -> Table:
+        features = self._basis.evaluate(variables)
         is_array = get_config().get("sparse_interface") == "sparray"
         return features if is_array else sparse.csr_matrix(features)
 

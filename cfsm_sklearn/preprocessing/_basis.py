@@ -38,8 +38,10 @@ class Basis:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Basis) and (self.terms, self.axes) == (other.terms, other.axes)
 
-    def evaluate(self, variables: Mapping[str, Values], n_rows: int) -> Table:
+    def evaluate(self, variables: Mapping[str, Values]) -> Table:
         """Return the rows' features as a CSR array in canonical form."""
+        first = next(iter(variables.values()))
+        n_rows = len(first.codes if isinstance(first, Categories) else first)
         if not self.terms:
             return sparse.csr_array((n_rows, self.width))
         spans = [slice(start, start + BLOCK_ROWS) for start in range(0, n_rows, BLOCK_ROWS)]

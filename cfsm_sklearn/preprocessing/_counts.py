@@ -18,6 +18,10 @@ class NumberCounts(NamedTuple):
     counts: Array
     n_missing: int
 
+    @property
+    def is_blank(self) -> bool:
+        return not len(self.values)
+
     def add(self, other: Self, sign: int) -> NumberCounts:
         """Return the counts with those of other rows added, or taken away if ``sign`` is -1."""
         values, counts = _merge(self.values, self.counts, other.values, sign * other.counts)
@@ -26,6 +30,10 @@ class NumberCounts(NamedTuple):
 
 class LevelCounts(NamedTuple):
     counts: dict[Any, int]
+
+    @property
+    def is_blank(self) -> bool:
+        return self.counts.keys() <= {None}
 
     def add(self, other: Self, sign: int) -> LevelCounts:
         """Return the counts with those of other rows added, or taken away if ``sign`` is -1."""

@@ -21,7 +21,7 @@ MAX_SHARE = 1 / 16
 #: The fewest rows on each side of a knot.
 MIN_ROWS = 3
 #: A curve is flat beyond its end knots, which leave out between these shares of the rows.
-TAIL = (1 / 2000, 1 / 400)
+TAIL = (1 / 500, 1 / 100)
 
 
 def choose_knots(values: Array, counts: Array, resolutions: Sequence[int]) -> list[Array]:

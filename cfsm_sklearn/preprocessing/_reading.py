@@ -18,7 +18,6 @@ LARGEST = 1e300
 SECONDS_A_DAY = 86_400
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _KINDS = {
-    "missing values": (pa.types.is_null,),
     "numbers": (
         pa.types.is_integer,
         pa.types.is_floating,
@@ -47,11 +46,15 @@ class Column(NamedTuple):
     """How to read a column. It is settled by the table that is fitted."""
 
     name: str
-    #: A key of ``_KINDS``.
+    #: A key of ``_KINDS``, or "missing values" if it has nothing else.
     kind: str
     is_categorical: bool
     #: The time zone whose clock gives a date's hour and weekday.
     zone: str | None
+
+    @property
+    def has_values(self) -> bool:
+        return self.kind != "missing values"
 
 
 def split_columns(X: Any) -> list[Any]:
@@ -70,18 +73,17 @@ def split_columns(X: Any) -> list[Any]:
 
 
 def convert_column(values: Any, name: str) -> Any:
-    """Return a column as one Arrow array."""
+    """Return a column as an Arrow array, which may be chunked."""
     if isinstance(values, pa.ChunkedArray):
-        return values.combine_chunks()
+        return values
     try:
-        array = pa.array(values, from_pandas=True)
+        return pa.array(values, from_pandas=True)
     except (pa.ArrowException, OverflowError) as error:
         raise TypeError(
             f"Column {name!r} has values of several types, or of one that has no features. Each "
             "column of the argument must be all strings, all numbers or all dates: convert it or "
             "drop it."
         ) from error
-    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
 
 
 def describe_column(array: Any, name: str, is_named_categorical: bool) -> Column:
@@ -131,7 +133,9 @@ def read_variables(array: Any, column: Column) -> Iterator[Values]:
 
 
 def _decode(array: Any) -> Any:
-    """Return plain values, with null for every kind of missing one."""
+    """Return plain values in one piece."""
+    if isinstance(array, pa.ChunkedArray):
+        array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
     if pa.types.is_dictionary(array.type):
         array = _decode(array.dictionary).take(array.indices)
     if pa.types.is_string_view(array.type):
@@ -139,9 +143,16 @@ def _decode(array: Any) -> Any:
     return array
 
 
+def is_blank(array: Any) -> bool:
+    """Whether every value is missing, so that the column's type says nothing."""
+    array = _decode(array)
+    if pa.types.is_floating(array.type):
+        return bool(np.isnan(_read_numbers(array)).all())
+    return bool(array.null_count == len(array))
+
+
 def _find_kind(array: Any, name: str) -> str:
-    is_float = pa.types.is_floating(array.type)
-    if array.null_count == len(array) or (is_float and np.isnan(_read_numbers(array)).all()):
+    if is_blank(array):
         return "missing values"
     for kind, tests in _KINDS.items():
         if any(test(array.type) for test in tests):

@@ -20,10 +20,10 @@ from cfsm_sklearn.preprocessing._knots import MIN_ROWS, choose_knots
 Axes: TypeAlias = Mapping[str, Mapping[int, Axis]]
 
 #: The scale of a curve's term at each resolution.
-CURVE = {2: 2.0, 4: 0.7, 16: 0.3, 64: 0.2}
-CATEGORY = 0.5
+CURVE = {2: 1.0, 4: 0.4, 16: 0.25, 64: 0.25}
+CATEGORY = 0.4
 #: For each resolution, the scale of a surface's term and how many of the first pairs have one.
-SURFACE = {4: (0.5, math.inf), 8: (0.5, 6), 32: (0.5, 1)}
+SURFACE = {2: (1.0, 8), 4: (0.35, math.inf), 12: (0.4, 4), 32: (0.4, 1)}
 #: At this resolution a number's axis also has the indicator of a missing value.
 BASE = 4
 #: A finer resolution than that needs this many rows for each interval.
@@ -89,11 +89,6 @@ def list_surface_terms(axes: Axes, pair: tuple[str, str], rank: int) -> list[Ter
         if first and second and rank < n_pairs:
             scales.setdefault(((pair[0], first), (pair[1], second)), scale)
     return [Term(keys=keys, scale=scale) for keys, scale in scales.items()]
-
-
-def is_coarser(rank: int) -> bool:
-    """Whether a pair in this place has fewer terms than the one before it."""
-    return any(rank == n_pairs for _, n_pairs in SURFACE.values())
 
 
 def _find_nearest(axes: Mapping[int, Axis], resolution: int) -> int | None:

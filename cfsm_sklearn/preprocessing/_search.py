@@ -23,7 +23,7 @@ from cfsm_sklearn.preprocessing._axes import Entries, multiply
 from cfsm_sklearn.preprocessing._basis import Key, Term
 from cfsm_sklearn.preprocessing._counts import count_values
 from cfsm_sklearn.preprocessing._reading import Values
-from cfsm_sklearn.preprocessing._recipe import is_coarser, list_surface_terms, make_axes
+from cfsm_sklearn.preprocessing._recipe import list_surface_terms, make_axes
 
 Pair: TypeAlias = tuple[str, str]
 #: After this many pairs, the others are scored once more and are not compared with each other.
@@ -48,11 +48,9 @@ def search_pairs(variables: Mapping[str, Values], outputs: list[Output]) -> dict
     search = _Search(variables, outputs)
     waiting = list(combinations((name for name, axes in search.axes.items() if axes), 2))
     scores: dict[Pair, float] = {}
-    heap: list[tuple[float, Pair]] = []
+    heap = sorted((-search.score(pair, 0), pair) for pair in waiting)
     while waiting and len(scores) < N_GREEDY:
         rank = len(scores)
-        if rank == 0 or is_coarser(rank):
-            heap = sorted((-search.score(pair, rank), pair) for pair in waiting)
         # Scores seldom rise as pairs are chosen, so only the leader's needs to be up to date.
         pair, current = heapq.heappop(heap)[1], {}
         while True:

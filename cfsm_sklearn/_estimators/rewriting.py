@@ -14,6 +14,7 @@ from cfsm_sklearn._linear.scaling import Scaling
 from cfsm_sklearn._model import Model
 from cfsm_sklearn._rows import MemoryRows
 from cfsm_sklearn._rows.batch import stacked
+from cfsm_sklearn._rows.columns import SparseColumn
 from cfsm_sklearn._typing import Array, Table
 
 __all__ = ["ColumnMap", "Scaling"]
@@ -92,6 +93,24 @@ def patch_rows(x: Table, positions: Array, rows: Table) -> Table:
     order = np.arange(x.shape[0])
     order[positions] = np.arange(len(order), len(order) + len(positions))
     return stacked([x, rows])[order]
+
+
+def edit_features(
+    rows: MemoryRows, columns: ColumnMap | None, slots: Array, x: Table | None
+) -> MemoryRows:
+    """Move the columns of the features held, and put ``x`` in the ascending ``slots``."""
+    held = rows.columns["x"]
+    if isinstance(held, SparseColumn):
+        source, scale, shift = columns or ColumnMap.keep(held.width)
+        if (np.diff(source[source >= 0]) > 0).all() and (scale == 1).all() and not shift.any():
+            patch = sparse.csr_array(
+                np.empty((0, len(source)), held.data.dtype) if x is None else x
+            )
+            return rows.with_features(held.rewrite(rows.n_slots, source, slots, patch))
+    features = rows.field("x")
+    if columns:
+        features = columns.move(features)
+    return rows.with_features(features if x is None else patch_rows(features, slots, x))
 
 
 def get_memory_rows(state: Fitted) -> MemoryRows:

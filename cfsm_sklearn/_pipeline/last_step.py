@@ -20,8 +20,8 @@ from cfsm_sklearn._estimators.rewriting import (
     ColumnMap,
     Scaling,
     detach,
+    edit_features,
     get_memory_rows,
-    patch_rows,
     replace_features,
 )
 from cfsm_sklearn._estimators.state import Fitted
@@ -153,15 +153,15 @@ class LastStep:
         model: Any = state.model
         assert state.training is not None
         assert flow.edited is not None
-        x, slots, reader = rows.field("x"), rows.slots_of(flow.edited), model
+        x, slots, reader = None, rows.slots_of(flow.edited), model
         if flow.columns:
             features = self._describe_columns(steps, flow.columns, call)
-            x, moved = flow.columns.move(x), (features, flow.columns.source)
+            moved = features, flow.columns.source
             reader = evolved(model, features=features)
         if len(slots):
             X = flow.after[call.select(flow.edited)]
-            x = patch_rows(x, slots, check_features(self.estimator, reader, X, len(slots))[1])
-        new = rows.with_features(x)
+            x = check_features(self.estimator, reader, X, len(slots))[1]
+        new = edit_features(rows, flow.columns, slots, x)
         if not self.estimator._is_tuned_linear:
             model = model.without_solver_state()
         else:

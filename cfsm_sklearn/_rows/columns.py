@@ -11,12 +11,15 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from scipy import sparse
 
+from cfsm_sklearn._jit import kernel
 from cfsm_sklearn._typing import Array, Table
 
 # The old and the new buffer are both alive during a move, so slow growth keeps peak memory low.
 GROWTH = 1.2
 #: Places in a buffer. Erasing a row writes zeros to its cells.
 Cells: TypeAlias = tuple[Array, Array]
+#: A CSR array's data, indices and indptr.
+Parts: TypeAlias = tuple[Array, Array, Array]
 
 
 def _capacity(count: int) -> int:
@@ -100,6 +103,20 @@ class SparseColumn:
         parts = self.data[entries], self.indices[entries], indptr
         return sparse.csr_array(parts, shape=(len(indptr) - 1, self.width))
 
+    def rewrite(self, size: int, source: Array, slots: Array, rows: Table) -> SparseColumn:
+        """Copy it in one pass, with room to grow, and with ``rows`` in the ascending ``slots``.
+
+        Its column ``j`` is the old column ``source[j]``, or new for -1. The old keep their order.
+        """
+        places = np.full(self.width, -1, self.indices.dtype)
+        places[source[source >= 0]] = np.flatnonzero(source >= 0)
+        room = _capacity(int(self.indptr[size]) + rows.nnz)
+        data = np.zeros(room, np.promote_types(self.data.dtype, rows.dtype))
+        new = data, np.zeros(room, places.dtype), np.zeros(_capacity(size + 1), np.int64)
+        old = self.data, self.indices, self.indptr[: size + 1]
+        _rewrite(old, places, slots, (rows.data, rows.indices, rows.indptr), new)
+        return SparseColumn(*new, len(source))
+
     def view(self, span: slice) -> CSRView:
         entries, indptr = self._entries(span)
         shape = len(indptr) - 1, self.width
@@ -129,11 +146,33 @@ class SparseColumn:
         return np.repeat(starts - indptr[:-1], lengths) + np.arange(indptr[-1]), indptr
 
 
+@kernel
+def _rewrite(old: Parts, places: Array, slots: Array, patch: Parts, new: Parts) -> None:
+    (data, indices, indptr), (new_data, new_indices, new_indptr) = old, new
+    filled = patched = 0
+    for slot in range(len(indptr) - 1):
+        if patched < len(slots) and slots[patched] == slot:
+            for entry in range(patch[2][patched], patch[2][patched + 1]):
+                new_data[filled], new_indices[filled] = patch[0][entry], patch[1][entry]
+                filled += 1
+            patched += 1
+        else:
+            # Unsigned indices spare Numba its checks for negative ones.
+            for entry in range(np.uint64(indptr[slot]), np.uint64(indptr[slot + 1])):
+                place = places[np.uint64(indices[entry])]
+                if place >= 0:
+                    new_data[np.uint64(filled)], new_indices[np.uint64(filled)] = data[entry], place
+                    filled += 1
+        new_indptr[slot + 1] = filled
+
+
 Column: TypeAlias = DenseColumn | SparseColumn
 
 
 def column_of(values: Table) -> Column:
     """A full column that takes ``values`` as its buffer, without a copy."""
+    if isinstance(values, SparseColumn):
+        return values
     if not sparse.issparse(values):
         return DenseColumn(values)
     width = values.shape[1]

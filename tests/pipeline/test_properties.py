@@ -25,6 +25,7 @@ from sklearn.model_selection import KFold
 from sklearn.pipeline import Pipeline, make_pipeline, make_union
 
 from cfsm_sklearn import CSVRGRegressor, load, make_incremental_pipeline, save
+from cfsm_sklearn.preprocessing import AdditiveFeatures
 from tests.helpers import reloaded
 from tests.saving.helpers import every_byte
 
@@ -124,6 +125,9 @@ def draw_steps(rng, seed):
         ("words", pick(ON_TEXT, seed // 2) if seed % 2 else "drop", "note"),
         ("sizes", pick(SCALERS) if rng.random() < 0.7 else "passthrough", ["size"]),
     ]
+    if seed % 3 == 0:
+        additive = AdditiveFeatures(pairs=[("size", "town")], categorical_features=["floor"])
+        branches.append(("curves", additive, ["size", "age", "town", "floor", "note"]))
     weights = {"sizes": 0.5} if rng.random() < 0.2 else None
     threshold = rng.choice([0, 0.3, 1])
     steps = [ColumnTransformer(branches, transformer_weights=weights, sparse_threshold=threshold)]
@@ -177,8 +181,9 @@ def list_learnt(step, path=""):
     for name, value in getattr(step, "__dict__", {}).items():
         if name.endswith("_") and name[0] != "_" and name != "transformers_":
             yield f"{path}/{name}", value
-    if hasattr(step, "idf_"):
-        yield f"{path}/idf_", step.idf_
+    for name in ("idf_", "knots_", "categories_"):  # these may be properties
+        if hasattr(step, name):
+            yield f"{path}/{name}", getattr(step, name)
 
 
 def assert_alike(ours, theirs, path):

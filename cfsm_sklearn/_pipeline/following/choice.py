@@ -11,6 +11,7 @@ from sklearn.impute import SimpleImputer
 from sklearn.pipeline import FeatureUnion, Pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 
+from cfsm_sklearn._pipeline.following.additive import Additive
 from cfsm_sklearn._pipeline.following.data import gives_frames
 from cfsm_sklearn._pipeline.following.flow import Follower
 from cfsm_sklearn._pipeline.following.imputer import NumberImputer, ValueImputer
@@ -27,6 +28,7 @@ from cfsm_sklearn._pipeline.following.tree import Branches, Chain, list_branches
 from cfsm_sklearn._pipeline.following.vocabulary import Vocabulary
 from cfsm_sklearn._pipeline.raw.columns import missing_kind
 from cfsm_sklearn._pipeline.steps import is_step
+from cfsm_sklearn.preprocessing import AdditiveFeatures
 
 
 def choose_chain(pipeline: Pipeline, defers: bool, is_read: bool = False) -> Chain:
@@ -64,6 +66,8 @@ def choose_follower(step: Any, defers: bool, is_read: bool) -> Follower:
     is_numeric = kind is SimpleImputer and step.strategy in ("mean", "median")
     if is_numeric and missing_kind(step.missing_values) in ("nan", "NA"):
         return NumberImputer(step)
+    if kind is AdditiveFeatures:
+        return Additive(step)
     if is_scaler(step):
         return Scaler(step, defers=defers and not is_read)
     return Refitted(step)

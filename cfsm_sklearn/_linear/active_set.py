@@ -65,10 +65,10 @@ def _is_same(new: Array | None, old: Array) -> bool:
     return new is None or np.allclose(new, old, 1e-15, 0)
 
 
-def entering(push: Array, is_in: Array) -> Array:
+def entering(push: Array, is_in: Array, at_least: int = MIN_ENTERING) -> Array:
     """Those that are in, and those of the rest with the most push. Too many at once would make
     the Hessian singular, where there are more features than rows."""
-    push, most = np.where(is_in, 0, push), np.count_nonzero(is_in) // 2 + MIN_ENTERING
+    push, most = np.where(is_in, 0, push), np.count_nonzero(is_in) // 2 + at_least
     if np.count_nonzero(push > 0) <= most:
         return is_in | (push > 0)
     return is_in | (push >= np.partition(push[push > 0], -most)[-most])

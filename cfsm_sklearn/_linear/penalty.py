@@ -124,9 +124,20 @@ class Penalty:
         gaps = move * (gradient - l2 / 2 * move) + l1 * (np.abs(w) - np.abs(best))
         return np.where(np.isfinite(best), np.maximum(gaps, 0), np.inf)
 
+    def bound_by_l1(self, w: Array, gradient: Array, ceiling: float) -> float:
+        """Return another bound in place of the sum of ``gaps``.
+
+        The L1 term of the optimum is at most ``ceiling``, which confines all coefficients together.
+        """
+        count = self.n_features
+        excess = np.abs(self.unscale(gradient)[:, :count]).max() / self.l1 - 1
+        slack = gradient[:, :count] * w[:, :count] + self.lasso[:count] * np.abs(w[:, :count])
+        return float(np.abs(slack).sum() + ceiling * np.maximum(excess, 0))
+
     def small_subgradient(self, gap: float, ceiling: float) -> float:
         """About the length of a subgradient under which ``gaps`` add up to less than ``gap``."""
-        by_l1 = gap * self.l1 / (ceiling * math.sqrt(self.n_features)) if self.l1 else 0.0
+        n_terms = 1 if self.bounds is None else self.n_features
+        by_l1 = gap * self.l1 / (ceiling * math.sqrt(n_terms)) if self.l1 else 0.0
         return max(math.sqrt(2 * self.l2 * gap), by_l1)
 
     def _by_column(self, features: Array | float, intercept: float) -> Array:

@@ -44,6 +44,10 @@ class Progress:
         self._objective, self._goal = objective, goal
         self._best: Solution | None = None
         self._idle = self._far = 0
+        #: A step that gains less brings the goal no nearer. An L1 term's gap goes as a gain's root.
+        self.least_gain = goal.gap / 1000
+        if objective.penalty.l1:
+            self.least_gain *= min(goal.gap / objective.null.unit, 1)
         self._may_diverge = objective.loss.is_self_concordant and not (
             objective.penalty.is_coercive or objective.loss.is_quadratic
         )
@@ -65,7 +69,7 @@ class Progress:
         if stop := self.note(w, gap):
             return stop
         negligible = objective.null.unit * (self.NEGLIGIBLE if self._may_diverge else 1e-16)
-        is_idle = not gap < best / 2 and not decrease > max(negligible, self._goal.gap / 1000)
+        is_idle = not gap < best / 2 and not decrease > max(negligible, self.least_gain)
         is_idle &= not (self._may_diverge and is_far and decrease > negligible)
         self._idle = self._idle + 1 if is_idle and not is_far else 0
         self._far = self._far + 1 if is_idle and is_far else 0

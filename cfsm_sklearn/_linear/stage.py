@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cfsm_sklearn._linear import choice, cost
+from cfsm_sklearn._linear.choice import MAX_CLASS_SUMS, MAX_HESSIAN, Ledger
 from cfsm_sklearn._linear.losses import Huber
 from cfsm_sklearn._linear.narrow import solver as narrow
 from cfsm_sklearn._linear.narrow.expansion import Expansion
@@ -17,19 +19,18 @@ from cfsm_sklearn._linear.progress import Goal, Solution, Stop
 from cfsm_sklearn._linear.terms import Terms
 from cfsm_sklearn._linear.wide import solver as wide
 from cfsm_sklearn._linear.wide.memory import Memory
+from cfsm_sklearn._linear.wide.preconditioner import Preconditioner
 from cfsm_sklearn._rows import MemoryRows
 from cfsm_sklearn._typing import Array
 
-#: These choose between the solvers, and so change only speed. A Hessian with up to the first
-#: number of rows is always kept, and one with more than the second never is.
-SMALL_HESSIAN, MAX_HESSIAN = 700, 2049
-#: In between, it is kept if factoring it costs less than about this many passes.
-FACTOR_PASSES = 500
-#: The most numbers in the Hessians of all the classes, under class weights.
-MAX_CLASS_SUMS = 1 << 24
 MAX_EPOCHS = 5000
-#: Rows times weights up to which the first call solves to this gap, since it costs next to nothing.
-SMALL_PROBLEM, EXACT = 200_000, 1e-18
+#: A first call solves to this gap if its rows times its weights are below the first number, since
+#: that costs next to nothing. From there to the second, its goal rises to ``tol``.
+EXACT, SMALL_PROBLEM, LARGE_PROBLEM = 1e-18, 20_000, 500_000
+#: The wide solver may spend this many of the narrow one's first steps before it hands over.
+TRIAL_STEPS = 6
+#: The narrow solver's step costs no more than a pass or two with up to this many weights.
+FEW_WEIGHTS = 150
 #: A first call with twice this many rows, and this many a weight, starts from a fit to so many.
 WARM_UP_ROWS, WARM_UP_ROWS_PER_WEIGHT = 4000, 60
 
@@ -42,11 +43,16 @@ class State(NamedTuple):
     damping: float | None = None
     #: The wide solver's.
     memory: Memory | None = None
+    ledger: Ledger = Ledger()
 
 
 class Changed(NamedTuple):
     added: list[Terms]
     removed: list[Terms]
+
+    @property
+    def size(self) -> int:
+        return sum([terms.size for terms in self.added + self.removed])
 
 
 class Result(NamedTuple):
@@ -71,12 +77,14 @@ def run_stage(
     if not objective.null.is_attained and objective.intercept:
         w = objective.baseline()
         return Result(Solution(w, objective.value(w), Stop.NO_MINIMUM), None, True)
-    if changed is None and objective.size * w.size <= SMALL_PROBLEM and objective.penalty.l2:
-        goal = Goal(min(goal.gap, EXACT * unit), budget)
+    if changed is None and objective.penalty.l2 and goal.gap > EXACT * unit:
+        sizes, gaps = np.log([[SMALL_PROBLEM, LARGE_PROBLEM], [EXACT * unit, goal.gap]])
+        if (size := math.log(objective.size * w.size)) < sizes[1]:
+            goal = Goal(math.exp(np.interp(size, sizes, gaps)), budget)
     if state is not None and state.expansion is not None:
         result = _continued(objective, w, state, changed, goal)
     else:
-        result = solve(objective, w, goal, state and state.memory, changed, changed is None)
+        result = solve(objective, w, goal, state, changed, changed is None)
     w, gap, stop = result.solution
     if stop is not Stop.NO_MINIMUM and gap <= tol * unit:
         stop = Stop.PROVEN
@@ -87,23 +95,29 @@ def solve(
     objective: LinearObjective,
     w: Array,
     goal: Goal,
-    memory: Memory | None = None,
+    state: State | None = None,
     changed: Changed | None = None,
     is_first: bool = False,
 ) -> Result:
-    """From ``w``, with no sums from an earlier call. ``memory`` is from before ``changed``."""
+    """From ``w``, with no expansion from an earlier call. ``state`` is from before ``changed``."""
     columns, part, start = columns_in_use(objective), objective, w
     if columns is not None:
-        part, start = (
-            objective.on_columns(columns[: len(columns) - objective.intercept]),
-            w.take(columns, axis=1),
-        )
-    if memory is None or changed is None:
-        memory = Memory(columns=columns)
-    else:
+        part = objective.on_columns(columns[: len(columns) - objective.intercept])
+        start = w.take(columns, axis=1)
+    memory, ledger = Memory(columns=columns), state.ledger if state else None
+    if state is not None and state.memory is not None and changed is not None:
         added, removed = (part.seen(blocks, objective) for blocks in changed)
-        memory = memory.on_columns(columns, objective.width).after(part, start, added, removed)
-    result = _tidied(part, _solved(part, part.without_unused(start), goal, memory, is_first))
+        memory = state.memory.on_columns(columns, objective.width).after(part, start, added, removed)
+    is_narrow = choice.starts_narrow(part)
+    # The narrow solver's sums are kept only for all the columns.
+    keeps_ledger = columns is None and ledger is not None and choice.fits_hessian(part)
+    is_narrow |= keeps_ledger and ledger is not None and ledger.calls_for_change(part)
+    result = _tidied(part, _solved(part, part.without_unused(start), goal, memory, is_first, is_narrow))
+    if keeps_ledger and result.state and ledger and changed:
+        ledger = ledger._replace(regret=0.0) if result.state.expansion else ledger.record(
+            part, result.solution.w - w, changed.size, goal.gap, is_narrow=False
+        )
+        result = result._replace(state=result.state._replace(ledger=ledger))
     if columns is None:
         return result
     w = np.zeros(w.shape)
@@ -168,19 +182,6 @@ def optimality_gap(objective: LinearObjective, w: Array, tol: float) -> float:
     return min(max(gap, 0), value) if math.isfinite(value) else math.inf
 
 
-def is_narrow(objective: LinearObjective, patience: float = 1) -> bool:
-    loss = objective.loss
-    count = loss.n_outputs if loss.is_shift_invariant else 1
-    size = objective.width * count
-    groups = max(count, 2) if objective.sums_by_class else 1
-    if size > MAX_HESSIAN or groups * size**2 > MAX_CLASS_SUMS:
-        return False
-    if size <= SMALL_HESSIAN or not objective.penalty.l2:  # the wide solver's proof needs a penalty
-        return True
-    is_cheap = size**3 < patience * FACTOR_PASSES * objective.n_entries * count
-    return is_cheap and (count == 1 or 2 * size <= MAX_HESSIAN + 1)
-
-
 def _continued(
     objective: LinearObjective,
     w: Array,
@@ -192,11 +193,10 @@ def _continued(
     assert expansion is not None
     is_stranded = len(expansion.serials) and not isinstance(objective.rows, MemoryRows)
     is_regrouped = not _follow_class_weights(objective, expansion)
-    if changed is None or is_stranded or is_regrouped or not is_narrow(objective, patience=2):
+    if changed is None or is_stranded or is_regrouped or (count := changed.size) > objective.size:
         return solve(objective, w, goal)
-    count = sum(terms.size for terms in (*changed.added, *changed.removed))
-    if count > objective.size:
-        return solve(objective, w, goal)
+    if state.ledger.calls_for_change(objective) and not choice.starts_narrow(objective):
+        return solve(objective, w, goal, State(ledger=state.ledger._replace(regret=0.0)), changed)
     if isinstance(objective.loss, Huber) and state.damping is not None:
         objective.loss = replace(objective.loss, damping=state.damping)
     if objective.loss.is_quadratic and objective.class_weight is not None:
@@ -210,7 +210,12 @@ def _continued(
         if (expansion := expansion.adding(objective, terms)) is None:
             return solve(objective, w, goal)
     result = _narrow(objective, w, expansion.with_leverage(objective), goal)
-    return _tidied(objective, _polished(objective, result) if count > 4 * w.size else result)
+    result = _polished(objective, result) if count > 4 * w.size else result
+    if result.state is not None and w.size > FEW_WEIGHTS:
+        step = result.solution.w - w
+        ledger = state.ledger.record(objective, step, count, goal.gap, is_narrow=True)
+        result = result._replace(state=result.state._replace(ledger=ledger))
+    return _tidied(objective, result)
 
 
 def _follow_class_weights(objective: LinearObjective, expansion: Expansion) -> bool:
@@ -242,17 +247,22 @@ def _tidied(objective: LinearObjective, result: Result) -> Result:
 
 
 def _solved(
-    objective: LinearObjective, w: Array, goal: Goal, memory: Memory, is_first: bool
+    objective: LinearObjective, w: Array, goal: Goal, memory: Memory, is_first: bool, is_narrow: bool
 ) -> Result:
     loss, penalty = objective.loss, objective.penalty
     if is_first or not (penalty.is_coercive or loss.is_quadratic or not loss.is_self_concordant):
         # With no penalty, earlier weights may be far on the way to a minimum that was not there.
-        w, memory = _warmed_up(objective), Memory(columns=memory.columns)
+        w, kept = _warmed_up(objective)
+        memory = Memory(columns=memory.columns, kept=kept)
     elif loss.is_shift_invariant and penalty.is_smooth and memory.gradient is None:
         w = w - w.mean(axis=0)
-    if not is_narrow(objective):
-        solution, memory = wide.solve(objective, w, memory, goal)
-        return Result(solution, State(memory=memory), True)
+    if not is_narrow:
+        n_passes = TRIAL_STEPS * choice.price_start(objective) / cost.price_pass(objective)
+        budget = min(objective.n_evals + n_passes * objective.size, goal.budget)
+        solution, memory = wide.solve(objective, w, memory, Goal(goal.gap, budget))
+        if solution.stop is Stop.PROVEN or math.isinf(n_passes) or objective.n_evals >= goal.budget:
+            return Result(solution, State(memory=memory), True)
+        w = solution.w
     result = _narrow(objective, w, None, goal)
     return _polished(objective, result) if is_first else result
 
@@ -279,19 +289,21 @@ def _narrow(
     return Result(solution, state if expansion else None, is_rebuilt)
 
 
-def _warmed_up(objective: LinearObjective) -> Array:
+def _warmed_up(objective: LinearObjective) -> tuple[Array, Preconditioner | None]:
     """The null model, or a rough fit to every few rows if there are many."""
     w = objective.baseline()
     enough = max(WARM_UP_ROWS, WARM_UP_ROWS_PER_WEIGHT * w.size)
     stride = min(objective.size // enough, 12)
     if stride < 2 or objective.loss.is_quadratic or not objective.is_local:
-        return w
+        return w, None
     blocks = [terms.select(np.arange(0, terms.size, stride)) for terms in objective.blocks()]
     sample = objective.on_rows(blocks, sum(terms.weight.sum() for terms in blocks))
     noise = w.size / sample.size * objective.null.unit  # about what a fit to so few rows loses
     goal = Goal(noise / 20, sample.n_evals + 40 * sample.size)
-    if is_narrow(sample):
-        solution = narrow.solve(sample, _warmed_up(sample), None, goal).solution
+    start, kept = _warmed_up(sample)
+    if choice.starts_narrow(sample):
+        solution = narrow.solve(sample, start, None, goal).solution
     else:
-        solution = wide.solve(sample, _warmed_up(sample), None, goal).solution
-    return w if solution.stop is Stop.NO_MINIMUM else solution.w
+        solution, memory = wide.solve(sample, start, Memory(kept=kept), goal)
+        kept = memory.kept
+    return w if solution.stop is Stop.NO_MINIMUM else solution.w, kept

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from cfsm_sklearn._linear.choice import Ledger
 from cfsm_sklearn._linear.narrow.basis import Basis
 from cfsm_sklearn._linear.narrow.expansion import Expansion, Spread
 from cfsm_sklearn._linear.narrow.leverage import Leverage, Probe
@@ -14,7 +15,7 @@ from cfsm_sklearn._linear.wide.preconditioner import Preconditioner
 from cfsm_sklearn._typing import Plain
 
 #: Raise this when the state changes. It is only a cache, so one of another layout is dropped.
-LAYOUT = 3
+LAYOUT = 4
 
 
 def to_plain(state: State) -> Plain:
@@ -23,9 +24,10 @@ def to_plain(state: State) -> Plain:
         "expansion": None,
         "damping": state.damping,
         "memory": None,
+        "ledger": state.ledger._asdict(),
     }
     if (memory := state.memory) is not None:
-        plain["memory"] = memory._asdict() | {"rotation": _fields(memory.rotation)}
+        plain["memory"] = memory._asdict() | {"kept": _fields(memory.kept)}
     if (expansion := state.expansion) is not None:
         plain["expansion"] = vars(expansion) | {
             "sums": [[code, _fields(sums)] for code, sums in expansion.sums.items()],
@@ -52,9 +54,9 @@ def from_plain(plain: Plain) -> State | None:
         }
         expansion = Expansion(**expansion | parts)
     if memory is not None:
-        rotation = memory["rotation"] and Preconditioner(**memory["rotation"])
-        memory = Memory(**memory)._replace(rotation=rotation)
-    return State(expansion, plain["damping"], memory)
+        kept = memory["kept"] and Preconditioner(**memory["kept"])
+        memory = Memory(**memory)._replace(kept=kept)
+    return State(expansion, plain["damping"], memory, Ledger(**plain["ledger"]))
 
 
 def _fields(record: Any) -> Plain | None:

@@ -1,6 +1,6 @@
 import pytest
 
-from cfsm_sklearn._linear import stage
+from cfsm_sklearn._linear import choice
 from cfsm_sklearn._linear.narrow import solver as narrow
 from cfsm_sklearn._linear.wide import preconditioner
 from cfsm_sklearn._linear.wide import solver as wide
@@ -16,18 +16,20 @@ def run_as(name, monkeypatch):
 
     watch(narrow, "solve", "narrow")
     watch(wide, "solve", "wide")
-    watch(preconditioner, "rotated", "rotation")
+    watch(preconditioner, "rotated", "correlations")
     watch(preconditioner, "diagonal", "diagonal")
-    if name != "narrow":
-        monkeypatch.setattr(stage, "is_narrow", lambda *_, **__: False)
+    if name == "narrow":
+        monkeypatch.setattr(choice, "starts_narrow", lambda _: True)
+    else:
+        monkeypatch.setattr(choice, "fits_hessian", lambda _: False)
     if name == "diagonal":
-        monkeypatch.setattr(preconditioner, "MAX_ROTATED", 0)
+        monkeypatch.setattr(preconditioner, "can_rotate", lambda _: False)
     yield name
     assert name in calls
     assert ("narrow" in calls) == (name == "narrow")
 
 
-@pytest.fixture(params=["narrow", "rotation", "diagonal"])
+@pytest.fixture(params=["narrow", "correlations", "diagonal"])
 def regime(request, monkeypatch):
     """Each solver, and each of the wide one's preconditioners."""
     yield from run_as(request.param, monkeypatch)
@@ -41,3 +43,8 @@ def solver(request, monkeypatch):
 @pytest.fixture
 def narrow_only(monkeypatch):
     yield from run_as("narrow", monkeypatch)
+
+
+@pytest.fixture
+def wide_only(monkeypatch):
+    yield from run_as("wide", monkeypatch)

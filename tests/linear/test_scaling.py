@@ -75,7 +75,7 @@ PENALTIES = [{}, {"l1_ratio": 1.0}, {"l1_ratio": 0.5, "bounds": (0, None)}, {"bo
     ],
 )
 def test_a_scaling_that_moves_in_every_call_gives_the_scaled_features_model(
-    loss, penalty, form, narrow_only
+    loss, penalty, form, solver
 ):
     X, scores = raw_table(660, rng := np.random.default_rng(0))
     driver = Driver(loss, form(X), targets(loss, scores, rng), alpha=0.02, **penalty)

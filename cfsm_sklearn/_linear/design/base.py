@@ -93,6 +93,10 @@ class Design(ABC):
         """``X @ basis``."""
 
     @abstractmethod
+    def shift(self, offsets: Array) -> Design:
+        """Add ``offsets`` to every row. There is an intercept, and its offset is 0."""
+
+    @abstractmethod
     def in_columns(self, column: Array, n_features: int) -> Design:
         """With each feature moved to its ``column``, in the same order, or left out for a -1."""
 

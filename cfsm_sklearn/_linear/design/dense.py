@@ -12,6 +12,9 @@ from cfsm_sklearn._typing import Array
 
 #: Multiplications up to which one compiled loop is quicker than several calls to BLAS.
 FEW_PRODUCTS = 100_000
+#: Multiplications up to which BLAS does not repack its operands, which with few outputs takes
+#: longer than the product. Pieces are cut to that size if it leaves them this many rows.
+SMALL_PRODUCT, MIN_PIECE = 1_000_000, 64
 
 
 def dense_design(block: Array, intercept: bool, may_copy: bool) -> Design:
@@ -23,6 +26,9 @@ def dense_design(block: Array, intercept: bool, may_copy: bool) -> Design:
 class _Dense(Design):
     def transformed(self, basis: Array) -> Design:
         return Explicit(np.concatenate([rows @ basis for rows, _ in self.chunks()]))
+
+    def shift(self, offsets: Array) -> Design:
+        return Explicit(self.dense() + offsets)
 
     def in_columns(self, column: Array, n_features: int) -> Design:
         kept = np.append(np.flatnonzero(column >= 0), np.arange(len(column), self.width))
@@ -68,9 +74,9 @@ class View(_Dense):
         self.width = block.shape[1] + intercept
 
     def matvec(self, w: Array) -> Array:
-        coef, scores = w[:, : self._block.shape[1]], np.empty((len(w), len(self._block)))
-        for rows, span in self._pieces():
-            np.matmul(coef, rows.T, out=scores[:, span])
+        coef, scores = w[:, : self._block.shape[1]].T.copy(), np.empty((len(w), len(self._block)))
+        for rows, span in self._pieces(len(w)):
+            scores[:, span] = rows.dot(coef).T
         if self._places is not None:
             scores = scores.take(self._places, axis=1)
         if self._intercept:
@@ -82,7 +88,7 @@ class View(_Dense):
         if self._places is not None:
             spread = np.zeros((len(factors), len(self._block)))
             spread[:, self._places] = factors
-        for rows, span in self._pieces(copied=power > 0):
+        for rows, span in self._pieces(len(factors), copied=power > 0):
             total[:, : rows.shape[1]] += spread[:, span] @ _raised(rows, power)
         if self._intercept:
             total[:, -1] = factors.sum(axis=1)
@@ -98,11 +104,13 @@ class View(_Dense):
         block = self._block if self._places is None else self._block[self._places]
         return _with_ones(block, self.width)
 
-    def _pieces(self, copied: bool = False) -> Iterator[tuple[Array, slice]]:
+    def _pieces(self, n_outputs: int, copied: bool = False) -> Iterator[tuple[Array, slice]]:
         """The block in float64. Where that or its reader takes a copy, a little at a time."""
         block = self._block
         whole = block.dtype == np.float64 and not copied
         step = max(len(block) if whole else SCRATCH // block.shape[1], 32)
+        if n_outputs > 1 and (small := SMALL_PRODUCT // n_outputs // block.shape[1]) >= MIN_PIECE:
+            step = min(step, small)
         for start in range(0, len(block), step):
             span = slice(start, start + step)
             yield block[span].astype(np.float64, copy=False), span

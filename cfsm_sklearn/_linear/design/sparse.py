@@ -112,6 +112,12 @@ class Sparse(Design):
     def transformed(self, basis: Array) -> Design:
         return Explicit(self.table() @ basis)
 
+    def shift(self, offsets: Array) -> Design:
+        every_row = sparse.csr_array(np.ones((self.size, 1))) @ sparse.csr_array(offsets[None])
+        x = (self.table() + every_row)[:, : self._n_features].sorted_indices()
+        indices, ends = x.indices.astype(np.int32), x.indptr.astype(np.int64)
+        return Sparse(x.data, indices, ends[:-1], ends[1:], self._n_features, True)
+
     def in_columns(self, column: Array, n_features: int) -> Design:
         data, indices, starts, ends = self._rows
         moved = np.empty(len(indices), np.int32)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cfsm_sklearn._frozen import evolved
+from cfsm_sklearn._linear import cost
 from cfsm_sklearn._linear.columns import take_columns
 from cfsm_sklearn._linear.losses import Loss, Remainder, gap_factor
 from cfsm_sklearn._linear.narrow.basis import Basis
@@ -26,6 +27,8 @@ STALE = 0.15
 MAX_REFRESHED = 0.4
 #: Passes after which the leverages are measured again, under a newer Hessian.
 LEVERAGE_LIFE = 64
+#: The checks that the leverages are sure to spare.
+SURE_CHECKS = 20
 
 
 class Spread(NamedTuple):
@@ -137,6 +140,10 @@ class Expansion:
         if loss.is_quadratic or not loss.is_self_concordant:
             return self
         if self.leverage is not None and self.n_checks < LEVERAGE_LIFE:
+            return self
+        # The leverages can only spare passes, so they wait until those have cost as much.
+        price = 2.5 * (cost.price_gram(objective, objective.size) + cost.price_factor(objective.width))
+        if price > (self.n_checks + SURE_CHECKS) * cost.price_pass(objective) / 2:
             return self
         hessian = self.sums.weighted(objective.class_weight).hessian
         return evolved(self, leverage=Leverage.of(objective, hessian, self.basis), n_checks=0)

@@ -56,13 +56,14 @@ def measure(
     step: Array, gradient: Array, hessian: Array, diagonal: Array, w: Array, squares: Array
 ) -> tuple[float, float, float, float]:
     """The step's length under ``diagonal``, its product with ``gradient``, its ``eᵀHe``, and the
-    length of ``abs(w) @ sqrt(squares)``."""
+    length of ``abs(w) @ sqrt(squares)``. With an empty ``hessian``, ``eᵀHe`` is left 0."""
     length = slope = stiffness = size = 0.0
     for line in range(len(step)):
         e = step[line]
         for j in range(len(e)):
             length += diagonal[j] * e[j] ** 2
             slope += e[j] * gradient[line, j]
+        for j in range(len(hessian)):
             below, row = 0.0, hessian[j]
             for k in range(j):
                 below += row[k] * e[k]

@@ -29,8 +29,6 @@ MIN_PIVOT = 1e-10
 MAX_CANCELLATION = 1e3
 #: Sweeps of coordinate descent by itself, and between exact steps.
 MAX_SWEEPS, FACE_SWEEPS = 100, 4
-#: Weights up to which a factorisation is cheap enough to make for each change of a face.
-MAX_EXACT = 200
 #: How far the intercepts may be from the model's minimum, so that its deviations stay in range.
 MAX_MOVE = 0.01
 
@@ -125,16 +123,21 @@ class System:
         coordinate_descent.on_matrix(*self._problem(w, gradient), MAX_SWEEPS)
         return w
 
-    def minimum(self, w: Array) -> Array:
-        """By turns, sweeps find a face and an exact step its minimum. For a small matrix."""
-        w, size = w.copy(), w.size
-        problem = self._problem(w, self.gradient)
-        scratch = np.empty(size, np.intp), np.empty(size), np.empty((size, size + 1))
+    def minimise(self, w: Array, gradient: Array) -> tuple[Array, Array]:
+        """Return lower weights than ``w``, where it has this gradient, and the gradient's change.
+
+        By turns, sweeps find a face and an exact step its minimum.
+        """
+        new = w.copy()
+        problem = self._problem(new, gradient)
         for number in range(MAX_SWEEPS):
             if not coordinate_descent.on_matrix(*problem, FACE_SWEEPS) and number:
                 break
-            minimise_on_face(*problem, *scratch)
-        return w
+            minimise_on_face(*problem)
+        change, lasso = self.product(new - w), problem[4].reshape(w.shape)
+        rise = np.vdot(new - w, gradient + change / 2) + np.vdot(np.abs(new) - np.abs(w), lasso)
+        # Rounding can spoil it, along a flat direction.
+        return (new, change) if rise <= 0 else (w, np.zeros(w.shape))
 
     def _problem(
         self, w: Array, gradient: Array
@@ -164,7 +167,7 @@ def newton_step(objective: LinearObjective, expansion: Expansion, goal: float) -
     length, slope, stiffness, scores = kernels.measure(
         step.reshape(-1, size),
         gradient,
-        sums.hessian,
+        sums.hessian[:0] if objective.loss.is_quadratic else sums.hessian,
         system.diagonal,
         w.reshape(-1, len(squares)),
         squares,
@@ -234,13 +237,8 @@ def _constrained(
         return error <= negligible or residual(w, gradient) <= floor
 
     w, gradient, rounds = centre, system.gradient, 20 + 2 * centre.size
-    if centre.size <= MAX_EXACT:
-        exact = system.minimum(centre)
-        change = system.product(exact - centre)
-        rise = np.vdot(exact - centre, gradient + change / 2)
-        rise += (np.abs(exact) - np.abs(centre)).dot(summed.lasso).sum()
-        if rise <= 0:  # which rounding can spoil, along a flat direction
-            w, gradient = exact, gradient + change
+    w, change = system.minimise(centre, gradient)
+    gradient = gradient + change
     if w is centre or not is_enough(w, gradient):
         w, gradient = active_set.minimise(w, gradient, system, summed, is_enough, rounds)
     # A new array even if it has not moved, or a check would find its results for older sums.

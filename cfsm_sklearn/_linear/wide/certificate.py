@@ -95,7 +95,10 @@ def certify(objective: LinearObjective, w: Array, step: Array | None = None) -> 
         # Large features, which bring a proof here, may also cancel each other in a score.
         sizes = (np.sqrt(gross[1] / total) * np.abs(new)).sum(axis=1)
         offset = ROUNDING * float(np.linalg.norm(sizes))
-    gap = gap / total + overshoot * ceiling + gaps.sum()
+    by_l1 = math.inf
+    if penalty.l1:
+        by_l1 = penalty.bound_by_l1(new, gradient, np.fmin(objective.value(w), ceiling))
+    gap = gap / total + overshoot * ceiling + np.fmin(gaps.sum(), by_l1)
     gap = np.square(math.sqrt(gap) + offset) if gap >= 0 and offset >= 0 else math.inf
     return Certificate(new, float(gap), gradient, losses_gradient, second_order / total / 2)
 

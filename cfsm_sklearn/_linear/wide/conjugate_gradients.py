@@ -70,5 +70,5 @@ class ConjugateGradients:
         if size > 0.1 * first:
             return False
         penalty = self.hessian.objective.penalty
-        centred = penalty.unscale(self.preconditioner.centred(residual))[:, : penalty.n_features]
+        centred = penalty.unscale(self.preconditioner.centre(residual))[:, : penalty.n_features]
         return bool(np.vecdot(centred, centred).sum() <= self.enough**2)

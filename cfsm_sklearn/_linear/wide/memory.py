@@ -22,7 +22,13 @@ class Memory(NamedTuple):
     #: For the diagonal preconditioner. Rows that leave stay in them.
     moments: Array | None = None
     n_changed: int = 0
-    rotation: Preconditioner | None = None
+    #: With the features' correlations, and the passes that have been made since it was.
+    kept: Preconditioner | None = None
+    n_passes: float = 0.0
+    #: What the preconditioner was last multiplied by.
+    scale: float = 1.0
+    #: Those under which ``gradient`` was summed.
+    class_weight: Array | None = None
     #: The columns of the weights that these are for, if not all.
     columns: Array | None = None
 
@@ -43,12 +49,16 @@ class Memory(NamedTuple):
             None if sums is None else take_columns(sums, source, n_features)
             for sums in (self.gradient, self.moments)
         )
-        return self._replace(gradient=gradient, moments=moments, rotation=None)
+        kept = None
+        if self.kept is not None and len(source) <= 1.1 * n_features:
+            kept = self.kept.take(source[: len(source) - (n_features > self.kept.mean.shape[1])])
+        return self._replace(gradient=gradient, moments=moments, kept=kept)
 
     def after(
         self, objective: LinearObjective, w: Array, added: list[Terms], removed: list[Terms]
     ) -> Memory:
         gradient, moments = self.gradient, self.moments
+        gradient = gradient if objective.weighs_like(self.class_weight) else None
         n_changed = self.n_changed + sum(terms.size for terms in (*added, *removed))
         if n_changed > MOMENTS_LIFE * objective.size:
             moments, n_changed = None, 0

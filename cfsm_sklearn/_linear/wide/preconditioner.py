@@ -5,67 +5,76 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import lapack
 
+from cfsm_sklearn._linear import cost
+from cfsm_sklearn._linear.columns import take_columns
 from cfsm_sklearn._linear.losses import Loss
 from cfsm_sklearn._linear.objective import Found, LinearObjective
 from cfsm_sklearn._linear.terms import Terms
-from cfsm_sklearn._linear.wide.hessian import systematic_sample
 from cfsm_sklearn._typing import Array
 
-#: The most features for a rotation, whose eigenvectors cost their cube.
-MAX_ROTATED = 2048
-#: The rows that a rotation is measured on: this many a feature, and at least the second number.
-ROWS_PER_FEATURE, MIN_ROWS = 5, 2000
-#: Up to this ratio of curvatures, single precision is enough for a rotation, and twice as quick.
+#: The most features whose covariance is inverted. Beyond the first, it must not outweigh the rows.
+SMALL_COVARIANCE, MAX_COVARIANCE = 1024, 4096
+#: A first covariance is measured on this many rows a feature, and a later one on this many times
+#: the rows of the last.
+ROWS_PER_FEATURE, GROWTH = 4, 4
+#: The passes that a first covariance is sure to save, and how many times its price is spent on
+#: passes before one from all the rows is renewed.
+SURE_SAVING, PATIENCE = 5, 8
+#: Up to this trace of the inverse correlations, single precision is enough, and twice as quick.
 WELL_CONDITIONED = 1e6
 
 
 class Preconditioner(NamedTuple):
-    """The inverse of the Hessian's diagonal, for centred features.
+    """The inverse of a Hessian in which no two outputs interact, and each has centred features.
 
-    With a rotation, the diagonal is taken in the eigenvectors of the features' covariance. That is
-    a Kronecker factorisation with measured eigenvalues (EKFAC: George and others, 2018).
+    It is diagonal, or all outputs share one matrix of correlations. That is a Kronecker product,
+    but for the means. Rows that are hard for a class lie to one side, so those differ by class.
     """
 
-    #: The features' means, weighted by curvature. 0 without an intercept.
+    #: The features' means, weighted by curvature, and the inverse of the diagonal. Each has a line
+    #: for each output, or one for them all. The means are 0 without an intercept.
     mean: Array
-    #: One line for each output, or one for them all.
     inverse: Array
-    rotation: Array | None = None
-    #: The rows that were held when it was made.
-    n_rows: int = 0
+    inverse_correlations: Array | None = None
+    #: The rows that the correlations were measured on, had all of them had the same curvature.
+    n_sampled: float = 0.0
 
     def solve(self, gradient: Array, sums_to_zero: bool, free: Array | None = None) -> Array:
-        """``sums_to_zero`` keeps the classes' weights so, at the least cost in this metric.
+        """``sums_to_zero`` keeps the classes' weights so, which changes no loss.
 
-        With ``free``, which has no rotation, the other weights stay put.
+        With ``free``, which has no correlations, the other weights stay put.
         """
-        step = self.centred(gradient)
-        count, rotation = len(self.mean), self.rotation
-        if rotation is not None:
-            step[:, :count] = _turned(step[:, :count], rotation)
-        step *= self.inverse if free is None else self.inverse * free
-        if sums_to_zero:
-            step -= self.inverse * (step.sum(axis=0) / self.inverse.sum(axis=0))
-        if rotation is not None:
-            step[:, :count] = _turned(step[:, :count], rotation.T)
+        step, count, matrix = self.centre(gradient), self.mean.shape[1], self.inverse_correlations
+        if matrix is None:
+            step *= self.inverse if free is None else self.inverse * free
+        else:
+            root = np.sqrt(self.inverse[:, :count])
+            step[:, :count] = _multiply(step[:, :count] * root, matrix) * root
+            step[:, count:] *= self.inverse[:, count:]
         if step.shape[1] > count:
-            step[:, -1] -= step[:, :count] @ self.mean
+            step[:, -1] -= np.vecdot(step[:, :count], self.mean)
+        if sums_to_zero:
+            step -= step.sum(axis=0) / len(step)
         return step
 
-    def centred(self, gradient: Array) -> Array:
-        """A copy, for the variables in which the features have a mean of 0."""
+    def centre(self, gradient: Array) -> Array:
+        """Return a copy, for the variables in which the features have a mean of 0."""
         centred = gradient.copy()
-        if gradient.shape[1] > len(self.mean):
+        if gradient.shape[1] > self.mean.shape[1]:
             centred[:, :-1] -= gradient[:, -1:] * self.mean
         return centred
 
-
-def can_rotate(objective: LinearObjective) -> bool:
-    """Whether a rotation is affordable, and costs no more to apply than a product with the rows."""
-    count = objective.n_features
-    is_cheap = count <= MAX_ROTATED and 4 * objective.n_entries > count**2
-    return is_cheap and objective.penalty.is_smooth
+    def take(self, source: Array) -> Preconditioner:
+        """Change the columns. A new one is taken to be typical, and unrelated to the others."""
+        count, new = self.mean.shape[1], np.flatnonzero(source < 0)
+        inverse, matrix = take_columns(self.inverse, source, count), self.inverse_correlations
+        inverse[:, new] = np.median(self.inverse[:, :count], axis=1, keepdims=True)
+        if matrix is not None:
+            matrix = take_columns(take_columns(matrix, source, count, axis=0), source, count)
+            matrix[new, new] = 1
+        return Preconditioner(take_columns(self.mean, source, count), inverse, matrix, self.n_sampled)
 
 
 def moments_of(loss: Loss, terms: Terms, w: Array) -> Array:
@@ -80,65 +89,100 @@ def moments(objective: LinearObjective, w: Array) -> Array:
 
 
 def diagonal(objective: LinearObjective, moments: Array) -> Preconditioner:
-    (first, second), count = moments / objective.total_weight, objective.n_features
-    mean, spread = np.zeros(count), second
-    if objective.intercept:
-        mean, spread = first[:, :-1].sum(axis=0) / first[:, -1].sum(), second.copy()
-        spread[:, :-1] += mean * (mean * first[:, -1:] - 2 * first[:, :-1])
+    first, second = moments / objective.total_weight
+    mean, spread = _divide_means(objective, first), second.copy()
+    spread[:, : objective.n_features] -= mean * first[:, : objective.n_features]
     return Preconditioner(
-        mean, _inverse(np.maximum(spread, 1e-14 * second) + objective.penalty.ridge)
+        mean, _invert(np.maximum(spread, 1e-14 * second) + objective.penalty.ridge)
     )
 
 
-def rotated(objective: LinearObjective, w: Array) -> Preconditioner:
-    loss, count, l2 = objective.loss, objective.n_features, objective.penalty.l2
-    stride = max(objective.size // max(ROWS_PER_FEATURE * count, MIN_ROWS), 1)
+def can_rotate(objective: LinearObjective) -> bool:
+    """Whether the features' covariance fits in memory, and is of use."""
+    count = objective.n_features
+    fits = count <= SMALL_COVARIANCE or count <= min(MAX_COVARIANCE, 2 * objective.n_entries**0.5)
+    return fits and objective.penalty.is_smooth
 
-    def sample(terms: Terms) -> Found:
-        """Every few rows, and those that weigh much more than the rest."""
+
+def plan_sample(objective: LinearObjective, last: Preconditioner | None, n_passes: float) -> float:
+    """Return the rows to measure a covariance on, once the passes since ``last`` have cost as much.
+
+    Until then, return 0.
+    """
+    one_pass, most = cost.price_pass(objective), GROWTH * objective.size
+
+    def price(n_rows: float) -> float:
+        gram = cost.price_gram(objective, min(n_rows, objective.size))
+        return gram + 2.5 * cost.price_factor(objective.n_features) + one_pass
+
+    if last is None:
+        n_rows, n_passes = ROWS_PER_FEATURE * objective.width, n_passes + SURE_SAVING
+    else:
+        n_rows = GROWTH * last.n_sampled
+        n_passes /= PATIENCE if last.n_sampled >= objective.size else 2
+    if price(n_rows) > n_passes * one_pass:
+        return 0
+    while n_rows < most and price(2 * n_rows) <= n_passes * one_pass:
+        n_rows *= 2
+    return min(n_rows, most)
+
+
+def rotated(objective: LinearObjective, w: Array, n_rows: float = np.inf) -> Preconditioner:
+    """Invert the features' covariance, measured on about ``n_rows`` that are drawn by curvature."""
+    loss, count, share = objective.loss, objective.n_features, min(n_rows / objective.size, GROWTH)
+
+    def block(terms: Terms) -> Found:
         curvature = loss.diagonal(terms.derivatives(loss, w)[1]) * terms.weight
-        size = curvature.sum(axis=0)
-        chance = (
-            np.minimum((1 + size / size.mean()) / (2 * stride), 1) if stride > 1 else size * 0 + 1
-        )
-        rows = systematic_sample(chance)
-        return Found([[terms.design.select(rows).dense()], [curvature[:, rows] / chance[rows]]])
+        size, first = curvature.sum(axis=0), terms.design.rmatvec(curvature)
+        chance = np.fmin(share * (0.25 + 0.75 * size / size.mean()), 1)
+        rows = np.flatnonzero(np.diff(np.ceil(chance.cumsum()), prepend=0))
+        sample, curvature = terms.design.select(rows), curvature[:, rows] / chance[rows]
+        return Found([first, sample.rmatvec(curvature), sample.grams(curvature.sum(0)[None])[0]])
 
-    blocks, weights = objective.sweep(sample).sums
-    rows, curvature = np.concatenate(blocks)[:, :count], np.hstack(weights) / objective.total_weight
-    share = curvature.sum(axis=0)
-    mean = share @ rows / share.sum() if objective.intercept else np.zeros(count)
-    rows -= mean
-    unit = objective.penalty.unscale(np.ones(objective.width))[:count]
-    rows *= unit
-    scaled = rows * np.sqrt(share)[:, None]
-    covariance = scaled.T @ scaled
-    # Eigenvalues far below the largest are lost to rounding, so large features are shrunk first.
-    variance = covariance.diagonal()
-    shrink = np.sqrt(1e6 * l2 / np.maximum(variance, 1e6 * l2) if l2 else _inverse(variance))
-    rotation = np.linalg.eigh(covariance * shrink * shrink[:, None])[1] * shrink[:, None]
-    spread = curvature @ np.square(rows @ rotation, out=scaled)
-    spread += 1e-14 * spread.max() + l2 * np.square(rotation).sum(axis=0)
-    rotation, shrink = rotation * unit[:, None], shrink * unit
-    if (
-        shrink.min() > 1e-6
-        and shrink.max() < 1e6
-        and spread.max() < WELL_CONDITIONED * spread.min()
-    ):
-        rotation = rotation.astype(np.float32)
+    objective.count(objective.size)
+    first, sampled, gram = objective.sweep(block).sums
+    total, ridge = len(first) * objective.total_weight, objective.penalty.ridge[:count]
+    floor = 1e-13 * gram.diagonal()[:count] / total
+    covariance = gram[:count, :count] - _divide_means(objective, sampled).T @ sampled[:, :count]
+    variance = np.maximum(covariance.diagonal() / total, 0) + floor + ridge
+    inverse = _invert(variance)
+    covariance *= (root := np.sqrt(inverse / total))
+    covariance *= root[:, None]
+    matrix = _invert_correlations(covariance)
+    inverse = np.tile(inverse, (len(first), 1))
     if objective.intercept:
-        spread = np.column_stack([spread, curvature.sum(axis=1)])
-    objective.count(len(rows))
-    return Preconditioner(mean, _inverse(spread), rotation, objective.size)
+        # A class's curvature scales the part of its Hessian that does not come from the penalty.
+        curvature, by_penalty = first[:, -1:], np.mean(matrix.diagonal() * ridge * inverse[0])
+        inverse /= max(1 - by_penalty, 0) * curvature / curvature.mean() + by_penalty + 1e-12
+        inverse = np.hstack([inverse, _invert(curvature / objective.total_weight)])
+    if matrix.trace() < WELL_CONDITIONED:
+        matrix = matrix.astype(np.float32)
+    return Preconditioner(_divide_means(objective, first), inverse, matrix, share * objective.size)
 
 
-def _turned(lines: Array, rotation: Array) -> Array:
-    """``lines @ rotation``, in the rotation's precision and whatever the lines' size."""
-    if rotation.dtype == lines.dtype:
-        return lines @ rotation
+def _divide_means(objective: LinearObjective, sums: Array) -> Array:
+    if not objective.intercept:
+        return np.zeros(sums.shape)
+    return sums[:, :-1] * _invert(sums[:, -1:])
+
+
+def _invert_correlations(matrix: Array) -> Array:
+    """Its diagonal is taken as 1, or as much more as rounding makes necessary."""
+    for jitter in (1e-10, 1e-7, 1e-4, 0.1):
+        np.fill_diagonal(matrix, 1 + jitter)
+        factor, failed = lapack.dpotrf(matrix.T, 1)
+        if not failed and np.isfinite(factor.diagonal()).all():
+            half = lapack.dpotri(factor, 1, 1)[0]
+            np.fill_diagonal(half, half.diagonal() / 2)
+            return half + half.T
+    return np.eye(len(matrix))
+
+
+def _multiply(lines: Array, matrix: Array) -> Array:
+    """Multiply in the matrix's precision, whatever the lines' size."""
     scale = np.abs(lines).max() or 1.0
-    return np.multiply((lines / scale).astype(rotation.dtype) @ rotation, scale, dtype=np.float64)
+    return np.multiply((lines / scale).astype(matrix.dtype) @ matrix, scale, dtype=np.float64)
 
 
-def _inverse(diagonal: Array) -> Array:
+def _invert(diagonal: Array) -> Array:
     return 1 / np.where(diagonal > 1e-250, diagonal, 1.0)

@@ -1,9 +1,13 @@
-"""The wide solver's loop: a Newton step by conjugate gradients, and then the exact duality gap."""
+"""The wide solver's loop. It never forms the Hessian, and a pass over all the rows proves the gap.
+
+L-BFGS serves a smooth objective. Newton's method, by conjugate gradients, serves the others, and
+takes over where outliers or rounding slow L-BFGS down.
+"""
 
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -18,11 +22,13 @@ from cfsm_sklearn._linear.wide.hessian import Hessian
 from cfsm_sklearn._linear.wide.memory import Memory
 from cfsm_sklearn._linear.wide.outliers import Outliers
 from cfsm_sklearn._linear.wide.preconditioner import Preconditioner
+from cfsm_sklearn._linear.wide.quasi_newton import add_penalty, descend, measure_gradient
 from cfsm_sklearn._typing import Array
 
-#: A rotation is made again once the rows have grown or shrunk by this factor, or a solve has
-#: needed this many products.
-ROTATION_LIFE, SLOW_SOLVE = 2.2, 40
+#: A solve that needs this many products is slow.
+SLOW_SOLVE = 40
+#: The passes within one call after which the diagonal is measured again.
+DIAGONAL_LIFE = 8
 MAX_PRODUCTS = 500
 #: How far a solve shrinks its residual: far from the minimum, near it, and when nothing else helps.
 LOOSE, TIGHT, EXACT = 0.25, 0.03, 1e-10
@@ -45,22 +51,23 @@ def solve(objective: LinearObjective, w: Array, memory: Memory | None, goal: Goa
 class _Iteration:
     def __init__(self, objective: LinearObjective, memory: Memory, goal: Goal) -> None:
         self.objective, self.memory, self.goal = objective, memory, goal
-        self.progress, self.rotates = (
-            Progress(objective, goal),
-            preconditioners.can_rotate(objective),
-        )
-        growth = objective.size / memory.rotation.n_rows if memory.rotation else 0
-        if not (self.rotates and 1 / ROTATION_LIFE < growth < ROTATION_LIFE):
-            self.memory = memory._replace(rotation=None)
-        #: Whether a sample of the rows may stand for the Hessian.
-        self.samples = self.rotates
-        self.outliers: Outliers | None = None
-        self.has_sought_outliers = False
+        self.progress, self.outliers = Progress(objective, goal), cast("Outliers | None", None)
+        self.has_sought_outliers, self.diagonal = False, cast("Preconditioner | None", None)
+        #: The objective's ``n_evals`` that are in the memory's passes, and at the last diagonal.
+        self.n_counted = self.n_at_diagonal = objective.n_evals
 
     def run(self, w: Array) -> Outcome:
         objective, goal, certificate = self.objective, self.goal.gap, None
-        if self.memory.gradient is not None:
-            w, certificate = self._from_memory(w, self.memory.gradient)
+        penalty, start = objective.penalty, None
+        if self.memory.gradient is not None and np.isfinite(self.memory.gradient).all():
+            start = add_penalty(objective, w, self.memory.gradient)
+        if penalty.is_smooth and penalty.l2 and objective.loss.is_self_concordant:
+            start = start or measure_gradient(objective, better_start(objective, w))
+            last, scale = descend(objective, start, self.memory.scale, self._precondition, self.goal)
+            w, self.memory = last.w, self.memory._replace(scale=scale)
+            certificate = last if last.gap <= goal else self._start_afresh()
+        elif start is not None:
+            w, certificate = self._from_memory(w, start.gradient)
         if certificate is not None and certificate.gap <= goal:
             return self._outcome(Solution(certificate.w, certificate.gap, Stop.PROVEN), certificate)
         if (start := better_start(objective, w)) is not w or certificate is None:
@@ -68,7 +75,7 @@ class _Iteration:
         stop, decrease = None, math.inf
         is_far = not w[:, : objective.n_features].any()
         while stop is None:
-            is_stuck = decrease < max(goal / 1000, 1e-15 * objective.null.unit)
+            is_stuck = decrease < max(self.progress.least_gain, 1e-15 * objective.null.unit)
             if is_stuck:
                 self._take_care()
             forcing = (
@@ -87,8 +94,8 @@ class _Iteration:
             length, w = line_search(objective, w, target)
             objective.loss = objective.loss.after_step(length)
             is_far = length != 1 or decrease > FAR * objective.value(w)
-            self.samples &= length > 0.3 or decrease > FAR * objective.value(w)
-            self.memory = self.memory._replace(moments=None) if is_far else self.memory
+            if is_far and not objective.loss.is_quadratic:
+                self.memory = self.memory._replace(moments=None)
             certificate, decrease = certify(objective, w), decrease * min(length, 1)
             # The intercept of a class with next to no weight has far to go, and gains nothing.
             is_adrift = objective.penalty.is_coercive and math.isinf(certificate.gap)
@@ -97,15 +104,12 @@ class _Iteration:
             stop = Stop.STALLED
         return self._outcome(self.progress.solution(w, stop), certificate)
 
-    def _from_memory(self, w: Array, losses_gradient: Array) -> tuple[Array, Certificate | None]:
+    def _from_memory(self, w: Array, gradient: Array) -> tuple[Array, Certificate | None]:
         """One step with no pass before it, and no line search unless it proves too little."""
         objective = self.objective
-        gradient = losses_gradient / objective.total_weight + objective.penalty.ridge * w
-        if not np.isfinite(gradient).all():
-            return w, None
         _, target, decrease = self._step(w, w, gradient, TIGHT, SLOW_SOLVE)
         if not decrease < FAR * objective.ceiling():
-            self.memory = Memory(columns=self.memory.columns)
+            self._forget()
             return w, None
         certificate = certify(objective, target)
         if certificate.gap <= self.goal.gap or objective.value(target) <= objective.value(w):
@@ -123,9 +127,9 @@ class _Iteration:
         enough = penalty.small_subgradient(self.goal.gap / 2, objective.ceiling())
         enough *= forcing > EXACT or not penalty.is_smooth
         limit = int(min(limit, (self.goal.budget - objective.n_evals) // objective.size))
-        hessian = Hessian.sampled(objective, w) if self.samples else Hessian(objective, w)
+        hessian = Hessian(objective, w)
         roots = self.outliers and self.outliers.roots(w)
-        solver = ConjugateGradients(hessian, self._preconditioner(w), roots, forcing, enough, limit)
+        solver = ConjugateGradients(hessian, self._precondition(w), roots, forcing, enough, limit)
         if penalty.is_smooth:
             step = solver.solve(-gradient)
             target, decrease = start + step, -float(np.vdot(step, gradient)) / 2
@@ -133,29 +137,43 @@ class _Iteration:
             target, decrease = constrained_step(solver, start, gradient)
             step = target - start
         if solver.n_products > SLOW_SOLVE:
-            self.memory = Memory(columns=self.memory.columns)
-            self._take_care()
+            self._start_afresh()
         return step, target, decrease
 
-    def _preconditioner(self, w: Array) -> Preconditioner:
+    def _precondition(self, w: Array) -> Preconditioner:
+        """Return the kept preconditioner or the diagonal, after renewing what has earned it."""
         objective, memory = self.outliers.rest if self.outliers else self.objective, self.memory
-        if self.rotates:
-            rotation = memory.rotation or preconditioners.rotated(objective, w)
-            self.memory = memory._replace(rotation=rotation)
-            return rotation
-        moments = memory.moments
-        if moments is None:
-            moments = preconditioners.moments(objective, w)
-            self.memory = memory._replace(moments=moments, n_changed=0)
-        return preconditioners.diagonal(objective, moments)
+        n_evals, kept = self.objective.n_evals, memory.kept
+        n_passes = memory.n_passes + (n_evals - self.n_counted) / objective.size
+        if not preconditioners.can_rotate(objective):
+            kept = None
+        elif n_rows := preconditioners.plan_sample(objective, kept, n_passes):
+            kept, n_passes = preconditioners.rotated(objective, w, n_rows), 0.0
+        moments = None if kept else memory.moments
+        is_old = n_evals - self.n_at_diagonal > DIAGONAL_LIFE * objective.size
+        is_old &= not objective.loss.is_quadratic
+        if not kept and (moments is None or is_old):
+            moments, memory = preconditioners.moments(objective, w), memory._replace(n_changed=0)
+            self.diagonal, self.n_at_diagonal = None, self.objective.n_evals
+        self.memory = memory._replace(kept=kept, n_passes=n_passes, moments=moments)
+        self.n_counted = self.objective.n_evals
+        if not kept and self.diagonal is None:
+            self.diagonal = preconditioners.diagonal(objective, cast(Array, moments))
+        return cast(Preconditioner, kept or self.diagonal)
+
+    def _start_afresh(self) -> None:
+        """Progress is slow, so measure the curvature again, and treat outliers apart."""
+        self._forget()
+        self._take_care()
+
+    def _forget(self) -> None:
+        self.memory = Memory(columns=self.memory.columns, n_passes=self.memory.n_passes)
 
     def _take_care(self) -> None:
-        """Progress is slow, so use every row's curvature, and treat outliers apart."""
-        self.samples = False
         if not self.has_sought_outliers:
             self.outliers, self.has_sought_outliers = Outliers.of(self.objective), True
             if self.outliers:
-                self.memory = Memory(columns=self.memory.columns)
+                self._forget()
                 self.progress.renew()
 
     def _outcome(self, solution: Solution, last: Certificate) -> Outcome:
@@ -163,7 +181,6 @@ class _Iteration:
         if self.outliers:
             return Outcome(solution, Memory(columns=memory.columns))
         if solution.w is last.w:
-            memory = memory._replace(gradient=last.losses_gradient)
-        return Outcome(
-            solution, memory if objective.class_weight is None else memory._replace(gradient=None)
-        )
+            gradient, class_weight = last.losses_gradient, objective.class_weight
+            memory = memory._replace(gradient=gradient, class_weight=class_weight)
+        return Outcome(solution, memory)

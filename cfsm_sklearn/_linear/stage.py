@@ -107,15 +107,21 @@ def solve(
     memory, ledger = Memory(columns=columns), state.ledger if state else None
     if state is not None and state.memory is not None and changed is not None:
         added, removed = (part.seen(blocks, objective) for blocks in changed)
-        memory = state.memory.on_columns(columns, objective.width).after(part, start, added, removed)
+        memory = state.memory.on_columns(columns, objective.width).after(
+            part, start, added, removed
+        )
     is_narrow = choice.starts_narrow(part)
     # The narrow solver's sums are kept only for all the columns.
     keeps_ledger = columns is None and ledger is not None and choice.fits_hessian(part)
     is_narrow |= keeps_ledger and ledger is not None and ledger.calls_for_change(part)
-    result = _tidied(part, _solved(part, part.without_unused(start), goal, memory, is_first, is_narrow))
+    result = _tidied(
+        part, _solved(part, part.without_unused(start), goal, memory, is_first, is_narrow)
+    )
     if keeps_ledger and result.state and ledger and changed:
-        ledger = ledger._replace(regret=0.0) if result.state.expansion else ledger.record(
-            part, result.solution.w - w, changed.size, goal.gap, is_narrow=False
+        ledger = (
+            ledger._replace(regret=0.0)
+            if result.state.expansion
+            else ledger.record(part, result.solution.w - w, changed.size, goal.gap, is_narrow=False)
         )
         result = result._replace(state=result.state._replace(ledger=ledger))
     if columns is None:
@@ -247,7 +253,12 @@ def _tidied(objective: LinearObjective, result: Result) -> Result:
 
 
 def _solved(
-    objective: LinearObjective, w: Array, goal: Goal, memory: Memory, is_first: bool, is_narrow: bool
+    objective: LinearObjective,
+    w: Array,
+    goal: Goal,
+    memory: Memory,
+    is_first: bool,
+    is_narrow: bool,
 ) -> Result:
     loss, penalty = objective.loss, objective.penalty
     if is_first or not (penalty.is_coercive or loss.is_quadratic or not loss.is_self_concordant):

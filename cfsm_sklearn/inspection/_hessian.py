@@ -150,8 +150,8 @@ class Probed(InverseHessian):
         super().__init__(objective, free)
         self._hessian = Hessian(objective, w)
         self._free = None if objective.penalty.is_smooth else free
-        if preconditioner.can_rotate(objective):
-            self._preconditioner = preconditioner.rotated(objective, w)
+        if preconditioner.can_correlate(objective):
+            self._preconditioner = preconditioner.measure_correlations(objective, w)
         else:
             moments = preconditioner.moments(objective, w)
             self._preconditioner = preconditioner.diagonal(objective, moments)

@@ -16,14 +16,14 @@ def run_as(name, monkeypatch):
 
     watch(narrow, "solve", "narrow")
     watch(wide, "solve", "wide")
-    watch(preconditioner, "rotated", "correlations")
+    watch(preconditioner, "measure_correlations", "correlations")
     watch(preconditioner, "diagonal", "diagonal")
     if name == "narrow":
         monkeypatch.setattr(choice, "starts_narrow", lambda _: True)
     else:
         monkeypatch.setattr(choice, "fits_hessian", lambda _: False)
     if name == "diagonal":
-        monkeypatch.setattr(preconditioner, "can_rotate", lambda _: False)
+        monkeypatch.setattr(preconditioner, "can_correlate", lambda _: False)
     yield name
     assert name in calls
     assert ("narrow" in calls) == (name == "narrow")

@@ -14,7 +14,6 @@ from sklearn.preprocessing import OneHotEncoder
 
 from benchmarks.linear.hard import LOSSES, targets
 from cfsm_sklearn import make_incremental_pipeline
-from cfsm_sklearn._linear import stage
 from cfsm_sklearn._linear.objective import LinearObjective
 from cfsm_sklearn._linear.wide.hessian import Hessian
 from tests.helpers import make_data, make_model, reloaded, true_gap
@@ -160,11 +159,9 @@ def test_a_lasso_with_more_features_than_rows_has_scikit_learns_zeros(solver):
 @pytest.mark.parametrize("loss", ["binary", "multiclass", "poisson", "huber"])
 @pytest.mark.cluster
 def test_a_small_support_is_stepped_in_by_itself_and_proven_in_every_column(
-    loss, l1_ratio, monkeypatch
+    loss, l1_ratio, monkeypatch, wide_only
 ):
     widths, product = [], Hessian.product
-    monkeypatch.setattr(stage, "SMALL_HESSIAN", 0)
-    monkeypatch.setattr(stage, "MAX_HESSIAN", 0)
     monkeypatch.setattr(Hessian, "product", lambda h, e: widths.append(e.shape[1]) or product(h, e))
     rng = np.random.default_rng(0)
     X = 1.0 * (rng.random((700, 400)) < np.geomspace(0.3, 0.005, 400))

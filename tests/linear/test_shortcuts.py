@@ -12,7 +12,6 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 from benchmarks.datasets import Dataset
 from benchmarks.linear import streams
-from cfsm_sklearn._linear import stage
 from cfsm_sklearn._linear.narrow import solver as narrow
 from cfsm_sklearn._linear.narrow.expansion import Expansion
 from cfsm_sklearn._linear.progress import Solution, Stop
@@ -184,15 +183,14 @@ def test_hashed_features_are_solved_in_the_columns_in_use(kind, monkeypatch):
 
 @pytest.mark.parametrize("unit", [1e-60, 1, 1e45])
 @pytest.mark.parametrize(("copies", "dtype"), [(1, np.float32), (3, np.float64)])
-def test_a_rotation_is_in_single_precision_only_where_that_loses_nothing(
-    unit, copies, dtype, monkeypatch
+def test_the_correlations_are_in_single_precision_only_where_that_loses_nothing(
+    unit, copies, dtype, wide_only
 ):
-    monkeypatch.setattr(stage, "is_narrow", lambda *_, **__: False)
     X, y = make_data("regression", 600)
     X = np.tile(X, copies)
     model = make_model("regression", alpha=1e-9, tol=1e-12).fit(X[:500], unit * y[:500])
     model.partial_fit(X[500:], unit * y[500:])
-    assert model._state.model.state[0].state.memory.rotation.rotation.dtype == dtype
+    assert model._state.model.state[0].state.memory.kept.inverse_correlations.dtype == dtype
     exact = Ridge(alpha=600 * 1e-9, solver="svd").fit(X, y)
     np.testing.assert_allclose(model.predict(X) / unit, exact.predict(X), atol=1e-4)
 
@@ -250,7 +248,6 @@ def test_peak_memory_stays_near_the_rows_own(monkeypatch):
 def test_the_scores_of_many_classes_are_not_all_kept(monkeypatch):
     monkeypatch.setattr(memory, "BLOCK_BYTES", 1 << 16)
     monkeypatch.setattr("cfsm_sklearn._linear.objective.SMALL_BYTES", 0)
-    monkeypatch.setattr("cfsm_sklearn._linear.wide.preconditioner.MIN_ROWS", 300)
     rng = np.random.default_rng(0)
     X = rng.normal(size=(8000, 46))
     y = (X + rng.gumbel(size=X.shape)).argmax(axis=1)

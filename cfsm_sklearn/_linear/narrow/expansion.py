@@ -142,7 +142,9 @@ class Expansion:
         if self.leverage is not None and self.n_checks < LEVERAGE_LIFE:
             return self
         # The leverages can only spare passes, so they wait until those have cost as much.
-        price = 2.5 * (cost.price_gram(objective, objective.size) + cost.price_factor(objective.width))
+        price = 2.5 * (
+            cost.price_gram(objective, objective.size) + cost.price_factor(objective.width)
+        )
         if price > (self.n_checks + SURE_CHECKS) * cost.price_pass(objective) / 2:
             return self
         hessian = self.sums.weighted(objective.class_weight).hessian

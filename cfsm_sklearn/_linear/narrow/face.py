@@ -30,7 +30,9 @@ def minimise_on_face(
     upper: Array,
 ) -> None:
     """Change ``w`` and ``gradient``. The diagonal of ``matrix`` is ignored."""
-    free = np.flatnonzero((lower < w) & (w < upper) & ((w != 0) | (lasso == 0)) & (diagonal > 1e-200))
+    free = np.flatnonzero(
+        (lower < w) & (w < upper) & ((w != 0) | (lasso == 0)) & (diagonal > 1e-200)
+    )
     for damping in DAMPINGS if len(free) else ():
         face = matrix.take(free, 0).take(free, 1)
         face.flat[:: len(free) + 1] = diagonal[free] * (1 + damping)
@@ -91,5 +93,11 @@ def _walk(
             radius = math.hypot(above[0], below[0])
             cos, sin = above[0] / radius, below[0] / radius
             for m in range(len(above)):
-                above[m], below[m] = cos * above[m] + sin * below[m], cos * below[m] - sin * above[m]
-            pull[i], pull[i + 1] = cos * pull[i] + sin * pull[i + 1], cos * pull[i + 1] - sin * pull[i]
+                above[m], below[m] = (
+                    cos * above[m] + sin * below[m],
+                    cos * below[m] - sin * above[m],
+                )
+            pull[i], pull[i + 1] = (
+                cos * pull[i] + sin * pull[i + 1],
+                cos * pull[i + 1] - sin * pull[i],
+            )

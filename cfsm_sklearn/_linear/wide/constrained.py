@@ -104,7 +104,9 @@ def _minimise_in_columns(
         is_done = part.penalty.measure_slope(found, slope) <= wanted
     if not is_done and not is_direct and n_products > DESCENT_PRODUCTS:
         diagonal = preconditioner.diagonal(part, preconditioner.moments(*hessian))
-        inner = _WithDescent(hessian, diagonal, None, 0.03, solver.enough, int(min(most, n_products)))
+        inner = _WithDescent(
+            hessian, diagonal, None, 0.03, solver.enough, int(min(most, n_products))
+        )
         found, slope = _minimise(inner, found, slope, wanted)
         is_done = n_products > most or part.penalty.measure_slope(found, slope) <= wanted
     if not is_done:

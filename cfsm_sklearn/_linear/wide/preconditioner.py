@@ -74,7 +74,9 @@ class Preconditioner(NamedTuple):
         if matrix is not None:
             matrix = take_columns(take_columns(matrix, source, count, axis=0), source, count)
             matrix[new, new] = 1
-        return Preconditioner(take_columns(self.mean, source, count), inverse, matrix, self.n_sampled)
+        return Preconditioner(
+            take_columns(self.mean, source, count), inverse, matrix, self.n_sampled
+        )
 
 
 def moments_of(loss: Loss, terms: Terms, w: Array) -> Array:
@@ -97,7 +99,7 @@ def diagonal(objective: LinearObjective, moments: Array) -> Preconditioner:
     )
 
 
-def can_rotate(objective: LinearObjective) -> bool:
+def can_correlate(objective: LinearObjective) -> bool:
     """Whether the features' covariance fits in memory, and is of use."""
     count = objective.n_features
     fits = count <= SMALL_COVARIANCE or count <= min(MAX_COVARIANCE, 2 * objective.n_entries**0.5)
@@ -127,7 +129,9 @@ def plan_sample(objective: LinearObjective, last: Preconditioner | None, n_passe
     return min(n_rows, most)
 
 
-def rotated(objective: LinearObjective, w: Array, n_rows: float = np.inf) -> Preconditioner:
+def measure_correlations(
+    objective: LinearObjective, w: Array, n_rows: float = np.inf
+) -> Preconditioner:
     """Invert the features' covariance, measured on about ``n_rows`` that are drawn by curvature."""
     loss, count, share = objective.loss, objective.n_features, min(n_rows / objective.size, GROWTH)
 

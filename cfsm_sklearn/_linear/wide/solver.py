@@ -63,7 +63,9 @@ class _Iteration:
             start = add_penalty(objective, w, self.memory.gradient)
         if penalty.is_smooth and penalty.l2 and objective.loss.is_self_concordant:
             start = start or measure_gradient(objective, better_start(objective, w))
-            last, scale = descend(objective, start, self.memory.scale, self._precondition, self.goal)
+            last, scale = descend(
+                objective, start, self.memory.scale, self._precondition, self.goal
+            )
             w, self.memory = last.w, self.memory._replace(scale=scale)
             certificate = last if last.gap <= goal else self._start_afresh()
         elif start is not None:
@@ -145,10 +147,10 @@ class _Iteration:
         objective, memory = self.outliers.rest if self.outliers else self.objective, self.memory
         n_evals, kept = self.objective.n_evals, memory.kept
         n_passes = memory.n_passes + (n_evals - self.n_counted) / objective.size
-        if not preconditioners.can_rotate(objective):
+        if not preconditioners.can_correlate(objective):
             kept = None
         elif n_rows := preconditioners.plan_sample(objective, kept, n_passes):
-            kept, n_passes = preconditioners.rotated(objective, w, n_rows), 0.0
+            kept, n_passes = preconditioners.measure_correlations(objective, w, n_rows), 0.0
         moments = None if kept else memory.moments
         is_old = n_evals - self.n_at_diagonal > DIAGONAL_LIFE * objective.size
         is_old &= not objective.loss.is_quadratic

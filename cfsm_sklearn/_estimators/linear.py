@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import Any, Self
 
 import numpy as np
@@ -38,6 +39,7 @@ MAX_SCORES = 250_000_000
 #: Dense rows are held sparse if the first call has this many rows and features, and few non-zeros.
 MIN_SPARSE_ROWS, MIN_SPARSE_WIDTH, MAX_SPARSE_DENSITY = 20, 32, 0.3
 SQUARES = Family()
+_read_form = attrgetter("alpha", "C", "l1_ratio", "fit_intercept", "solver")
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,9 @@ class LinearModel:
     universal: tuple[int, ...] = ()
     #: From the columns held to the features. ``weights`` are those of the columns held.
     scaling: Scaling | None = None
+    #: What the last stage was for. While these stay, ``reshaped`` has nothing to do.
+    _targets: Targets | None = None
+    _form: tuple[Any, ...] | None = None
     net = None
 
     @property
@@ -194,8 +199,15 @@ class LinearModel:
     def advance(
         self, estimator: Any, problem: Problem, stage: Stage, progress: Callable[[int], Any] | None
     ) -> tuple[Self, Report]:
-        model, change = self.reshaped(estimator, problem), stage.change
-        if min(problem.rows.size, problem.rows.max_take) * len(model.weights) > MAX_SCORES:
+        model, change, form = self, stage.change, _describe_form(estimator, problem)
+        if form is None or problem.targets is not self._targets or form != self._form:
+            model = self.reshaped(estimator, problem)
+        elif estimator.C is not None:
+            assert self.features is not None
+            regularisation = Regularisation.of(estimator, problem, self.features)
+            model = evolved(self, regularisation=regularisation, _penalty=None)
+        n_lines = len(model.weights)
+        if problem.rows.size * n_lines > MAX_SCORES < problem.rows.max_take * n_lines:
             raise ValueError(
                 f"{problem.rows.size:,} rows times {len(model.weights):,} outputs is more than the "
                 f"limit of {MAX_SCORES:,}. Set max_samples, or merge classes."
@@ -230,6 +242,8 @@ class LinearModel:
             gap_bound=np.inf if report.gap_bound is None else report.gap_bound,
             remembers_removed=model.remembers_removed or stage.removes,
             _penalty=penalty,
+            _targets=problem.targets,
+            _form=form,
         ), report
 
     def tolerance(self, estimator: Any, problem: Problem) -> float:
@@ -305,7 +319,7 @@ class LinearModel:
             if new.alpha == old.alpha:
                 return self
             if solver == "auto" or estimator.C is not None:  # the sums do not have the penalty
-                return evolved(self, regularisation=new, _penalty=None)
+                return evolved(self, regularisation=new, _penalty=None, _form=None)
         if family.power is not None and family != self.family:
             _check_held_targets(family, problem.rows)
         w, penalty = np.zeros(shape), self._make_penalty(new, intercept)
@@ -326,6 +340,7 @@ class LinearModel:
             solver=solver,
             state=state,
             _penalty=penalty,
+            _form=None,
         )
 
     def to_plain(self) -> Plain:
@@ -408,6 +423,14 @@ class LinearModel:
         if self.tally is None:
             return Tally.of(problem.rows, n_codes)
         return self.tally.follow(change or Change(), problem.rows, n_codes)
+
+
+def _describe_form(estimator: Any, problem: Problem) -> tuple[Any, ...] | None:
+    """Return all that ``reshaped`` reads but for the targets, if that is quick to compare."""
+    if estimator.bounds is not None or problem.class_weight is not None:
+        return None
+    has_weight = (problem.statistics.weighted_count > 0).tobytes()
+    return _read_form(estimator), choose_family(estimator), has_weight
 
 
 def _tolerance(estimator: Any, problem: Problem, tally: Tally) -> float:

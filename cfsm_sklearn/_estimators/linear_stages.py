@@ -14,6 +14,7 @@ from cfsm_sklearn._data.targets import Labels
 from cfsm_sklearn._estimators.lines import Carry
 from cfsm_sklearn._family import INDICATOR_SQUARES, Family
 from cfsm_sklearn._linear import losses
+from cfsm_sklearn._linear.narrow import small
 from cfsm_sklearn._linear.null_model import NullModel, null_model
 from cfsm_sklearn._linear.objective import LinearObjective
 from cfsm_sklearn._linear.penalty import Penalty
@@ -79,16 +80,12 @@ def objectives(
     change: Change | None = None,
 ) -> list[LinearObjective]:
     """One for all the outputs if they can share a Hessian, and otherwise one for each target."""
-    is_shared = loss.is_quadratic and penalty.is_smooth
-    each = [loss] if is_shared else loss.separately()
-    nulls = [
-        null_model(one, problem, parts[k].null if parts else None, change)
-        for k, one in enumerate(each)
-    ]
-    return [
-        LinearObjective(problem, one, penalty, null, usage)
-        for one, null in zip(each, nulls, strict=True)
-    ]
+    is_shared = loss.n_outputs == 1 or (loss.is_quadratic and penalty.is_smooth)
+    each = []
+    for k, one in enumerate([loss] if is_shared else loss.separately()):
+        null = null_model(one, problem, parts[k].null if parts else None, change)
+        each.append(LinearObjective(problem, one, penalty, null, usage))
+    return each
 
 
 def whole(problem: Problem, loss: losses.Loss, each: list[LinearObjective]) -> LinearObjective:
@@ -111,6 +108,15 @@ def proving_stage(
     stage: Stage,
     tol: float,
 ) -> Trained:
+    state, objective = parts[0].state if parts and len(each) == 1 else None, each[0]
+    if state and state.is_calm and state.expansion and stage.change and stage.number > 1:
+        goal = stage.aim * tol * objective.null.unit
+        if done := small.update(objective, weights, state.expansion, stage.change, goal):
+            objective.count(done.n_rows)
+            bound = max(done.gap / objective.null.unit, min(MIN_BOUND, tol))
+            part = Part(objective.null, State(done.expansion, ledger=state.ledger, is_calm=True))
+            report = Report(done.n_rows, gap_bound=float(bound), new_loss=done.new_loss)
+            return Trained(done.w, (part,), report)
     lines, kept, new_losses = [], [], []
     gap = units = 0.0
     is_rebuilt, warning = False, None

@@ -44,6 +44,8 @@ class State(NamedTuple):
     #: The wide solver's.
     memory: Memory | None = None
     ledger: Ledger = Ledger()
+    #: Whether the last call made no pass, so that the next is likely to need none.
+    is_calm: bool = False
 
 
 class Changed(NamedTuple):
@@ -104,25 +106,23 @@ def solve(
     if columns is not None:
         part = objective.on_columns(columns[: len(columns) - objective.intercept])
         start = w.take(columns, axis=1)
-    memory, ledger = Memory(columns=columns), state.ledger if state else None
+    memory, ledger = Memory(columns=columns), state.ledger if state else Ledger()
     if state is not None and state.memory is not None and changed is not None:
         added, removed = (part.seen(blocks, objective) for blocks in changed)
         memory = state.memory.on_columns(columns, objective.width).after(
             part, start, added, removed
         )
-    is_narrow = choice.starts_narrow(part)
     # The narrow solver's sums are kept only for all the columns.
-    keeps_ledger = columns is None and ledger is not None and choice.fits_hessian(part)
-    is_narrow |= keeps_ledger and ledger is not None and ledger.calls_for_change(part)
-    result = _tidied(
-        part, _solved(part, part.without_unused(start), goal, memory, is_first, is_narrow)
-    )
-    if keeps_ledger and result.state and ledger and changed:
-        ledger = (
-            ledger._replace(regret=0.0)
-            if result.state.expansion
-            else ledger.record(part, result.solution.w - w, changed.size, goal.gap, is_narrow=False)
-        )
+    has_choice = columns is None and choice.fits_hessian(part)
+    is_narrow = choice.starts_narrow(part) or (has_choice and ledger.calls_for_change(part))
+    start = part.without_unused(start)
+    result = _tidied(part, _solved(part, start, goal, memory, is_first, is_narrow))
+    if has_choice and result.state is not None and changed is not None:
+        if result.state.expansion is None:
+            step = result.solution.w - w
+            ledger = ledger.record(part, step, changed.size, goal.gap, is_narrow=False)
+        else:
+            ledger = ledger._replace(regret=0.0)
         result = result._replace(state=result.state._replace(ledger=ledger))
     if columns is None:
         return result
@@ -296,7 +296,7 @@ def _narrow(
     if solution.stop is Stop.STALLED and objective.penalty.is_coercive and is_short:
         other = wide.solve(objective, solution.w, None, goal).solution  # its proof needs no factor
         solution = min(solution, other, key=lambda one: one.gap)
-    state = State(expansion, damping)
+    state = State(expansion, damping, is_calm=objective.n_evals < objective.size)
     return Result(solution, state if expansion else None, is_rebuilt)
 
 

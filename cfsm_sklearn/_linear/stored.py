@@ -24,6 +24,7 @@ def to_plain(state: State) -> Plain:
         "expansion": None,
         "damping": state.damping,
         "memory": None,
+        "is_calm": state.is_calm,
         "ledger": state.ledger._asdict(),
     }
     if (memory := state.memory) is not None:
@@ -56,7 +57,7 @@ def from_plain(plain: Plain) -> State | None:
     if memory is not None:
         kept = memory["kept"] and Preconditioner(**memory["kept"])
         memory = Memory(**memory)._replace(kept=kept)
-    return State(expansion, plain["damping"], memory, Ledger(**plain["ledger"]))
+    return State(expansion, plain["damping"], memory, Ledger(**plain["ledger"]), plain["is_calm"])
 
 
 def _fields(record: Any) -> Plain | None:

@@ -36,12 +36,12 @@ class Tally(NamedTuple):
         if n_codes > len(squares):
             squares, gross = np.pad([squares, gross], [(0, 0), (0, n_codes - len(squares))])
         if change.added is not None:
-            counts, part, _ = _count(change.added, n_codes)
+            counts, part = _count_usage(change.added), _sum_squares(*change.added[1:3], n_codes)
             usage, squares, gross = np.add(usage, counts, out=counts), squares + part, gross + part
         if change.removed is not None:
-            counts, part, _ = _count(change.removed, n_codes)
+            counts, part = _count_usage(change.removed), _sum_squares(*change.removed[1:3], n_codes)
             usage, squares = np.subtract(usage, counts, out=counts), squares - part
-            if np.count_nonzero(squares < CANCELLED * gross):
+            if np.logical_or.reduce(squares < CANCELLED * gross):
                 count = partial(_count_part, n_codes=n_codes)
                 squares = gross = rows.reduce(count, np.add, "labels")
         return Tally(usage, squares, gross)
@@ -71,7 +71,7 @@ def _count(batch: Batch, n_codes: int) -> Tally:
 
 def _count_usage(batch: Batch) -> Array:
     x, _, weight, _ = batch
-    return column_counts(x if np.count_nonzero(weight) == len(weight) else x[weight > 0])
+    return column_counts(x if np.minimum.reduce(weight, initial=1) > 0 else x[weight > 0])
 
 
 def _count_part(part: MemoryRows, n_codes: int) -> Array:

@@ -33,10 +33,10 @@ class Outcome(NamedTuple):
 def solve(objective: LinearObjective, w: Array, expansion: Expansion | None, goal: Goal) -> Outcome:
     """From ``expansion``, which has followed the rows, or else from ``w``."""
     if expansion is not None and (step := newton_step(objective, expansion, goal.gap)):
-        gap = _gap_without_pass(objective, expansion, step)
+        gap = bound_without_pass(objective, expansion, step)
         if not gap <= goal.gap and _may_probe(objective, expansion, step, goal.gap):
             expansion = expansion.probed(objective, step.step)
-            gap = _gap_without_pass(objective, expansion, step)
+            gap = bound_without_pass(objective, expansion, step)
         if gap <= goal.gap:
             return Outcome(Solution(step.w, gap, Stop.PROVEN), expansion, False)
         return _Iteration(objective, goal, expansion, False).run(step)
@@ -47,12 +47,12 @@ def solve(objective: LinearObjective, w: Array, expansion: Expansion | None, goa
 def polished(objective: LinearObjective, solution: Solution, expansion: Expansion) -> Solution:
     """One more step, if that is provably no worse. It uses the rows that a check has refreshed."""
     if solution.w is expansion.centre and (step := newton_step(objective, expansion, solution.gap)):
-        gap = _gap_without_pass(objective, expansion, step)
+        gap = bound_without_pass(objective, expansion, step)
         return Solution(step.w, gap, solution.stop) if gap <= solution.gap else solution
     return solution
 
 
-def _gap_without_pass(objective: LinearObjective, expansion: Expansion, step: Step) -> float:
+def bound_without_pass(objective: LinearObjective, expansion: Expansion, step: Step) -> float:
     moved = expansion.largest_move(objective.loss, step.step)
     return step.total_gap(expansion.gap_without_pass(objective, moved, step.stiffness))
 
@@ -104,7 +104,7 @@ class _Iteration:
         self.n_irregular = 0 if math.isfinite(step.error) else self.n_irregular + 1
         if self.n_irregular > MAX_IRREGULAR and objective.penalty.is_coercive:
             return Stop.STALLED
-        gap = _gap_without_pass(objective, expansion, step)
+        gap = bound_without_pass(objective, expansion, step)
         if gap <= goal or objective.loss.is_quadratic:
             stop = self.progress.record(step.w, gap, step.decrease, is_far=False)
             if stop is None:  # only rounding is left, and a shorter step has less of it

@@ -60,10 +60,11 @@ def descend(
     estimate = _estimate_gap(objective, preconditioner, here.gradient)
     while n_idle < PATIENCE and n_failures < MAX_FAILURES and objective.n_evals < goal.budget:
         step = _find_step(here.gradient, pairs, preconditioner, scale, is_gauged)
-        if not -(slope := np.vdot(step, here.gradient)) < 2 * ceiling and here is start:
-            if (w := better_start(objective, here.w)) is not here.w:  # a gross outlier has come
-                here = measure_gradient(objective, w)
-                continue
+        slope = np.vdot(step, here.gradient)
+        has_outlier = here is start and not -slope < 2 * ceiling
+        if has_outlier and (w := better_start(objective, here.w)) is not here.w:
+            here = measure_gradient(objective, w)
+            continue
         if not -math.inf < slope <= 0:
             break
         evaluate = certify if estimate < LIKELY_GAIN * hope else measure_gradient

@@ -1,4 +1,4 @@
-"""The solver follows the work that it counts, and a small call's kernel agrees with the long way."""
+"""The solver follows the work that it counts, and a small call agrees with the long way."""
 
 import numpy as np
 import pytest

@@ -46,6 +46,8 @@ class Preconditioner(NamedTuple):
 
         With ``free``, which has no correlations, the other weights stay put.
         """
+        if sums_to_zero:  # on both sides, to keep it symmetric
+            gradient = gradient - gradient.sum(axis=0) / len(gradient)
         step, count, matrix = self.centre(gradient), self.mean.shape[1], self.inverse_correlations
         if matrix is None:
             step *= self.inverse if free is None else self.inverse * free

@@ -21,7 +21,6 @@ from cfsm_sklearn.inspection._subject import Subject
 from cfsm_sklearn.inspection._unpenalised import (
     Unpenalised,
     factor,
-    find_collinear,
     find_offsets,
     fit_unpenalised,
     get_contrasts,
@@ -89,7 +88,7 @@ def estimate_errors(
     reasons = {
         "bounds fix it": find_offsets(objective),
         "no row has it": ~is_used,
-        COLLINEAR: find_collinear(fit.objective, fit.inverse.columns),
+        COLLINEAR: fit.is_collinear,
         "no finite estimate: no events, or the classes are separated": fit.diverges,
         "a step has chosen or made the features by y": subject.supervised_step is not None,
         "class weights shift it": is_intercept & subject.has_class_weights,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import qr
 
 from cfsm_sklearn._linear.line_search import line_search
 from cfsm_sklearn._linear.losses import Huber
@@ -26,6 +27,8 @@ class Unpenalised(NamedTuple):
     inverse: Factored
     #: For each weight, whether the loss falls for as long as it moves, so that it has no estimate.
     diverges: Array
+    #: For each column of the weights.
+    is_collinear: Array
 
 
 def fit_unpenalised(objective: LinearObjective, start: Array) -> Unpenalised:
@@ -42,10 +45,12 @@ def fit_unpenalised(objective: LinearObjective, start: Array) -> Unpenalised:
         values = objective.penalty.box[0][: objective.n_features]
         bounds = np.where(is_offset, values, -np.inf), np.where(is_offset, values, np.inf)
     penalty = Penalty(0.0, 0.0, bounds, objective.n_features, objective.intercept)
-    objective, diverges = objective.variant(penalty=penalty), np.zeros(start.shape, bool)
+    whole, diverges = objective.variant(penalty=penalty), np.zeros(start.shape, bool)
+    is_collinear, usage = _find_collinear(whole)
+    objective = whole.variant(usage=usage)
     if isinstance(objective.loss, Huber):  # far from the optimum, few rows have any curvature
-        w = polished(objective, start)
-        return Unpenalised(objective, w, factor(objective, w), diverges)
+        w = polished(whole, start)
+        return Unpenalised(objective, w, factor(objective, w), diverges, is_collinear)
     w = objective.baseline()
     inverse = factor(objective, w)
     settled = SETTLED * objective.null.unit * objective.total_weight / objective.size
@@ -62,10 +67,10 @@ def fit_unpenalised(objective: LinearObjective, start: Array) -> Unpenalised:
             if is_last:
                 diverges |= growth > 1.2
         if is_last:
-            return Unpenalised(objective, w, inverse, diverges)
+            return Unpenalised(objective, w, inverse, diverges, is_collinear)
     # Rounding has kept the steps from settling. The last one shows whether that matters.
     diverges |= step**2 > 1e-4 * _get_variances(objective, inverse) * settled / SETTLED
-    return Unpenalised(objective, w, inverse, diverges)
+    return Unpenalised(objective, w, inverse, diverges, is_collinear)
 
 
 def find_offsets(objective: LinearObjective) -> Array:
@@ -87,14 +92,21 @@ def get_contrasts(objective: LinearObjective, inverse: Factored) -> Array:
     return root - root.mean(axis=0) if objective.loss.is_shift_invariant else root
 
 
-def find_collinear(objective: LinearObjective, columns: Array) -> Array:
-    """Tell for each column of the weights if it has a part in a move that changes no score."""
-    part = objective.on_columns(columns[: len(columns) - objective.intercept])
-    is_collinear = np.zeros(objective.width, bool)
-    penalty = Penalty(0.0, 0.0, None, part.n_features, part.intercept)
-    if len(columns) and (basis := find_basis(part.variant(penalty=penalty))) is not None:
+def _find_collinear(objective: LinearObjective) -> tuple[Array, Array]:
+    """Mark the columns of the weights that have a part in a move that changes no score.
+
+    Also return the ``usage`` without one feature for each such move, which leaves none.
+    """
+    usage, is_collinear = objective.usage.copy(), np.zeros(objective.width, bool)
+    features = np.flatnonzero((usage > 0) & ~find_offsets(objective)[: objective.n_features])
+    columns = np.append(features, np.arange(objective.n_features, objective.width))
+    penalty = Penalty(0.0, 0.0, None, len(features), objective.intercept)
+    part = objective.on_columns(features).variant(penalty=penalty)
+    if len(columns) and (basis := find_basis(part)) is not None and basis.null_space.size:
         is_collinear[columns] = basis.null_space.any(axis=1)
-    return is_collinear
+        order = qr(basis.null_space[: len(features)].T, mode="r", pivoting=True)[1]
+        usage[features[order[: basis.null_space.shape[1]]]] = 0
+    return is_collinear, usage
 
 
 def _get_variances(objective: LinearObjective, inverse: Factored) -> Array:

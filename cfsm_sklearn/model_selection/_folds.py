@@ -46,10 +46,13 @@ class Data(NamedTuple):
 
     def take_params(self, params: Mapping[str, Any], rows: Array) -> dict[str, Any]:
         """Select from the arguments that have one value a row, as scikit-learn does."""
-        return {
-            name: _take(value, rows) if _count(value) == self.size else value
-            for name, value in params.items()
-        }
+        taken = dict(params)
+        for name, value in params.items():
+            if isinstance(value, Mapping):  # named ids
+                taken[name] = self.take_params(value, rows)
+            elif _count(value) == self.size:
+                taken[name] = _take(value, rows)
+        return taken
 
 
 class Refitter:

@@ -198,10 +198,10 @@ def test_a_failed_fold_gets_the_error_score_and_spoils_no_other():
 
 
 def test_returned_models_have_the_users_ids_and_jobs_keep_the_order(capsys):
-    model, options = CSVRGRegressor(C=1), {"cv": 7, "params": {"sample_ids": GROUPS}}
+    model, options = CSVRGRegressor(C=1), {"cv": 7, "params": {"sample_ids": {"g": GROUPS}}}
     result = cross_validate(model, X, TARGET, return_estimator=True, return_indices=True, **options)
     for fit, train in zip(result["estimator"], result["indices"]["train"], strict=True):
-        assert_array_equal(fit.sample_ids_, GROUPS[train])
+        assert_array_equal(fit.sample_ids_["g"], GROUPS[train])
     with joblib.parallel_config("threading"):
         jobs = cross_validate(model, X, TARGET, n_jobs=2, verbose=1, **options)
     assert_allclose(jobs["test_score"], result["test_score"], atol=1e-6)

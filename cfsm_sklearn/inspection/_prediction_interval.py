@@ -9,6 +9,7 @@ import numpy as np
 from scipy.optimize import isotonic_regression
 from sklearn import config_context
 from sklearn.model_selection import GroupKFold
+from sklearn.pipeline import Pipeline
 from sklearn.utils import check_array
 
 from cfsm_sklearn._data.inputs import check_length
@@ -79,6 +80,8 @@ def prediction_interval(
         means = subject.model.scores(x, subject.targets)
         held_precision, precision, mass = _read_weights(subject, estimator, sample_weight, count)
         moves: list[Moves | None] = [None] * n_targets
+        if not isinstance(estimator, Pipeline):
+            subject.refuse_supervised_steps("Pass the whole pipeline, which can be refitted.")
         if subject.supervised_step is not None:
             left_out = _predict_by_folds(estimator, groups).reshape(-1, n_targets).T
         else:

@@ -33,14 +33,12 @@ from cfsm_sklearn.inspection._supervision import find_supervised_step
 class Subject:
     def __init__(
         self,
-        estimator: Any,
         last: RowHolder,
         names: Array | None,
         transform: Callable[[Any], Any],
         caller: str,
         reads_labels: bool,
     ) -> None:
-        self._estimator = estimator
         self.state, self._transform, self._caller = last._fitted(), transform, caller
         model, self.problem = last._current(self.state)
         if not isinstance(model, LinearModel):
@@ -70,7 +68,8 @@ class Subject:
     @cached_property
     def supervised_step(self) -> str | None:
         """The name of a pipeline's step that learns from ``y``, if there is one."""
-        return find_supervised_step(self._estimator)
+        front = self.state.front  # a last step that is passed on its own has it too
+        return front and find_supervised_step(front.steps, lambda: front.rows.all().to_input())
 
     def refuse_supervised_steps(self, instead: str) -> None:
         if self.supervised_step is not None:
@@ -200,4 +199,4 @@ def inspecting(estimator: Any, caller: str, reads_labels: bool = True) -> Iterat
             (estimator, None, lambda X: X) if is_plain else estimator._inspected()
         )
         with last._reading(), np.errstate(all="ignore"):
-            yield Subject(estimator, last, names, transform, caller, reads_labels)
+            yield Subject(last, names, transform, caller, reads_labels)

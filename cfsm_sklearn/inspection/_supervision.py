@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -33,31 +34,31 @@ class _Unreadable:
     __eq__ = __ne__ = __bool__ = _stop
 
 
-def find_supervised_step(estimator: Any) -> str | None:
+def find_supervised_step(front: list[tuple[str, Any]], read_rows: Callable[[], Any]) -> str | None:
     """Return the name of such a step's class, if there is one.
 
     scikit-learn's steps declare it. Any other is fitted again, with a ``y`` that cannot be read.
     """
-    steps = [step for step in list_transformers(estimator) if not is_order_free(step)]
+    pipeline = Pipeline([*front, ("end", None)])
+    steps = [step for step in list_transformers(pipeline) if not is_order_free(step)]
     for step in filter(is_from_library, steps):
         y = inspect.signature(step.fit).parameters.get("y")
         needs_y = get_tags(step).target_tags.required or (y is not None and y.default is y.empty)
         if needs_y or isinstance(step, SelectorMixin) or hasattr(step, "param_grid"):
             return type(step).__name__
     names = [type(step).__name__ for step in steps if not is_from_library(step)]
-    if names and _reads_y(estimator):
+    if names and _reads_y(pipeline, read_rows()):
         return " or ".join(dict.fromkeys(names))
     return None
 
 
-def _reads_y(pipeline: Any) -> bool:
+def _reads_y(pipeline: Pipeline, rows: Any) -> bool:
     """Tell whether the transformers read ``y``. If they cannot be fitted without it, they do."""
-    held, front = pipeline.held_rows(), Pipeline([*pipeline.steps[:-1], ("end", None)])
-    for X in _safe_indexing(held.X, slice(N_TRIAL_ROWS)), held.X:
+    for X in _safe_indexing(rows, slice(N_TRIAL_ROWS)), rows:
         try:
             with suppress(Exception), warnings.catch_warnings(action="ignore"):
                 with config_context(enable_metadata_routing=False):
-                    clone(front).fit(X, _Unreadable())
+                    clone(pipeline).fit(X, _Unreadable())
                 return False
         except _Read:
             break

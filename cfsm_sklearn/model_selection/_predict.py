@@ -11,6 +11,7 @@ from sklearn import model_selection
 
 from cfsm_sklearn._feedback import warn
 from cfsm_sklearn._typing import Array
+from cfsm_sklearn.model_selection._features import skip_transformers
 from cfsm_sklearn.model_selection._folds import Data
 from cfsm_sklearn.model_selection._splits import Split, is_ours, prepare_task, run_splits
 
@@ -106,8 +107,8 @@ def _refuse_overlaps(splits: Iterable[Split], size: int) -> Iterator[Split]:
 def _predict_fold(
     data: Data, method: str, train_model: Callable[[Array, Array], Any], train: Array, test: Array
 ) -> _Fold:
-    model = train_model(train, test)
-    values = getattr(model, method)(data.take(test)[0])
+    model, X = skip_transformers(train_model(train, test), data.take(test)[0])
+    values = getattr(model, method)(X)
     return _Fold(rows=test, values=values, classes=getattr(model, "classes_", None))
 
 

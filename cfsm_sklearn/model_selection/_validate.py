@@ -18,6 +18,7 @@ from sklearn.metrics import check_scoring
 from cfsm_sklearn._estimators.classifier import CSVRGClassifier
 from cfsm_sklearn._feedback import warn
 from cfsm_sklearn._typing import Array
+from cfsm_sklearn.model_selection._features import skip_transformers
 from cfsm_sklearn.model_selection._folds import Data
 from cfsm_sklearn.model_selection._splits import is_ours, prepare_task, run_splits
 from cfsm_sklearn.model_selection._steps import get_last_step
@@ -93,6 +94,7 @@ def cross_validate(
         scorer=scorer,
         score_params=task.score_params,
         has_several=isinstance(scoring, list | tuple | set | dict),
+        only_predicts=not (callable(scoring) or isinstance(scoring, dict)),
         error_score=error_score,
         scores_train=return_train_score,
         keeps_model=return_estimator,
@@ -154,6 +156,8 @@ class _Evaluation:
     score_params: Mapping[str, Any]
     #: Several scorers catch their own failures, and raise only if they do not suit the model.
     has_several: bool
+    #: Whether the scorers are named ones, which read neither the raw rows nor the steps.
+    only_predicts: bool
     error_score: float | str
     scores_train: bool
     keeps_model: bool
@@ -181,7 +185,10 @@ class _Evaluation:
     def _score(self, model: Any, rows: Array) -> dict[str, Any]:
         params = self.data.take_params(self.score_params, rows)
         try:
-            found = self.scorer(model, *self.data.take(rows), **params)
+            X, y = self.data.take(rows)
+            if self.only_predicts:
+                model, X = skip_transformers(model, X)
+            found = self.scorer(model, X, y, **params)
         except Exception:
             if self.error_score == "raise" or self.has_several:
                 raise

@@ -429,6 +429,11 @@ def test_a_step_that_has_seen_y_is_refused(step, name):
     if name is None:
         assert leave_one_out(model).reliable.all()
         return
-    for call in leave_one_out, alpha_path, lambda model: row_influence(model, X, y):
+    for call in (
+        leave_one_out,
+        alpha_path,
+        lambda model: row_influence(model, X, y),
+        lambda model: leave_one_out(model[-1]),
+    ):
         with pytest.raises(ValueError, match=f"{name} has learnt from the y"):
             call(model)

@@ -1,6 +1,7 @@
 import joblib
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 import sklearn
 from numpy.testing import assert_allclose, assert_array_equal
@@ -147,6 +148,24 @@ def test_no_test_row_reaches_a_transformer(front, refit_fraction):
     ours = cross_val_predict(model, x, TARGET, cv=8, params={"sample_weight": WEIGHT})
     plain, weight = make_pipeline(step, Ridge(tol=1e-12)), {"ridge__sample_weight": WEIGHT}
     assert_allclose(ours, peer.cross_val_predict(plain, x, TARGET, cv=8, params=weight), atol=1e-4)
+
+
+@pytest.mark.parametrize("library", [pd.DataFrame, pl.DataFrame])
+@pytest.mark.parametrize("threshold", [0, 1])
+def test_a_tables_test_rows_skip_scikit_learns_checks_and_are_the_same(
+    library, threshold, monkeypatch
+):
+    frame, columns = make_table()
+    frame = library(frame.drop(columns="text").assign(c=X[:, 2]).to_dict("list"))
+    columns.set_params(transformers=columns.transformers[:2], sparse_threshold=threshold)
+    columns.set_params(remainder="passthrough")
+    options = {"cv": peer.TimeSeriesSplit(9, test_size=20, max_train_size=90), "scoring": ["r2"]}
+    theirs = peer.cross_validate(make_pipeline(columns, Ridge(tol=1e-12)), frame, TARGET, **options)
+    calls, transform = [], type(columns).transform
+    monkeypatch.setattr(type(columns), "transform", lambda *a: calls.append(1) or transform(*a))
+    model = make_incremental_pipeline(columns, CSVRGRegressor(C=1, tol=1e-12))
+    assert_same(cross_validate(model, frame, TARGET, **options), theirs, atol=1e-4)
+    assert len(calls) <= 3
 
 
 def test_routing_sends_weights_to_the_model_and_the_scorer_and_groups_to_the_splitter():

@@ -33,8 +33,6 @@ class Ledger:
 
     def collect_without(self, gone: Array) -> Encodings:
         """Return the encodings of the rows that stay."""
-        if not (self.known or self.used):
-            return {}
         kept = dict(self.known)
         kept.update((serial, {**kept.get(serial, {}), **own}) for serial, own in self.used.items())
         for serial in gone.tolist():
@@ -42,8 +40,9 @@ class Ledger:
         return kept
 
     def collect_renumbered(self, serials: Array) -> Encodings:
-        """After a fit on these rows, return only what it used, under serials from 0."""
-        return {new: self.used[old] for new, old in enumerate(serials.tolist()) if old in self.used}
+        """After a fit on these rows, give them serials from 0, and drop what it has outdated."""
+        latest = {**self.known, **self.used}
+        return {new: latest[old] for new, old in enumerate(serials.tolist()) if old in latest}
 
     def encode(self, serials: list[int], keys: list[bytes], rows: Any, encode: Any) -> Array:
         def find(serial: int, key: bytes) -> Array | None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
+from cfsm_sklearn._encodings import Encodings
 from cfsm_sklearn._pipeline.edits import Snapshot
 from cfsm_sklearn._pipeline.following.tree import Chain
 from cfsm_sklearn._pipeline.raw.form import Form
@@ -36,6 +37,8 @@ class Front:
     defers: bool = False
     #: What keeps the transformers from being fitted.
     why: str | None = None
+    #: What any ``FrozenEncoder`` in the steps gave for the rows.
+    encodings: Encodings = field(default_factory=dict)
 
     @cached_property
     def conformer(self) -> Conformer:

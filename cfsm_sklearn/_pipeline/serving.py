@@ -14,6 +14,7 @@ from sklearn.preprocessing import FunctionTransformer
 from sklearn.utils.metaestimators import available_if
 
 from cfsm_sklearn._data.datasets import unpack_dataset
+from cfsm_sklearn._encodings import keep_encodings, name_rows
 from cfsm_sklearn._estimators.base import CSVRGEstimator
 from cfsm_sklearn._estimators.export import plain_pipeline
 from cfsm_sklearn._estimators.protocol import default_params
@@ -208,8 +209,9 @@ class ServingPipeline(Pipeline):
         return self._copy_with(steps=[*steps, (served.steps[-1][0], last)], _trained=last)
 
     def _check_ships_no_rows(self, served: _Served, method: str, allow_rows: bool) -> None:
-        if not allow_rows and served.front and served.front.rows:
-            check_holds_no_rows(served.front.steps, served.front.rows, method)
+        if not allow_rows and (front := served.front) and front.rows:
+            with keep_encodings(front.encodings), name_rows(front.rows.serials):
+                check_holds_no_rows(front.steps, front.rows, method)
 
     def _copy_with(self, **attributes: Any) -> Self:
         twin = object.__new__(type(self))

@@ -10,6 +10,7 @@ import numpy as np
 from sklearn import config_context, get_config
 from sklearn.pipeline import Pipeline
 
+from cfsm_sklearn import _encodings
 from cfsm_sklearn._estimators.rewriting import get_memory_rows
 from cfsm_sklearn._estimators.state import Fitted
 from cfsm_sklearn._estimators.stored import is_for_a_folder
@@ -58,6 +59,7 @@ def to_plain(steps: Steps, holder: Any) -> Plain:
         "holder": saved if is_for_a_folder() else (type(saved), saved.__getstate__()),
         "lacks_features": lacks_features,
         "is_current": is_current,
+        "encodings": _encodings.to_plain(front.encodings),
         "serving": None if is_serving else [*front.steps, (steps[-1][0], None)],
     }
     return {"steps": _swap_last(steps, holder, None), "_held": plain}
@@ -76,6 +78,7 @@ def from_plain(steps: Steps, plain: Plain) -> Plain:
         form=form,
         rows=plain["rows"] and raw.rows_from_plain(plain["rows"], form),
         is_verified=False,
+        encodings=_encodings.from_plain(plain.get("encodings", [])),
         **{name: plain[name] for name in _COUNTS},
     )
     # Format 2 had followers for just the steps that nobody had changed, if they were followed.

@@ -9,6 +9,7 @@ import numpy as np
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import TargetEncoder
 
+from cfsm_sklearn._encodings import keep_encodings, name_rows
 from cfsm_sklearn._estimators import calls
 from cfsm_sklearn._estimators.calls import Result
 from cfsm_sklearn._estimators.plans import Plan
@@ -61,9 +62,22 @@ class Update:
         )
         known = front and front.form
         self.has_same_types = bool(known and (form is known or form.dtypes == known.dtypes))
-        self.is_checked = False
+        self.is_checked = self.is_renumbered = False
 
     def run(self) -> Result:
+        with keep_encodings(self.front.encodings if self.front else {}) as ledger:
+            result = self._train()
+        if not (ledger.known or ledger.used):
+            return result
+        if self.is_renumbered:
+            encodings = ledger.collect_renumbered(self.rows.serials())
+        else:
+            encodings = ledger.collect_without(self.gone)
+        assert result.state is not None
+        front = evolved(result.state.front, encodings=encodings)
+        return result._replace(state=evolved(result.state, front=front))
+
+    def _train(self) -> Result:
         front, plan = self.front, self.plan
         if front is None or plan.call.method == "refit" or (front.why and not plan.is_idle):
             return self._refit()
@@ -102,7 +116,8 @@ class Update:
             chain, flow = chain.follow(
                 start_flow(), call, self.last.read_stored if is_table else None
             )
-            features = self.last.read_flow(chain.step.steps, flow, call)
+            with name_rows(lambda: call.sample.serials):  # which it may transform to name columns
+                features = self.last.read_flow(chain.step.steps, flow, call)
         except BadValueError:
             raise
         except (ValueError, TypeError, AttributeError, LookupError):
@@ -139,7 +154,8 @@ class Update:
             if self.added is not None:
                 assert front.form is not None
                 self.added.form.check_time_units(front.form)
-                X = transform_rows(front.steps, self.added)
+                with name_rows(lambda: self.new_serials):
+                    X = transform_rows(front.steps, self.added)
             result = self.last.keep(front.steps, X, defers=False)
         except ValueError:
             self._check_added()
@@ -159,7 +175,9 @@ class Update:
             return self.estimator._with_state(results[0].state)
 
         try:
-            fit_steps(self.pipeline, rows.all(), self._y, self._metadata, train)
+            with name_rows(self.rows.serials):
+                fit_steps(self.pipeline, rows.all(), self._y, self._metadata, train)
+            self.is_renumbered = True
             names = (type(step).__name__ for _, step in self.pipeline.steps if is_step(step))
             return results[0]._replace(refitted=tuple(names))
         except CannotFitError as failure:
@@ -171,7 +189,7 @@ class Update:
         if not (may_wait and self._may_wait(error)):
             raise error
         notice = f"The rows are held, but the transformers cannot be fitted on {rows.size}: {error}"
-        front = Front([], rows.form, rows, why=str(error))
+        front, self.is_renumbered = Front([], rows.form, rows, why=str(error)), True
         return self._keep(front, self.last.wait(notice))
 
     def _may_wait(self, error: Exception) -> bool:
@@ -194,7 +212,8 @@ class Update:
             return self.fraction != "auto"  # its training rows are cross-fitted, so cannot be told
         assert front.rows is not None
         try:
-            X = transform_rows(front.steps, front.rows.all())
+            with name_rows(front.rows.serials):
+                X = transform_rows(front.steps, front.rows.all())
         except Exception:  # a fresh fit copes, or says what is wrong
             return False
         return self.last.holds_features(X)
@@ -248,7 +267,8 @@ class Update:
                 added.to_target(new.targets.decode(new.y)),
                 self.estimator._is_tuned_linear,
             )
-            check_values(steps, is_fitted, added, y, self.plan.entering, is_linear)
+            with name_rows(lambda: self.new_serials):
+                check_values(steps, is_fitted, added, y, self.plan.entering, is_linear)
 
     def _count(self, front: Front, steps: Steps) -> Front:
         return Front(

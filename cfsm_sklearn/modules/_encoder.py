@@ -28,6 +28,10 @@ from cfsm_sklearn.modules._sentences import SentenceNetwork, pool_tokens
 _POOLINGS = ("auto", "mean", "cls", "flatten")
 
 
+class ChangedEncoderError(ValueError, TypeError):
+    """Being both, as scikit-learn's error for an invalid parameter is, it blames no row."""
+
+
 class _Loaded(NamedTuple):
     settings: tuple[Any, ...]
     device: torch.device
@@ -120,11 +124,13 @@ class FrozenEncoder(TransformerMixin, BaseEstimator):
     def fingerprint(self) -> str:
         """Return a digest of all that decides the features: weights, preparation and pooling.
 
-        After ``fit`` it is the one noted then, and needs no files.
+        For a fitted model by name it is the one noted at ``fit``, and needs no files.
         """
         if self._fitted is not None and self._fitted[0] != self._settings:
-            raise ValueError(_describe_change("model, pooling, normalize or max_length"))
-        return (self._fitted and self._fitted[1]) or self._get_loaded().fingerprint
+            raise _report_change("model, pooling, normalize or max_length")
+        if self._fitted is None or isinstance(self.model, nn.Module):
+            return self._get_loaded().fingerprint
+        return self._fitted[1] or self._get_loaded().fingerprint
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
         """``frozenencoder0`` and so on. Their number is known once a row has been transformed."""
@@ -207,9 +213,9 @@ class FrozenEncoder(TransformerMixin, BaseEstimator):
             loaded = loaded._replace(device=device, network=network)
         if self._fitted is not None:
             settings, fingerprint = self._fitted
-            # A module is stored with the encoder, and only its description can have changed.
+            # A module is stored with the encoder. Its code is the user's to change.
             if fingerprint not in (None, loaded.fingerprint) and isinstance(settings[0], str):
-                raise ValueError(_describe_change(f"model {settings[0]!r}"))
+                raise _report_change(f"model {settings[0]!r}")
             self._fitted = settings, fingerprint or loaded.fingerprint
         self._loaded = loaded
         return loaded
@@ -267,7 +273,9 @@ class _ModuleNetwork(nn.Module):
         tensors = *self.module.parameters(), *self.module.buffers(), *loose
         weights = digest_tensors(one for one in tensors if not nn.parameter.is_lazy(one))
         numbers = [_tensors.numbers_of(layer) for layer in layers]
-        described = repr([self.pooling, self.normalizes, self.module, numbers, weights])
+        codes = (getattr(layer.forward, "__code__", None) for layer in layers)
+        steps = [(code.co_code, code.co_names, code.co_consts) for code in codes if code]
+        described = repr([self.pooling, self.normalizes, self.module, numbers, steps, weights])
         return xxhash.xxh3_128_hexdigest(re.sub(r" at 0x\w+", "", described).encode())
 
     def _pool(self, output: Any, mask: Tensor | None) -> Tensor:
@@ -314,8 +322,8 @@ def _measure_texts(rows: list[Any]) -> list[int]:
     return list(map(len, rows))
 
 
-def _describe_change(what: str) -> str:
-    return (
+def _report_change(what: str) -> Exception:
+    return ChangedEncoderError(
         f"The FrozenEncoder's {what} has changed since it was fitted, so its features would not "
         "suit what was trained on them. Restore it, or call the pipeline's refit() or fit."
     )

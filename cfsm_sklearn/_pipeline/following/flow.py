@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from cfsm_sklearn._encodings import name_rows
 from cfsm_sklearn._estimators.rewriting import ColumnMap, Scaling
 from cfsm_sklearn._pipeline.following.data import Data
 from cfsm_sklearn._pipeline.raw.form import Raw
@@ -38,7 +39,8 @@ class Reader(dict[Selection, Data]):
         self._compute = compute
 
     def __missing__(self, rows: Selection) -> Data:
-        data = self[rows] = self._compute(rows)
+        with name_rows(lambda: rows.serials):
+            data = self[rows] = self._compute(rows)
         return data
 
 

@@ -14,6 +14,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder, PolynomialFeatures
 from sklearn.utils import get_tags
 
+from cfsm_sklearn._encodings import name_rows
 from cfsm_sklearn._estimators.rewriting import ColumnMap
 from cfsm_sklearn._pipeline.following.data import Data, take_rows, to_native
 from cfsm_sklearn._pipeline.following.flow import Call, Flow, Reader, Selection
@@ -106,13 +107,14 @@ def _transform(step: Any, flow: Flow, call: Call) -> Flow:
 def _fit_again(old: Any, flow: Flow, call: Call) -> tuple[Any, Flow]:
     call.check_added()
     step, held = clone(old), flow.after[call.held]
-    if _has_own_fit_transform(step):
-        features = step.fit_transform(to_native(held), call.read_y())
-    else:
-        step.fit(to_native(held), call.read_y())
-        if not flow.is_new and _are_alike(old, step):
-            return old, _transform(old, flow, call)
-        features = step.transform(to_native(held))
+    with name_rows(lambda: call.held.serials):
+        if _has_own_fit_transform(step):
+            features = step.fit_transform(to_native(held), call.read_y())
+        else:
+            step.fit(to_native(held), call.read_y())
+            if not flow.is_new and _are_alike(old, step):
+                return old, _transform(old, flow, call)
+            features = step.transform(to_native(held))
 
     def read(rows: Selection) -> Data:
         return features if rows is call.held else take_rows(features, call.locate(rows))

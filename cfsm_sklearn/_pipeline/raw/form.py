@@ -433,6 +433,11 @@ def _unlabelled(X: Any, held: Form | None) -> tuple[Form, dict[str, Column]]:
         is_time = X.dtype.kind in "mM" and X.dtype.kind == np.dtype(held.dtype).kind
         if is_time and np.array_equal(X.astype(held.dtype), X, equal_nan=True):
             X = X.astype(held.dtype)
+        if X.ndim > 2 and (X.dtype == np.uint8) != (np.dtype(held.dtype) == np.uint8):
+            from cfsm_sklearn._tensors import match_pixels, pixel_kind
+
+            # A step may scale bytes, and no other type, so promoting them would change the image.
+            X = match_pixels(X, pixel_kind(np.empty(0, held.dtype)))
         if X.dtype.kind in "biufmM":
             X = X.astype(np.promote_types(held.dtype, X.dtype), copy=False)
             if wanted == "sparse" or sparse.issparse(X):
@@ -454,7 +459,8 @@ def _as_array(rows: Sequence[Any], wanted: Kind | None) -> Array:
         is_numeric = all(isinstance(row, int | float | np.number) for row in rows)
         return np.asarray(rows) if is_numeric else columns.objects(rows)
     are_words = wanted is None and all(isinstance(cell, str) for row in rows for cell in row)
-    if are_words or len(set(map(len, rows))) > 1:
+    sizes = {row.shape if isinstance(row, np.ndarray) else (len(row),) for row in rows}
+    if are_words or len(sizes) > 1:
         return columns.objects(rows)
     array = np.asarray(rows)
     return array if array.dtype.kind in "biufmM" else np.asarray(rows, object)

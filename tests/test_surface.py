@@ -23,7 +23,7 @@ CSVRG = (
     "storage=None, random_state=None, verbose=0, **torch_params"
 )
 META = (
-    "module=None, *, adaptation='auto', inner_lr=0.1, inner_steps=1, window=1, eta=1.0, b1=1.0, "
+    "module=None, *, adaptation='auto', inner_lr=0.1, inner_steps=1, window=1, eta=None, b1=1.0, "
     "first_order=False, query_statistics=False, n_tasks=100, max_epochs=None, device='auto', "
     "random_state=None, verbose=0, **torch_params"
 )

@@ -5,7 +5,7 @@ Each baseline gets the best of its settings, as judged on the test tasks themsel
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -32,7 +32,7 @@ from cfsm_sklearn import OnlineMetaClassifier, OnlineMetaRegressor
 from cfsm_sklearn.modules import Conv4
 
 N_TEST_TASKS, N_KNOWN_ROWS = 300, 6
-ADAM_RATES, RIDGE_ALPHAS, CS = (1e-3, 3e-3, 1e-2), (0.1, 0.3, 1, 3, 10, 100), (0.01, 0.1, 1)
+ADAM_RATES, RIDGE_ALPHAS, CS = (3e-3, 1e-2), (0.1, 0.3, 1, 3, 10, 100), (0.01, 1)
 #: By method, the score under each of its settings.
 Scores = dict[str, list[float]]
 
@@ -67,7 +67,9 @@ def score_prototypes(train: list[Task], test: list[Task], width: int, lr: float)
     return 100 * np.mean(right)
 
 
-def run_omniglot(n_tasks: int, width: int, data: Path | None, seed: int) -> Scores:
+def run_omniglot(
+    n_tasks: int, width: int, rates: Sequence[float], data: Path | None, seed: int
+) -> Scores:
     """Train on the background alphabets, and test on the others."""
     seen, unseen = load_omniglot(data)
     train, test = draw_tasks(seen, n_tasks, seed), draw_tasks(unseen, N_TEST_TASKS, 100 + seed)
@@ -75,8 +77,7 @@ def run_omniglot(n_tasks: int, width: int, data: Path | None, seed: int) -> Scor
     torch.manual_seed(seed)
     return {
         "default": score_learner(train, test, **params),
-        "gradient": score_learner(train, test, adaptation="gradient", **params),
-        "prototypical network": [score_prototypes(train, test, width, lr) for lr in ADAM_RATES],
+        "prototypical network": [score_prototypes(train, test, width, lr) for lr in rates],
     }
 
 
@@ -90,7 +91,6 @@ def run_features(data: Path | None, seed: int) -> Scores:
     logistic = [[LogisticRegression(C=C).fit(*a).score(*b) for a, b in test] for C in CS]
     return {
         "default": score_learner(train, test, random_state=seed),
-        "gradient": score_learner(train, test, adaptation="gradient", random_state=seed),
         "`LogisticRegression` on each task": list(100 * np.mean(logistic, axis=1)),
     }
 
@@ -122,13 +122,8 @@ def score_groups(train: list[Split], test: list[Split], seed: int) -> Scores:
         return list(np.mean(errors, axis=0))
 
     meta = OnlineMetaRegressor(random_state=seed).fit(X, y, ids)
-    paper = OnlineMetaRegressor(adaptation="gradient", random_state=seed)
-    paper.fit(scale(X), y - centre, ids)
     return {
         "default": [measure(lambda rows, x: meta.adapt(*rows).predict(x))],
-        "gradient": [
-            measure(lambda r, x: paper.adapt(scale(r.X), r.y - centre).predict(scale(x)) + centre)
-        ],
         "pooled MLP and ridge on its residuals": correct(
             MLPRegressor(learning_rate_init=3e-3, random_state=seed)
         ),
@@ -152,8 +147,8 @@ def run_towns(data: Path | None, seed: int) -> Scores:
 
 #: Each experiment, and what picks the best of a method's scores.
 EXPERIMENTS = {
-    "omniglot-300": (partial(run_omniglot, 300, 16), max),
-    "omniglot-1200": (partial(run_omniglot, 1200, 64), max),
+    "omniglot-300": (partial(run_omniglot, 300, 16, ADAM_RATES), max),
+    "omniglot-1200": (partial(run_omniglot, 1200, 64, ()), max),
     "cifar100-features": (run_features, max),
     "shops-50": (partial(run_shops, 50), min),
     "shops-500": (partial(run_shops, 500), min),
@@ -173,7 +168,7 @@ def main(argv: list[str] | None = None) -> None:
         run, pick = EXPERIMENTS[name]
         work = (delayed(run)(options.data, seed) for seed in range(options.seeds))
         runs, lines = Parallel(options.jobs)(work), []
-        for method in runs[0]:
+        for method in filter(runs[0].get, runs[0]):
             scores = pick(np.transpose([one[method] for one in runs]), key=np.mean)
             lines.append([method, f"{scores.mean():.4g}", ", ".join(f"{s:.4g}" for s in scores)])
         measure = "Accuracy" if pick is max else "Squared error"

@@ -16,7 +16,7 @@ from cfsm_sklearn._data.targets import Labels, Targets, Values
 from cfsm_sklearn._estimators import calls
 from cfsm_sklearn._estimators.base import CSVRGEstimator
 from cfsm_sklearn._estimators.contents import Contents
-from cfsm_sklearn._estimators.params import BOOLEAN, COUNT, POSITIVE, RULES, Rule, one_of
+from cfsm_sklearn._estimators.params import BOOLEAN, COUNT, NONE, POSITIVE, RULES, Rule, one_of
 from cfsm_sklearn._estimators.protocol import Estimator, default_params
 from cfsm_sklearn._estimators.state import Fitted
 from cfsm_sklearn._feedback import progress_bar
@@ -35,7 +35,8 @@ class OnlineMetaEstimator(Estimator[Learnt]):
     _rules: ClassVar[Mapping[str, Rule]] = {
         **{name: RULES[name] for name in ("module", "max_epochs", "random_state", "verbose")},
         "adaptation": one_of("auto", "head", "gradient"),
-        **dict.fromkeys(("inner_lr", "eta", "b1"), POSITIVE),
+        **dict.fromkeys(("inner_lr", "b1"), POSITIVE),
+        "eta": NONE | POSITIVE,
         **dict.fromkeys(("inner_steps", "window", "n_tasks"), COUNT),
         **dict.fromkeys(("first_order", "query_statistics"), BOOLEAN),
     }
@@ -51,7 +52,7 @@ class OnlineMetaEstimator(Estimator[Learnt]):
         inner_lr: float = 0.1,
         inner_steps: int = 1,
         window: int = 1,
-        eta: float = 1.0,
+        eta: float | None = None,
         b1: float = 1.0,
         first_order: bool = False,
         query_statistics: bool = False,

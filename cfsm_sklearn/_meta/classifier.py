@@ -36,8 +36,10 @@ class OnlineMetaClassifier(ClassifierMixin, OnlineMetaEstimator):
         The adaptation's steps, each on all the support rows.
     window : int, default=1
         How many of the latest tasks an update averages over (the paper's m).
-    eta, b1 : float, default=1.0
-        An update is ``eta / sqrt(b1 ** 2 + local_regret_)`` times the gradient.
+    eta : float, optional
+        An update is ``eta / sqrt(b1 ** 2 + local_regret_)`` times the gradient. By default it is 1,
+        or 2.5 for "head" on a module with batch norm.
+    b1 : float, default=1.0
     first_order : bool, default=False
         Leave out the second derivatives, which is quicker and no longer the exact gradient.
     query_statistics : bool, default=False

@@ -43,7 +43,7 @@ def play_round(estimator: Any, state: Learnt, task: Task) -> Learnt:
             *seen, estimator.first_order, estimator.query_statistics
         )
         outer.add_share(mean, gradient, estimator)
-    regret = outer.descend(estimator, weights, mean, state.regret)
+    regret = outer.descend(weights, mean, estimator.eta or 1, estimator.b1, state.regret, math.inf)
     if not math.isfinite(regret + float(loss)):
         raise ValueError(DIVERGED)
     if state.n_rounds and regret > SPIKE * (estimator.b1**2 + state.regret):

@@ -14,9 +14,9 @@ from cfsm_sklearn._meta.units import Units
 from cfsm_sklearn._network.net import Net
 from cfsm_sklearn._typing import Table
 
-#: The first scale of the features, for a regressor and for a classifier. It is the prior
-#: standard deviation of the correction's effect, over that of the noise.
-FIRST_SCALES = 3.0, 6.0
+#: The features' first scale, which is the prior standard deviation of the correction's effect: for
+#: a regressor, a classifier of a table's columns, and a classifier of the body's features alone.
+FOR_VALUES, FOR_COLUMNS, FOR_BODY = 3.0, 6.0, 16.0
 #: Beside the columns of a table, the body's features start at this share of that.
 BODY_SHARE = 0.25
 #: One step size serves all weights, so this sets how fast a single feature's scale learns.
@@ -94,10 +94,10 @@ class HeadNetwork(nn.Module):
         blocks = [
             one * scale for one, scale in zip(blocks, self.log_scales[:3].exp(), strict=False)
         ]
-        scales = FIRST_SCALES[self.classifies] * (SCALE_SPEED * self.log_scales[3:]).exp()
-        if self.classifies:
-            scores = _widen_logit(scores)
-        return scores, torch.hstack(blocks) * scales
+        features = torch.hstack(blocks) * (SCALE_SPEED * self.log_scales[3:]).exp()
+        if not self.classifies:
+            return scores, FOR_VALUES * features
+        return _widen_logit(scores), (FOR_COLUMNS if self.reads_table else FOR_BODY) * features
 
     def _normalise(self, features: Tensor) -> Tensor:
         if self.classifies:

@@ -21,6 +21,8 @@ from cfsm_sklearn._rows.batch import stacked
 from cfsm_sklearn._typing import Array
 from cfsm_sklearn.modules._base import SelfSizing
 
+#: Batch norm undoes the scale of the weights before it, so they can take longer steps.
+NORMALISED_ETA = 2.5
 #: A round's gradient is cut to this many times the root mean square of the earlier ones.
 MAX_GRADIENT = 3.0
 #: A regression task's loss is ``log(error + ERROR_FLOOR) / 2``, so a task's scale counts little.
@@ -43,7 +45,8 @@ def play_round(estimator: Any, state: Learnt, task: Task) -> Learnt:
         loss, scores = _suffer_loss(net, model, head, seen)
         outer.add_share(mean, torch.autograd.grad(loss, weights, materialize_grads=True), estimator)
     limit = MAX_GRADIENT * math.sqrt((estimator.b1**2 + state.regret) / (state.n_rounds + 1))
-    regret = outer.descend(estimator, weights, mean, state.regret, limit)
+    eta = estimator.eta or (NORMALISED_ETA if _tensors.batch_norms(network) else 1)
+    regret = outer.descend(weights, mean, eta, estimator.b1, state.regret, limit)
     if not math.isfinite(regret + loss.item()):
         raise ValueError(convex.DIVERGED)
     share = (AVERAGE_POWER + 1) / (state.n_rounds + 1 + AVERAGE_POWER)

@@ -27,7 +27,7 @@ def add_share(mean: list[Tensor], gradient: Sequence[Tensor], estimator: Any) ->
 
 @torch.no_grad()
 def descend(
-    estimator: Any, weights: list[Any], mean: list[Tensor], regret: float, limit: float = math.inf
+    weights: list[Any], mean: list[Tensor], eta: float, b1: float, regret: float, limit: float
 ) -> float:
     """Run lines 4 and 5 on a gradient that is cut to the norm ``limit``. Return the new regret."""
     norm = float(torch.stack([one.double() for one in torch._foreach_norm(mean)]).norm())
@@ -35,7 +35,7 @@ def descend(
         return math.inf
     cut = limit / norm if norm > limit else 1.0
     regret += (cut * norm) * (cut * norm)
-    step = estimator.eta / math.hypot(estimator.b1, math.sqrt(regret))
+    step = eta / math.hypot(b1, math.sqrt(regret))
     torch._foreach_add_(weights, mean, alpha=-step * cut)
     return regret
 

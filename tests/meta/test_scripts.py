@@ -14,7 +14,7 @@ def test_the_meta_learning_benchmarks_give_their_tables_and_plots(tmp_path, caps
     images = np.random.default_rng(0).integers(256, size=(4, 20, 4, 4), dtype=np.uint8)
     np.savez(tmp_path / "omniglot.npz", images=images, background=np.arange(4) < 2)
     monkeypatch.setattr(baselines, "N_TEST_TASKS", 2)
-    tiny = {"omniglot": (lambda *args: baselines.run_omniglot(2, 2, *args), max)}
+    tiny = {"omniglot": (lambda *args: baselines.run_omniglot(2, 2, [0.01], *args), max)}
     monkeypatch.setattr(baselines, "EXPERIMENTS", tiny)
     baselines.main(["--seeds", "1", "--data", str(tmp_path)])
     assert "| prototypical network |" in capsys.readouterr().out

@@ -78,6 +78,8 @@ class NetworkObjective(Objective):
         self.solves_late_classes = False
         #: Moves the weights a share of the way back to their random start.
         self.pull_back: Callable[[float], None] | None = None
+        #: Whether those weights only read a large embedding out.
+        self.pulls_readout = False
         self.lr_factors: Sequence[float] = ()
         self._n_steps = 0
         self._damping: Damping | None = None

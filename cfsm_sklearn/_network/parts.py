@@ -35,6 +35,8 @@ class Tuning(NamedTuple):
     restarting: tuple[str, ...] = ()
     #: The default step size, if it is not the module's own.
     lr: float | None = None
+    #: Whether ``restarting`` only reads a large embedding out, and so is soon learnt again.
+    is_readout: bool = False
 
 
 class Recipe(NamedTuple):

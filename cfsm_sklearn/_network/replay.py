@@ -25,6 +25,14 @@ STREAM_WORK = 7 / 6
 AVERAGED_SHARE = 0.05
 #: As the rows held double, what the weights had learnt before shrinks by 2 to this power.
 PULL_BACK = 0.7
+#: While a late class comes, layers that read an embedding out go back much further, for this much
+#: more work. They have fitted the old rows so well that their words would learn nothing of it.
+LATE_PULL_BACK, LATE_WORK = 15, 1.25
+#: The steps in which those layers are learnt again. A shorter call pulls them back far less.
+RELEARNING_STEPS = 140
+#: With more epochs, the old rows are memorised, and a solved last layer would give every row that
+#: is unlike them to the late class.
+SOLVED_EPOCHS = 5
 CONVEX_PASSES = 1000
 CONVEX_REFRESH_FRACTION = 0.05
 
@@ -51,15 +59,20 @@ def replay(objective: NetworkObjective, w: None, state: None, stage: Stage) -> O
         return Outcome(paper.train(objective, w, replace(stage, settings=settings)), None)
     # A new row that pushes an old one out is one change, not two.
     n_changed = min(max([1, *(batch.size for batch, _ in change.signed())]), size)
-    steps_a_row = STREAM_WORK * (settings.max_epochs or objective.default_epochs) / batch_size
+    epochs = settings.max_epochs or objective.default_epochs
+    is_late = has_late_class(objective, change.added)
+    relearns = is_late and objective.pulls_readout and epochs > SOLVED_EPOCHS
+    steps_a_row = STREAM_WORK * (LATE_WORK if relearns else 1) * epochs / batch_size
     n_owed = max(n_changed, objective.spoilt * size)
     count = step_count(stage, max(math.ceil(steps_a_row * n_owed), paper.N_STEPS))
     if average is not None:
         average.horizon = AVERAGED_SHARE * size * min(steps_a_row, count / n_changed)
     if objective.pull_back is not None and n_changed < size:
         # By the share of the rows that are new, or of the work that is left to make up for it.
-        objective.pull_back(1 - (1 + min(n_changed, count / steps_a_row) / size) ** -PULL_BACK)
-    if objective.solves_late_classes and has_late_class(objective, change.added):
+        growth = 1 + min(n_changed, count / steps_a_row) / size
+        power = relearns * LATE_PULL_BACK * min(count / RELEARNING_STEPS, 1) ** 2
+        objective.pull_back(1 - growth ** -max(power, PULL_BACK))
+    if is_late and objective.solves_late_classes and epochs <= SOLVED_EPOCHS:
         before = objective.n_evals
         solve_last_layer(objective, count * batch_size, stage.rng)
         if settings.n_steps is None:

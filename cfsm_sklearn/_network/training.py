@@ -256,6 +256,7 @@ def _trained(
     if trainer.tuning.restarting and setup.lr is None and not scrubs:
         model = start.recover_first(model, net, call.problem)
         objective.pull_back = partial(_pull_back, model, trainer)
+        objective.pulls_readout = trainer.tuning.is_readout
     objective.solves_late_classes = setup.is_tuned and not scrubs
     if call.held_out is not None:
         objective.validation = Validation(objective, call.held_out, selects=not scrubs)

@@ -22,7 +22,10 @@ RELATIVE_STEP, MAX_FACTOR, NORMALISED_FACTOR = 35, 4, 3
 #: Weights in front of a normalisation are shrunk by a factor of e over about this many passes, or
 #: steps if that is longer. It changes no prediction, and keeps a long-trained network learning.
 SHRINK_PASSES, SHRINK_STEPS = 3, 150
-_WEIGHTED = nn.Linear | _ConvNd | nn.Embedding | nn.EmbeddingBag
+#: Up to this many layers on top of an embedding are learnt again within a call.
+READOUT_LAYERS = 3
+_EMBEDDINGS = nn.Embedding | nn.EmbeddingBag
+_WEIGHTED = nn.Linear | _ConvNd | _EMBEDDINGS
 
 
 def of_ours(module: SelfSizing, batch_size: int) -> Tuning:
@@ -49,8 +52,18 @@ def of_users(module: nn.Module, forward: Callable[[], object]) -> Tuning:
         if factor:
             factors |= {name: float(factor) for name, _ in layer.named_parameters(path, False)}
     known = dict(module.named_parameters())
-    restarting = () if normalised else tuple(name for name in factors if name in known)
-    return Tuning(factors, tuple(name for name in normalised if name in known), restarting)
+    # A word's vector is learnt from few rows, so what it loses is not made up.
+    tables = {f"{k}.weight": v for k, v in module.named_modules() if isinstance(v, _EMBEDDINGS)}
+    restarting = () if normalised else tuple(k for k in factors if k in known and k not in tables)
+    n_looked_up = sum(layer.weight.numel() for name, layer in tables.items() if name in factors)
+    is_shallow = len({name.rpartition(".")[0] for name in restarting}) <= READOUT_LAYERS
+    is_readout = is_shallow and 2 * n_looked_up > sum(p.numel() for p in known.values())
+    return Tuning(
+        lr_factors=factors,
+        normalised=tuple(name for name in normalised if name in known),
+        restarting=restarting,
+        is_readout=is_readout,
+    )
 
 
 def began_at_random(module: nn.Module, first: dict[str, Tensor]) -> bool:
@@ -73,7 +86,7 @@ def _factor(layer: nn.Module, weight: Tensor) -> int:
     weight = weight.detach().float()
     if not weight.numel():
         return 0
-    if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+    if isinstance(layer, _EMBEDDINGS):
         return MAX_FACTOR * _has_spread(weight, 1)
     bound = 1 / math.sqrt(weight[0].numel())
     if weight.abs().max() > bound * (1 + 1e-6) or not _has_spread(weight, bound / math.sqrt(3)):

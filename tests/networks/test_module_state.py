@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -161,3 +162,79 @@ def test_a_dict_may_hold_frames_of_ids(dtype):
 def test_rows_that_a_module_cannot_take_bring_advice(module, rows, advice):
     with pytest.raises(Exception, match=advice):
         CSVRGClassifier(module).fit(rows, [0])
+
+
+class Late(nn.Linear):
+    """Makes something in its first forward pass."""
+
+    def __init__(self, make):
+        super().__init__(5, 3)
+        self.make, self.is_made = make, False
+
+    def forward(self, x):
+        if not self.is_made:
+            self.make(self, x)
+            self.is_made = True
+        return super().forward(x * getattr(self, "made", 1))
+
+
+def draw(module, x):
+    module.made, module.example = torch.randn(x.shape[1]), x
+
+
+def register(module, x):
+    module.register_buffer("made", x.std(dim=0))
+
+
+def test_a_tensor_drawn_in_forward_is_saved_and_outlasts_a_scrub_but_rows_are_not_saved():
+    model = trained(Late, module__make=draw)
+    twin = reloaded(reloaded(model))
+    np.testing.assert_array_equal(twin.predict_proba(X), model.predict_proba(X))
+    assert not hasattr(twin.module_, "example")
+    assert torch.equal(twin.partial_unfit(X[:9], Y[:9]).module_.made, model.module_.made)
+
+
+def test_what_forward_makes_from_the_rows_is_saved_as_a_buffer_or_refused_by_name():
+    model = trained(Late, module__make=register)
+    np.testing.assert_array_equal(reloaded(model).predict_proba(X), model.predict_proba(X))
+    with pytest.raises(ValueError, match="makes 'made' in its first forward"):
+        trained(Late(lambda module, x: setattr(module, "made", x.std(dim=0))))
+    model = trained(Late(lambda module, x: setattr(module, "made", nn.Parameter(x[0]))))
+    with pytest.raises(ValueError, match="'made' in module_"):
+        copy.deepcopy(model)
+
+
+class Silent(nn.Linear):
+    def train(self, mode=True):
+        super().train(mode)
+
+
+def test_an_override_of_train_need_not_return_the_module():
+    model = reloaded(trained(Silent(5, 3))).partial_fit(X, Y).partial_unfit(X[:9], Y[:9])
+    assert model.gradient_norm() > 0
+    assert not model.without_data().module_.training
+
+
+def test_one_seed_gives_one_model_in_threads():
+    def train(_):
+        return trained(MLP, module__dropout=0.5).fit(X, Y).predict_proba(X)
+
+    with ThreadPoolExecutor(3) as pool:
+        for result in list(pool.map(train, range(6))):
+            np.testing.assert_array_equal(result, train(0))
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda module: module[0].weight.data.mul_(2),
+        lambda module: module[0].requires_grad_(False),
+        lambda module: module[2].register_forward_hook(lambda *parts: 2 * parts[-1]),
+    ],
+)
+def test_the_next_call_starts_from_an_edit(edit):
+    edited, expected = trained(plain), reloaded(trained(plain))
+    for model in (edited, expected):
+        edit(model.module_)
+        model.partial_fit(X, Y)
+    np.testing.assert_allclose(edited.predict_proba(X), expected.predict_proba(X), atol=1e-6)

@@ -178,3 +178,38 @@ def test_forget_retrain_and_without_data_work_for_networks():
     assert IMAGES[9].tobytes() in pickle.dumps(model)
     assert IMAGES[9].tobytes() not in pickle.dumps(shipped)
     assert IMAGES[0].tobytes() not in pickle.dumps(model)
+
+
+def test_a_stream_spends_in_proportion_to_max_epochs():
+    model = CSVRGClassifier(torch.nn.Linear(64, 10), max_epochs=6)
+    for rows in np.split(np.arange(640), 4):
+        model.partial_fit(DIGITS.data[rows] / 16, LABELS[rows])
+    assert model.n_grad_evals_ == pytest.approx(7 * 640, rel=0.05)
+
+
+@pytest.mark.parametrize("ending", [torch.nn.Identity(), torch.nn.Softmax(dim=1)])
+def test_a_late_class_is_learnt_in_the_few_steps_of_fine_tuning(ending):
+    rows, y = DIGITS.data[LABELS < 4] / 16, LABELS[LABELS < 4]
+    torch.manual_seed(0)
+    module = torch.nn.Sequential(torch.nn.Linear(64, 4), ending)
+    model = CSVRGClassifier(module, max_epochs=3, random_state=0)
+    model.partial_fit(rows[:320][y[:320] < 3], y[:320][y[:320] < 3])
+    model.partial_fit(rows[:320][y[:320] == 3], y[:320][y[:320] == 3])
+    assert model.score(rows[320:][y[320:] == 3], y[320:][y[320:] == 3]) > 0.8
+    assert model.score(rows[320:], y[320:]) > 0.8
+
+
+def test_words_in_class_order_are_learnt_nearly_as_well_as_by_one_fit():
+    rng = np.random.default_rng(0)
+    y = np.concatenate([np.repeat(range(4), 100), rng.integers(4, size=1000)])
+    topical = 40 * y[:, None] + rng.integers(40, size=(1400, 20))
+    words = np.where(rng.random((1400, 20)) < 0.3, topical, rng.integers(1000, size=(1400, 20)))
+    torch.manual_seed(0)
+    layers = torch.nn.Linear(32, 32), torch.nn.ReLU(), torch.nn.Linear(32, 4)
+    module = torch.nn.Sequential(torch.nn.EmbeddingBag(1000, 32), *layers)
+    fitted, streamed = (CSVRGClassifier(module, random_state=0) for _ in range(2))
+    for rows in np.split(np.arange(400), 8):
+        streamed.partial_fit(words[rows], y[rows])
+    expected = fitted.fit(words[:400], y[:400]).score(words[400:], y[400:])
+    assert streamed.score(words[400:], y[400:]) > expected - 0.05
+    assert streamed.n_grad_evals_ < 1.2 * fitted.n_grad_evals_

@@ -125,8 +125,8 @@ class CSVRGEstimator(RowHolder):
             Integers, strings or UUIDs to find the rows by. They may repeat, also across calls.
             Each column of a frame or dict is an id of that name, such as "order" and "customer".
         timestamps : array-like of shape (n_samples,), or one time for all, optional
-            Dates, datetimes or numbers, in any order, for ``max_age`` and ``half_life``. A datetime
-            with no zone is in UTC. Either every row held has a time, or none has.
+            Dates, datetimes or numbers, in any order, for ``max_age`` and ``half_life``. Either
+            every row held has a time, or none has. The same goes for a time zone.
         if_held : {"add", "skip", "replace"}, default="add"
             What to do with a row whose id (of several, the first) is held already. "replace" takes
             out the held rows with that id. It and "skip" make a call safe to repeat.
@@ -154,13 +154,13 @@ class CSVRGEstimator(RowHolder):
         Parameters
         ----------
         X, y : optional
-            Each ``(x, y)`` removes one equal held row, the newest first.
+            Each ``(x, y)`` removes one equal held row. If equal rows have different ids,
+            ``sample_ids`` must say which.
         sample_ids : array-like, or a frame or dict of them, optional
             Alone, removes every row with one of these ids. With ``X`` and ``y``, a row must match
-            in both value and id: its own id if there is one for each row, otherwise any of them.
-            Named ids are given by name, as in ``{"customer": [7]}``. With several names, a row must
-            match in all: line by line if the columns are of one length, and otherwise, or if one
-            is a set, anywhere in each.
+            in both value and id. Named ids are given by name, as in ``{"customer": [7]}``, and a
+            row must match in all. Lists pair up line by line, with each other and with ``X``. A
+            single id goes with every line, and a set stands for any of its ids.
         before : date, datetime or number, optional
             Removes the rows whose time is earlier. With ``sample_ids``, only those with these ids.
         missing : {"raise", "ignore"}, default="raise"
@@ -195,7 +195,7 @@ class CSVRGEstimator(RowHolder):
         -------
         sklearn.utils.Bunch
             ``X``, ``y``, ``sample_weight`` (with no decay), ``sample_ids`` (a dict for named ids)
-            and ``timestamps`` (dates as ``datetime64`` in UTC). The last two may be None.
+            and ``timestamps`` (in UTC if they came with a zone). The last two may be None.
         """
         with self._reading() as state:
             slots = held.slots_with(state, sample_ids)

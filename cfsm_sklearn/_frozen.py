@@ -1,4 +1,4 @@
-"""Changed copies of frozen dataclasses."""
+"""Changed copies of objects that are never changed in place."""
 
 from __future__ import annotations
 

@@ -29,7 +29,7 @@ class Problem(NamedTuple):
         active = self.statistics.weighted_count > 0
         if self.class_weight is not None:
             active &= self.class_weight > 0
-        return tuple(code for code in self.targets.order.tolist() if active[code])
+        return tuple(self.targets.order[active[self.targets.order]].tolist())
 
 
 class Report(NamedTuple):

@@ -19,11 +19,12 @@ import pyarrow as pa
 from sklearn.base import clone
 from sklearn.compose import make_column_selector, make_column_transformer
 from sklearn.datasets import fetch_openml
+from sklearn.decomposition import PCA
 from sklearn.feature_extraction.text import CountVectorizer, TfidfVectorizer
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.preprocessing import MinMaxScaler, OneHotEncoder, StandardScaler
 
 from benchmarks.datasets import local
 from benchmarks.reporting import arguments, table
@@ -42,9 +43,9 @@ class Stream(NamedTuple):
     asked: Any
     classify: bool = True
 
-    def model(self) -> Any:
+    def model(self, **params: Any) -> Any:
         last = CSVRGClassifier if self.classify else CSVRGRegressor
-        return make_incremental_pipeline(self.front, last(alpha=ALPHA, random_state=0))
+        return make_incremental_pipeline(self.front, last(alpha=ALPHA, random_state=0, **params))
 
     def plain(self, held: slice, exact: bool) -> Any:
         """Of the same objective. Unless ``exact``, it has scikit-learn's solver and tolerance."""
@@ -83,8 +84,8 @@ def timed(work: Callable[..., Any], *args: Any) -> float:
     return time.perf_counter() - start
 
 
-def for_tables() -> Any:
-    numbers = make_pipeline(SimpleImputer(strategy="median"), StandardScaler())
+def for_tables(*steps: Any) -> Any:
+    numbers = make_pipeline(SimpleImputer(strategy="median"), *steps or [StandardScaler()])
     return make_column_transformer(
         (numbers, make_column_selector(dtype_include="number")),
         remainder=OneHotEncoder(handle_unknown="ignore"),
@@ -104,11 +105,11 @@ def adult(folder: Path | None) -> Stream:
     )
 
 
-def california(folder: Path | None) -> Stream:
+def california(folder: Path | None, *steps: Any) -> Stream:
     path = local(folder, "california_housing.csv.gz")
     frame = pd.read_csv(path) if path else fetch_openml("california_housing", version=1).frame
     y = frame.pop("median_house_value").to_numpy(float)
-    return Stream(for_tables(), frame, y, frame, classify=False)
+    return Stream(for_tables(*steps), frame, y, frame, classify=False)
 
 
 def ag_news(folder: Path | None, front: Any) -> Stream:
@@ -122,6 +123,8 @@ def ag_news(folder: Path | None, front: Any) -> Stream:
 STREAMS: dict[str, Callable[[Path | None], Stream]] = {
     "adult": adult,
     "california": california,
+    "minmax": lambda folder: california(folder, MinMaxScaler()),
+    "pca": lambda folder: california(folder, StandardScaler(), PCA(6)),
     "counts": lambda folder: ag_news(folder, CountVectorizer()),
     "tfidf": lambda folder: ag_news(folder, TfidfVectorizer()),
 }
@@ -153,16 +156,17 @@ def _quantiles(errors: np.ndarray) -> np.ndarray:
 def speed(stream: Stream, count: int = 10) -> tuple[list[str], bool]:
     warm_up = stream.model().partial_fit(stream.X.iloc[::20], stream.y[::20])  # compiles kernels
     warm_up.partial_unfit(stream.X.iloc[:1], stream.y[:1])
-    model, checkpoints, ours, theirs = stream.model(), stream.checkpoints(count), [], []
-    for number, (held, seconds) in enumerate(stream.calls(model)):
-        ours.append(seconds)
+    # The two models and the refits take turns, so that a change in the machine's speed hits all.
+    runs = [stream.calls(model) for model in (stream.model(total_tol=None), stream.model())]
+    checkpoints, ours, theirs = stream.checkpoints(count), [], []
+    for number, ((held, loose), (_, default)) in enumerate(zip(*runs, strict=True)):
+        ours.append((loose, default))
         if number in checkpoints:
             theirs.append(timed(stream.plain, held, False))
-    pair, row = (model, stream.plain(held, exact=False)), stream.asked.iloc[:1]
-    predicts = np.median([[timed(one.predict, row) for one in pair] for _ in range(200)], axis=0)
-    times = [f"{1000 * np.mean(one):.1f}" for one in (ours, theirs)]
-    ratio = f"{np.mean(theirs) / np.mean(ours):.1f}"
-    return [str(len(ours)), *times, ratio, *(f"{1000 * one:.2f}" for one in predicts)], True
+    refit, line = np.mean(theirs), [str(len(ours)), f"{1000 * np.mean(theirs):.1f}"]
+    for seconds in np.mean(ours, axis=0):
+        line += [f"{1000 * seconds:.1f}", f"{refit / seconds:.1f}"]
+    return line, True
 
 
 def memory(stream: Stream) -> tuple[list[str], bool]:
@@ -180,7 +184,7 @@ def memory(stream: Stream) -> tuple[list[str], bool]:
 HEADERS = {
     memory: ["Raw rows, MB", "Arrow table, MB", "Ratio"],
     agreement: ["Same feature names", "Within 0.02, %", "99th percentile", "Largest difference"],
-    speed: ["Calls", "Call, ms", "Refit, ms", "Ratio", "One-row `predict`, ms", "Plain pipeline's"],
+    speed: ["Calls", "Refit, ms", "Call, ms", "Ratio", "With `total_tol`, ms", "Ratio"],
 }
 
 

@@ -23,6 +23,8 @@ from cfsm_sklearn._typing import Array
 MAX_CLASSES = 10_000
 #: More undeclared classes than this in one call, at about one row each, are taken for a mistake.
 MAX_SINGLETONS = 2000
+#: Up to this many labels are looked up one by one.
+_FEW = 1000
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Values:
     n_codes = 1
     order = np.zeros(1, np.intp)
 
-    @property
+    @cached_property
     def n_outputs(self) -> int:
         return math.prod(self.shape or ())
 
@@ -93,11 +95,11 @@ class Labels:
     #: The dtype of ``classes``. For text it is "U", and the width follows the labels.
     dtype: str | None = None
 
-    @property
+    @cached_property
     def n_codes(self) -> int:
         return len(self.by_code)
 
-    @property
+    @cached_property
     def n_outputs(self) -> int:
         return len(self.code_of)
 
@@ -117,7 +119,11 @@ class Labels:
     def learn(self, y: Any, classes: Any = None) -> tuple[Labels, Array]:
         """These labels with any new ones, and the code of each row."""
         labels = self
-        if classes is not None:
+        if classes is None and type(y) is np.ndarray and y.ndim == 1 and len(y) <= _FEW:
+            codes = [*map(self.code_of.get, y.tolist())] if y.dtype.kind in "biuU" else [None]
+            if None not in codes:  # every label is known, so there is nothing to check
+                return self, np.array(codes, np.int32)
+        elif classes is not None:
             names, _, dtype = self._checked(classes, "classes")
             declared = tuple(sorted({*self.declared, *names}))
             labels = replace(self._with(names, dtype), declared=declared)
@@ -188,7 +194,7 @@ class Labels:
                 )
         return np.array([class_weight.get(label, 1.0) for label in self.by_code], np.float64)
 
-    @property
+    @cached_property
     def _is_text(self) -> bool:
         return isinstance(next(iter(self.code_of), None), str)
 
@@ -246,7 +252,7 @@ class Labels:
                 f"{'strings' if self._is_text else 'numbers'}."
             )
         places = None
-        if len(y) > 1000 and y.dtype.kind in "biuf":
+        if len(y) > _FEW and y.dtype.kind in "biuf":
             y, places = (distinct := np.unique(y)), distinct.searchsorted(y)
         return y.tolist(), places, "U" if y.dtype.kind == "U" else y.dtype.str
 

@@ -72,7 +72,7 @@ def run(estimator: Any, state: Fitted, plan: Plan, x: Table | None) -> Result:
         return Result(None)
     targets, id_kind = (state.targets, state.id_kind) if new is None else (new.targets, new.id_kind)
     if before is not None:
-        if plan.is_idle and not plan.retrains:
+        if (new is None or not len(new.y)) and not (len(plan.leaving) or plan.retrains):
             if not _has_work(estimator, state, targets, plan.call.method):
                 return _idle(state, before, plan)
             state = replace(state, model=state.model.without_solver_state())
@@ -80,7 +80,7 @@ def run(estimator: Any, state: Fitted, plan: Plan, x: Table | None) -> Result:
             rows = _rows_after(before, plan, x)[0]
             after = replace(before, rows=rows, id_kind=id_kind)
             return retrain(estimator, Fitted(state.model, targets, after), plan, before)
-        if len(plan.leaving) > before.rows.max_take:
+        if len(plan.leaving) and len(plan.leaving) > before.rows.max_take:
             return _in_stages(estimator, state, plan, x)
     step = changed(estimator, before, plan, x, targets.n_codes)
     model = state.model
@@ -171,10 +171,11 @@ def changed(
     change, old = Change(added, removed, forgotten), before.weighting
     # After a rollback, not even the rounding error of a running total may come from those rows.
     rolls_back = forgotten is not None and estimator.forget == "rollback"
-    if plan.half_life == before.half_life and not rolls_back:
+    if plan.half_life == (old and old.half_life) and not rolls_back:
         statistics = before.statistics.after(change, rows, n_codes)
         total = sum(statistics.weight.tolist())
-        if weights.is_in_range(total) or (old is None and not statistics.weighted_count.any()):
+        is_in_range = weights.MIN_TOTAL <= total <= weights.MAX_TOTAL
+        if is_in_range or (old is None and not statistics.weighted_count.any()):
             return Step(rows, statistics, old, change, is_recounted=False)
     step = recounted(rows, old, plan, n_codes)
     if added is not None and plan.new is not None:
@@ -209,8 +210,11 @@ def trained(
     else:
         seed = before.seed
     targets = targets.pruned(statistics)
-    class_weight = _class_weights(estimator, targets, statistics)
-    problem = Problem(rows, statistics, targets, class_weight, _scale(weighting, plan.timeline))
+    class_weight = getattr(estimator, "class_weight", None)
+    if class_weight is not None:
+        class_weight = targets.class_weights(class_weight, statistics)
+    scale = _scale(weighting, plan.timeline) if weighting else 1.0
+    problem = Problem(rows, statistics, targets, class_weight, scale)
     if plan.call.method == "fit" and not problem.active_codes():
         raise ValueError("Every row's weight is zero: at least one must be a non-zero number.")
 
@@ -220,10 +224,10 @@ def trained(
             model, report = model.advance(estimator, problem, stage, progress)
     else:
         model, report = model.advance(estimator, problem, stage, None)
-    remembers = False
+    remembers, removes = False, len(plan.leaving) > 0
     if before is not None and not is_recounted:
-        remembers = before.statistics_remember_removed or stage.removes
-    if remembers and report.anchor_moved and not stage.removes:
+        remembers = before.statistics_remember_removed or removes
+    if remembers and report.anchor_moved and not removes:
         # A copy saved now keeps this anchor, and must have the same totals to go on the same way.
         statistics, remembers = TargetStatistics.of(rows, targets.n_codes), False
     n_evals = report.n_evals + (before.n_grad_evals if before else 0)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cfsm_sklearn._data.ids import IdKind, check_ids, fields_of_ids
-from cfsm_sklearn._data.inputs import check_cells, check_length, check_weights
+from cfsm_sklearn._data.inputs import MAX_CELLS, check_cells, check_length, check_weights
 from cfsm_sklearn._data.targets import Targets
 from cfsm_sklearn._data.times import Unit, check_times
 from cfsm_sklearn._estimators.state import Fitted
@@ -45,7 +45,7 @@ class Contents(NamedTuple):
         if y is None:
             raise ValueError("This estimator requires y to be passed, but the target y is None.")
         for name, values in (("y", y), ("classes", classes), ("sample_weight", sample_weight)):
-            if values is not None:
+            if values is not None and (type(values) is not np.ndarray or values.size > MAX_CELLS):
                 check_cells(values, name)
         targets, codes = known.targets.learn(y, classes)
         check_length(codes, n_rows, "y")

@@ -102,7 +102,7 @@ def describe_call(
 ) -> Record:
     number, n_held, serial = 1, 0, 0
     if before is not None:
-        number, n_held = before.history.last.call + 1, before.rows.size
+        number, n_held = before.history.recent[-1].call + 1, before.rows.size
         serial = before.rows.next_serial
     return Record(
         call=number,

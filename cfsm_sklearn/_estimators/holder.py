@@ -25,7 +25,7 @@ from cfsm_sklearn._estimators.removal import Removal, Request, find
 from cfsm_sklearn._estimators.rewriting import detach
 from cfsm_sklearn._estimators.state import Fitted, Training
 from cfsm_sklearn._estimators.trainable import Trainable
-from cfsm_sklearn._estimators.turns import lock_of
+from cfsm_sklearn._estimators.turns import lock_of, lock_to_train
 from cfsm_sklearn._model import Model, Problem
 from cfsm_sklearn._rows import MEMORY, Rows
 from cfsm_sklearn._typing import Array, Plain, Table
@@ -37,6 +37,7 @@ class RowHolder(Trainable, Estimator[Fitted]):
     _no_targets: ClassVar[Targets]
     #: The history in its stored form, once the last row has left.
     _past: Plain | None = None
+    _take_turn = lock_to_train
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
@@ -59,8 +60,8 @@ class RowHolder(Trainable, Estimator[Fitted]):
     def _is_tuned_linear(self) -> bool:
         return self.module is None and self.criterion is None
 
-    def _check_params(self) -> None:
-        super()._check_params()
+    def _check_new_params(self) -> None:
+        super()._check_new_params()
         check_linear_params(self)
 
     def _to_plain(self, state: Fitted) -> Plain:

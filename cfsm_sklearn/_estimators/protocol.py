@@ -34,6 +34,7 @@ class Estimator(BaseEstimator, Generic[State]):
     _rules: ClassVar[Mapping[str, Rule]]
     _prefixes: ClassVar[tuple[str, ...]] = ("module__", "criterion__", "optimizer__")
     _state: State | None = None
+    _checked_params: tuple[Any, ...] = ()
     _torch_params: dict[str, Any]
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
@@ -81,6 +82,7 @@ class Estimator(BaseEstimator, Generic[State]):
     def __getstate__(self) -> dict[str, Any]:
         with lock_of(self):
             attributes = dict(super().__getstate__())
+            attributes.pop("_checked_params", None)
             state = attributes.pop("_state", None)
             plain = None if state is None else self._to_plain(state)
         attributes |= {"_format": stored.FORMAT, "_state": plain}
@@ -113,6 +115,16 @@ class Estimator(BaseEstimator, Generic[State]):
         raise NotImplementedError
 
     def _check_params(self) -> None:
+        """Check the parameters, unless they are the very objects that were last checked."""
+        attributes = vars(self)
+        values = [*map(attributes.get, self._rules), attributes.get("device"), self._torch_params]
+        if len(self._checked_params) and all(map(operator.is_, values, self._checked_params)):
+            return
+        self._check_new_params()
+        is_mutable = any(isinstance(value, Mapping | list) for value in values[:-1])
+        self._checked_params = () if is_mutable else tuple(values)
+
+    def _check_new_params(self) -> None:
         values, defaults = _defaults(cast(Hashable, type(self)))
         given = compress(self._rules.items(), map(operator.is_not, values(self), defaults))
         check_params(self, dict(given))

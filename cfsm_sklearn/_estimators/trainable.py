@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from cfsm_sklearn._data.blocks import is_lazy
@@ -23,7 +25,6 @@ from cfsm_sklearn._estimators.history import History, Record, describe_call
 from cfsm_sklearn._estimators.plans import Call, Plan
 from cfsm_sklearn._estimators.removal import Removal, Request, asks_for_nothing, find
 from cfsm_sklearn._estimators.state import Fitted
-from cfsm_sklearn._estimators.turns import lock_of, lock_to_train
 from cfsm_sklearn._feedback import warn
 from cfsm_sklearn._frozen import evolved
 from cfsm_sklearn._rows.base import NO_SLOTS
@@ -45,32 +46,34 @@ class Given(NamedTuple):
 
 
 class Trainable:
-    """``_holder`` is the estimator whose ``_state`` has the rows."""
+    """A subclass supplies the methods at the end."""
 
+    #: The estimator whose ``_state`` has the rows.
     _holder: Any
+    #: Gives what a call holds until it has ended, so that threads take turns.
+    _take_turn: Callable[..., AbstractContextManager[Any]]
 
     def _add(self, method: str, X: Any, given: Given) -> Self:
-        with lock_to_train(self), lock_of(self._holder):
+        with self._take_turn():
             call = Call(method, time.perf_counter())
             estimator, state = self._begin(method)
-            plans.check_if_held(given.if_held)
+            if given.if_held != "add":
+                plans.check_if_held(given.if_held)
             known = state or estimator._make_blank()
-            if is_lazy(X):
-                if estimator.storage is not None:
+            if type(X) is not np.ndarray or not X.size:
+                if estimator.storage is not None and is_lazy(X):
                     result = lazy.add(estimator, known, call, X, given[:4], *given[4:6])
                     return self._commit(call, result)
-                X, columns = lazy.computed(X, given[:4])
-                given = Given(*columns, *given[4:])
-            X, y = unpack_dataset(X, given.y)
-            if method != "fit" and has_no_rows(X) and has_no_rows(y):
-                return self._commit(call, None)
-            known, rows = self._read(known, X, y, given.metadata)
-            new = Contents.checked(known, rows.shape[0], y, given.classes, *given[1:4])
+                X, given = _gather(X, given)
+                if method != "fit" and has_no_rows(X) and has_no_rows(given.y):
+                    return self._commit(call, None)
+            known, rows = self._read(known, X, given.y, given.metadata)
+            new = Contents.checked(known, rows.shape[0], given.y, given.classes, *given[1:4])
             plan = plans.adding(estimator, known, new, method, given.if_held, call.started)
             return self._commit(plan.call, self._update(known, plan, rows))
 
     def _remove(self, X: Any, y: Any, ids: Any, before: Any, missing: str) -> Self:
-        with lock_to_train(self), lock_of(self._holder):
+        with self._take_turn():
             call = Call("partial_unfit", time.perf_counter())
             estimator, state = self._begin(call.method)
             X, y = unpack_dataset(X, y)
@@ -86,7 +89,7 @@ class Trainable:
             return self._commit(plan.call, self._update(state, plan, None))
 
     def _refit(self) -> Self:
-        with lock_to_train(self), lock_of(self._holder):
+        with self._take_turn():
             started = time.perf_counter()
             estimator, state = self._begin("refit")
             state = state or self._holder._fitted()
@@ -154,3 +157,12 @@ class Trainable:
     def _assign(self, method: str, attributes: dict[str, Any]) -> list[Assignment]:
         """List what the commit sets, given the new attributes of the holder."""
         raise NotImplementedError
+
+
+def _gather(X: Any, given: Given) -> tuple[Any, Given]:
+    """Read a Dask collection or a torch ``Dataset`` into memory."""
+    if is_lazy(X):
+        X, columns = lazy.computed(X, given[:4])
+        return X, Given(*columns, *given[4:])
+    X, y = unpack_dataset(X, given.y)
+    return X, given if y is given.y else given._replace(y=y)

@@ -22,7 +22,7 @@ def lock_of(owner: object) -> threading.RLock:
 
 def lock_to_train(owner: object) -> threading.RLock:
     """``lock_of``, unless this thread has it already."""
-    lock = lock_of(owner)
+    lock = _LOCKS.get(owner) or lock_of(owner)
     if lock._is_owned():  # type: ignore[attr-defined]
         raise RuntimeError(
             f"This {type(owner).__name__} is in the middle of a call, so a callback or signal "

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Literal, Self
 
 from sklearn.base import clone
@@ -23,9 +24,10 @@ from cfsm_sklearn._estimators.plans import Plan
 from cfsm_sklearn._estimators.removal import Removal
 from cfsm_sklearn._estimators.state import Fitted
 from cfsm_sklearn._estimators.trainable import Trainable
-from cfsm_sklearn._estimators.turns import lock_of
+from cfsm_sklearn._estimators.turns import lock_of, lock_to_train
 from cfsm_sklearn._pipeline import routing
 from cfsm_sklearn._pipeline.raw import form
+from cfsm_sklearn._pipeline.raw.alike import read_alike
 from cfsm_sklearn._pipeline.raw.search import find_raw
 from cfsm_sklearn._pipeline.raw.store import RawRows
 from cfsm_sklearn._pipeline.serving import ServingPipeline
@@ -114,9 +116,8 @@ class IncrementalPipeline(ServingPipeline, Trainable):
         """Add raw rows. The arguments are those of the last step's ``partial_fit``."""
         given = {"classes": classes, "sample_weight": sample_weight, "sample_ids": sample_ids}
         given |= {"timestamps": timestamps, "if_held": if_held}
-        return self._add(
-            "partial_fit", X, routing.share_out(self.steps, "partial_fit", y, given | params)
-        )
+        shared = routing.share_out(self.steps, "partial_fit", y, given | params)
+        return self._add("partial_fit", X, shared)
 
     def partial_unfit(
         self,
@@ -150,6 +151,11 @@ class IncrementalPipeline(ServingPipeline, Trainable):
             super().get_metadata_routing().add(method_mapping=mapping, **{_LAST: self.steps[-1][1]})
         )
 
+    @contextmanager
+    def _take_turn(self) -> Iterator[None]:
+        with lock_to_train(self), lock_of(self._holder):
+            yield
+
     def _begin(self, method: str) -> tuple[Any, Fitted | None]:
         last, holder = self._check_params(), self._trained
         if method == "fit":
@@ -169,7 +175,9 @@ class IncrementalPipeline(ServingPipeline, Trainable):
         if state.front is None:
             raw = form.encode(X, metadata, y)
         else:
-            raw = form.joining(state.front.form, X, metadata, self.steps[0][1])
+            known = state.front.form
+            alike = None if metadata else read_alike(known, X)
+            raw = alike or form.joining(known, X, metadata, self.steps[0][1])
         if not raw.size:
             raise ValueError("X has 0 samples, and at least 1 is required.")
         return state, raw

@@ -15,16 +15,20 @@ from cfsm_sklearn._estimators.trainable import Given
 
 Steps = list[tuple[str, Any]]
 _OF_A_FIT = ("sample_weight", "classes", "sample_ids", "timestamps")
+_OF_A_CALL = frozenset({*_OF_A_FIT, "if_held"})
 
 
 def share_out(steps: Steps, method: str, y: Any, params: Mapping[str, Any]) -> Given:
     """Return the last step's arguments, and the metadata to be held for the transformers."""
+    routes = get_config()["enable_metadata_routing"]
+    if not routes and params.keys() <= _OF_A_CALL and (method != "fit" or "if_held" not in params):
+        return Given(y, **params)
     (name, last), names = steps[-1], _OF_A_FIT + ("if_held",) * (method != "fit")
     params = {
         k.removeprefix(f"{name}__"): value for k, value in params.items() if value is not None
     }
     keys, wanted = {one: one for one in names}, set()
-    if get_config()["enable_metadata_routing"]:
+    if routes:
         keys, wanted = (
             _find_keys(last, method, names),
             find_consumed(steps[:-1], "fit_transform", params),

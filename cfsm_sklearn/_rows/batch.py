@@ -77,5 +77,5 @@ class Change(NamedTuple):
 
     def signed(self) -> list[tuple[Batch, int]]:
         """Each batch, with the sign that it takes in a sum over the rows held."""
-        pairs = ((self.added, 1), (self.removed, -1))
-        return [(batch, sign) for batch, sign in pairs if batch is not None]
+        signed = [] if self.added is None else [(self.added, 1)]
+        return signed if self.removed is None else [*signed, (self.removed, -1)]

@@ -195,7 +195,9 @@ class MemoryRows(Rows):
         shared.journal = None
 
     def confirm(self) -> None:
-        if self._shared.journal is None:  # a signal handler may have read the old snapshot
+        # A signal handler may have read the old snapshot, which undoes the erasure.
+        is_pending = len(self._dropped) or self._shared.written > self.n_slots
+        if is_pending and self._shared.journal is None:
             self.prepare()
         self._dropped, self._shared.journal = NO_SLOTS, None
 
@@ -376,7 +378,15 @@ def _appended(columns: Columns, size: int, fields: Fields) -> Columns:
                 columns[name] = Segments.like(values)
             elif name not in columns:
                 columns[name] = column_of(np.full(size, None) if size else values[:0].copy())
-    return {name: column.extended(size, fields[name]) for name, column in columns.items()}
+    columns, stop = dict(columns), size + count
+    for name, column in columns.items():
+        values = fields[name]
+        fits = type(column) is DenseColumn and type(values) is np.ndarray
+        if fits and stop <= len(column.buffer) and values.dtype == column.buffer.dtype:
+            column.buffer[size:stop] = values
+        else:
+            columns[name] = column.extended(size, values)
+    return columns
 
 
 def rows_within(n_bytes: int, row_bytes: float) -> int:

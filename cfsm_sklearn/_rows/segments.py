@@ -35,7 +35,7 @@ class Segments:
     def extended(self, size: int, values: Table) -> Segments:
         parts, length, count = list(self.parts), self.length, values.shape[0]
         filled, done = size - (len(parts) - 1) * length, 0
-        if (not isinstance(values, np.ndarray), values.dtype) != self.form:
+        if (not isinstance(values, np.ndarray), values.dtype) != parts[0].form:
             sizes = [length] * (len(parts) - 1) + [filled]
             parts = [part.extended(n, values[:0]) for part, n in zip(parts, sizes, strict=True)]
         while done < count:
@@ -49,7 +49,7 @@ class Segments:
                 filled, values if step == count else values[done : done + step]
             )
             filled, done = filled + step, done + step
-        return Segments(parts, length)
+        return self if parts == self.parts else Segments(parts, length)
 
     def take(self, slots: Array | slice) -> Table:
         if len(self.parts) == 1:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import methodcaller
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from cfsm_sklearn._encodings import name_rows
 from cfsm_sklearn._estimators.rewriting import ColumnMap, Scaling
 from cfsm_sklearn._pipeline.following.data import Data
 from cfsm_sklearn._pipeline.raw.form import Raw
@@ -39,8 +39,20 @@ class Reader(dict[Selection, Data]):
         self._compute = compute
 
     def __missing__(self, rows: Selection) -> Data:
-        with name_rows(lambda: rows.serials):
-            data = self[rows] = self._compute(rows)
+        data = self[rows] = self._compute(rows)
+        return data
+
+
+class _Applied(Reader):
+    """A function of another reader's data. A call makes many, so it has no constructor to run."""
+
+    __slots__ = ("function", "source")
+    __init__ = dict.__init__  # type: ignore[assignment]
+    function: Callable[[Data], Data]
+    source: Reader
+
+    def __missing__(self, rows: Selection) -> Data:
+        data = self[rows] = self.function(self.source[rows])
         return data
 
 
@@ -64,13 +76,10 @@ class Flow(NamedTuple):
 
     def apply(self, old: Callable[[Data], Data], new: Callable[[Data], Data] | None = None) -> Flow:
         """Pass it through a step that treats each row on its own, before and after the call."""
-        before, after, new = self.before, self.after, new or old
-        return Flow(
-            Reader(lambda rows: old(before[rows])),
-            Reader(lambda rows: new(after[rows])),
-            self.edited,
-            self.columns,
-        )
+        before, after = _Applied(), _Applied()  # type: ignore[call-arg]
+        before.function, before.source = old, self.before
+        after.function, after.source = new or old, self.after
+        return Flow(before, after, self.edited, self.columns)
 
     def list_changes(self, call: Call) -> list[tuple[Data, int]]:
         """List the changed rows' values, each with the sign that it takes in a sum."""
@@ -102,12 +111,11 @@ class Call:
     refitted: list[Any] = field(default_factory=list)
     _selections: dict[bytes, Selection] = field(default_factory=dict)
 
-    @property
-    def is_still(self) -> bool:
-        """Whether the rows are only being transformed, so that every step stays as it is."""
-        return self.added is None and self.removed is None
+    def __post_init__(self) -> None:
+        #: Whether the rows are only being transformed, so that every step stays as it is.
+        self.is_still = self.added is None and self.removed is None
 
-    @property
+    @cached_property
     def sample(self) -> Selection:
         """A few rows that are cheap to transform, to learn the form of a step's output from."""
         if self.is_still:
@@ -150,5 +158,5 @@ class Follower(Protocol):
 
 def start_flow() -> Flow:
     """Make the first step's input, which is the raw rows."""
-    raw = Reader(lambda rows: rows.read())
+    raw = Reader(methodcaller("read"))
     return Flow(raw, raw)

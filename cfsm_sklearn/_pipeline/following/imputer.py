@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections import Counter
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +12,7 @@ import pyarrow as pa
 from sklearn.base import clone
 
 from cfsm_sklearn._estimators.rewriting import ColumnMap
+from cfsm_sklearn._frozen import evolved
 from cfsm_sklearn._pipeline.following.data import (
     Data,
     gives_frames,
@@ -94,8 +94,7 @@ class NumberImputer:
             return NumberImputer(_fit_again(old, flow.after[call.held]), summary, gaps)
         step = old
         if (fill != old.statistics_).any():
-            step = copy.copy(old)
-            step.statistics_ = fill
+            step = evolved(old, statistics_=fill)
         return NumberImputer(step, summary, gaps)
 
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import repeat
 from numbers import Integral
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,8 @@ from cfsm_sklearn._pipeline.following.flow import Call, Flow
 from cfsm_sklearn._pipeline.raw import columns
 from cfsm_sklearn._typing import Array
 
+#: Up to this many rows of text are looked up one by one, which is quicker than Arrow is to start.
+_FEW = 128
 #: A step's input, and the number of each row's category in each feature unless one is unknown.
 Coded = tuple[Data, Array | None]
 
@@ -71,10 +75,16 @@ class Layout:
         parts = split_columns(data)
         coded = np.empty((len(parts), len(parts[0].values)), np.int32)
         for line, numbers, column in zip(coded, self.numbers, parts, strict=True):
-            codes, found = columns.factorize(column)
-            if column.values.null_count or codes.min() < 0:
-                found.append(_key(column.type.missing_value))
-            line[:] = np.array([numbers.get(one, -1) for one in found], np.int32)[codes]
+            if len(line) <= _FEW and column.type.arrow == columns.TEXT:
+                codes, found = np.arange(len(line)), column.values.to_pylist()
+            else:
+                codes, found = columns.factorize(column)
+                found.append(None)
+            known = np.fromiter(map(numbers.get, found, repeat(-1)), np.int32, len(found))
+            line[:] = known[codes]
+            if line.min() < 0:
+                is_missing = np.fromiter(map(is_, found, repeat(None)), bool, len(found))
+                line[is_missing[codes]] = numbers.get(_key(column.type.missing_value), -1)
         return data, coded if coded.min() >= 0 else None
 
     def encode(self, pair: Coded) -> Data:

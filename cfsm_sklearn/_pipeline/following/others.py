@@ -56,7 +56,7 @@ class Stateless:
 
     def follow(self, flow: Flow, call: Call) -> tuple[Stateless, Flow]:
         if flow.columns is None:
-            return self, _transform(self.step, flow, call)
+            return self, transform_flow(self.step, self.step, flow, call)
         step, output = _fit_again(self.step, flow, call)  # it may have noted the number of columns
         return Stateless(step), output
 
@@ -81,7 +81,7 @@ class Refitted:
 
     def follow(self, flow: Flow, call: Call) -> tuple[Refitted, Flow]:
         if call.is_still:
-            return self, _transform(self.step, flow, call)
+            return self, transform_flow(self.step, self.step, flow, call)
         step, output = _fit_again(self.step, flow, call)
         if output.edited is None:
             call.refitted.append(step)
@@ -94,14 +94,18 @@ def _has_own_fit_transform(step: Any) -> bool:
     return next(owners, TransformerMixin) is not TransformerMixin
 
 
-def _transform(step: Any, flow: Flow, call: Call) -> Flow:
-    def read(reader: Reader, rows: Selection) -> Data:
+def transform_flow(old: Any, new: Any, flow: Flow, call: Call) -> Flow:
+    """Pass it through a step's own ``transform``, as that is before and after the call."""
+
+    def read(step: Any, reader: Reader, rows: Selection) -> Data:
         if rows is call.held:
             call.check_added()
-        return step.transform(to_native(reader[rows]))
+        X = to_native(reader[rows])
+        with name_rows(lambda: rows.serials):
+            return step.transform(X)
 
-    before, after = (Reader(partial(read, reader)) for reader in flow[:2])
-    return Flow(before, after, flow.edited)
+    before, after = partial(read, old, flow.before), partial(read, new, flow.after)
+    return Flow(Reader(before), Reader(after), flow.edited)
 
 
 def _fit_again(old: Any, flow: Flow, call: Call) -> tuple[Any, Flow]:
@@ -113,7 +117,7 @@ def _fit_again(old: Any, flow: Flow, call: Call) -> tuple[Any, Flow]:
         else:
             step.fit(to_native(held), call.read_y())
             if not flow.is_new and _are_alike(old, step):
-                return old, _transform(old, flow, call)
+                return old, transform_flow(old, old, flow, call)
             features = step.transform(to_native(held))
 
     def read(rows: Selection) -> Data:

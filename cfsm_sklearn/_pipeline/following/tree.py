@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import narwhals.stable.v2 as nw
@@ -15,6 +16,7 @@ from sklearn.pipeline import FeatureUnion
 from sklearn.utils import _safe_indexing, check_array
 
 from cfsm_sklearn._estimators.rewriting import ColumnMap, Scaling, patch_rows
+from cfsm_sklearn._frozen import evolved
 from cfsm_sklearn._pipeline.following.data import (
     Data,
     get_sparse_class,
@@ -24,7 +26,7 @@ from cfsm_sklearn._pipeline.following.data import (
     to_native,
 )
 from cfsm_sklearn._pipeline.following.flow import Call, Flow, Follower, Reader, Selection
-from cfsm_sklearn._pipeline.following.others import Identity, Passthrough, Refitted
+from cfsm_sklearn._pipeline.following.others import Identity, Passthrough, Refitted, transform_flow
 from cfsm_sklearn._pipeline.following.scaler import Scaler
 from cfsm_sklearn._pipeline.raw.form import Raw
 from cfsm_sklearn._rows.base import NO_SLOTS
@@ -44,11 +46,12 @@ class Chain:
         parts, last = [], len(self.parts) - 1
         while last > 0 and _leaves_values(self.parts[last]):
             last -= 1
+        steps = list(self.step.steps)
         for number, part in enumerate(self.parts):
             part, flow = follow_part(part, flow, call, stored if number == last else None)
             parts.append(part)
-        steps = [(name, part.step) for (name, _), part in zip(self.step.steps, parts, strict=True)]
-        return Chain(_copy_with(self.step, steps=steps), tuple(parts)), flow
+            steps[number] = steps[number][0], part.step
+        return Chain(evolved(self.step, steps=steps), tuple(parts)), flow
 
 
 class Branch(NamedTuple):
@@ -93,9 +96,8 @@ class Branches:
             start += width or 0
             if not is_union:
                 inputs = flow.apply(branch.select)
-                inputs = inputs._replace(
-                    columns=flow.columns and flow.columns.take(branch.positions)
-                )
+                if flow.columns:
+                    inputs = inputs._replace(columns=flow.columns.take(branch.positions))
             follower, output = follow_part(branch.follower, inputs, call, own)
             if output.columns or width is None:
                 width = to_matrix(output.after[call.sample]).shape[1]
@@ -107,8 +109,8 @@ class Branches:
             (name, parts[name].follower.step if name in parts else old, *rest)
             for name, old, *rest in getattr(self.step, field)
         ]
-        new = replace(self, step=_copy_with(self.step, **{field: fitted}), parts=parts)
-        befores, afters = ([output[side] for output in outputs.values()] for side in (0, 1))
+        new = evolved(self, step=evolved(self.step, **{field: fitted}), parts=parts)
+        befores, afters, *_ = zip(*outputs.values(), strict=True)
         output = Flow(
             before=Reader(partial(self._stack, befores)),
             after=Reader(partial(new._stack, afters)),
@@ -119,15 +121,11 @@ class Branches:
         if not (is_union or call.is_still):
             new = new._record_outputs(list(outputs.values()), output, call)
         if self.is_read and gives_frames(new.step):
-            old_step, step = self.step, new.step
-            frames = flow.apply(
-                lambda data: old_step.transform(to_native(data)),
-                lambda data: step.transform(to_native(data)),
-            )
+            frames = transform_flow(self.step, new.step, flow, call)
             output = output._replace(before=frames.before, after=frames.after)
         return new, output
 
-    def _stack(self, readers: list[Reader], rows: Selection) -> Table:
+    def _stack(self, readers: tuple[Reader, ...], rows: Selection) -> Table:
         blocks = []
         for reader, branch in zip(readers, self.parts.values(), strict=True):
             X = to_matrix(reader[rows])
@@ -136,11 +134,11 @@ class Branches:
         if is_sparse is None:
             is_sparse = any(map(sparse.issparse, blocks))
         if not is_sparse:
-            return np.hstack([to_dense(X) for X in blocks])
-        return sparse.hstack([_to_sparse(X) for X in blocks], "csr")
+            return np.hstack([*map(to_dense, blocks)])
+        return sparse.hstack([*map(_to_sparse, blocks)], "csr")
 
     def _map_columns(self, parts: dict[str, Branch], outputs: dict[str, Flow]) -> ColumnMap | None:
-        if not any([output.columns for output in outputs.values()]):  # noqa: C419
+        if not any(map(attrgetter("columns"), outputs.values())):
             return None
         maps, start = [], 0
         for name, output in outputs.items():
@@ -162,20 +160,24 @@ class Branches:
             ends = np.cumsum([0, *widths]).tolist()
             spans = dict(zip(self.parts, map(slice, ends, ends[1:]), strict=False))
             step.output_indices_ = step.output_indices_ | spans
-        n_entries, n_dense = self.n_entries, sum(widths)
-        is_counted = n_entries is not None and not joint.is_new
-        n_entries = n_entries if n_entries and is_counted else 0
+        size, n_dense, counted = call.held.size, sum(widths), []
         for output, width in zip(outputs, widths, strict=True):
             if sparse.issparse(output.after[call.sample]):
-                changes = (
-                    output.list_changes(call) if is_counted else [(output.after[call.held], 1)]
-                )
-                n_entries += sum([sign * X.nnz for X, sign in changes])
                 n_dense -= width
-        size = call.held.size
-        is_mostly_zero = n_entries + n_dense * size < step.sparse_threshold * sum(widths) * size
-        step.sparse_output_ = is_mostly_zero and n_dense < sum(widths)
-        return replace(self, n_entries=n_entries)
+                counted.append(output)
+        room = (step.sparse_threshold * sum(widths) - n_dense) * size
+        if not counted or room <= 0:
+            step.sparse_output_ = False
+            return evolved(self, n_entries=None)
+        is_known = self.n_entries is not None and not joint.is_new
+        n_entries = self.n_entries if self.n_entries and is_known else 0
+        for output in counted:
+            for X, sign in (
+                output.list_changes(call) if is_known else [(output.after[call.held], 1)]
+            ):
+                n_entries += sign * X.nnz
+        step.sparse_output_ = n_entries < room
+        return evolved(self, n_entries=n_entries)
 
 
 def follow_part(part: Follower, flow: Flow, call: Call, stored: Stored) -> tuple[Follower, Flow]:
@@ -238,7 +240,7 @@ def _leaves_values(part: Follower) -> bool:
 
 
 def _join_scalings(parts: dict[str, Branch], outputs: dict[str, Flow]) -> Scaling | None:
-    if not any([output.scaling for output in outputs.values()]):  # noqa: C419
+    if not any(map(attrgetter("scaling"), outputs.values())):
         return None
     widths = [branch.width or 0 for branch in parts.values()]
     joint, start = Scaling(np.ones(sum(widths)), np.zeros(sum(widths))), 0
@@ -249,12 +251,6 @@ def _join_scalings(parts: dict[str, Branch], outputs: dict[str, Flow]) -> Scalin
             joint.shift[start : start + width] = output.scaling.shift * weight
         start += width
     return joint
-
-
-def _copy_with(step: Any, **attributes: Any) -> Any:
-    twin = object.__new__(type(step))
-    twin.__dict__.update(vars(step), **attributes)
-    return twin
 
 
 def _read_columns(stored: Callable[[], Table], span: slice) -> Table:

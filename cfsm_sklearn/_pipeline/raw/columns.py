@@ -25,6 +25,7 @@ Values: TypeAlias = Any  # an Arrow array, chunked or not
 Container = Literal["numpy", "object", "masked", "string", "arrow", "sparse", "category", "other"]
 #: Cells that Arrow cannot give back as they came, such as dicts, are pickled one by one.
 PICKLED = pa.large_binary()
+TEXT = pa.large_string()
 NUMBERS = frozenset(
     pa.from_numpy_dtype(np.dtype(code))
     for code in ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]
@@ -81,7 +82,7 @@ class Column(NamedTuple):
 
 
 def is_text(arrow: pa.DataType) -> bool:
-    return bool(arrow == pa.large_string())
+    return bool(arrow == TEXT)
 
 
 def is_number(arrow: pa.DataType) -> bool:

@@ -48,7 +48,7 @@ class Form(NamedTuple):
     @property
     def fields(self) -> list[str]:
         """Those that make up a row's value."""
-        return [field for field in self.types if field.isdigit()]
+        return [*filter(str.isdigit, self.types)]
 
     @property
     def has_columns(self) -> bool:
@@ -116,7 +116,8 @@ class Raw(NamedTuple):
         return Column(self.table.column(field), self.form.types[field])
 
     def columns(self) -> list[Column]:
-        return [self.column(field) for field in self.form.fields]
+        types = self.form.types
+        return [Column(self.table.column(field), types[field]) for field in self.form.fields]
 
     def take(self, positions: Array) -> Raw:
         return Raw(self.form, self.table.take(positions))
@@ -124,12 +125,12 @@ class Raw(NamedTuple):
     def select(self, positions: Sequence[int], as_series: bool) -> Raw:
         """Some columns of a frame or a table."""
         form, fields = self.form, self.form.fields
-        chosen = [fields[position] for position in positions] + [INDEX] * (INDEX in form.types)
+        chosen = [*map(fields.__getitem__, positions)] + [INDEX] * (INDEX in form.types)
         renamed = [*map(str, range(len(positions))), INDEX][: len(chosen)]
         narrow = form._replace(
             kind="items" if as_series else form.kind,
-            types={new: form.types[old] for new, old in zip(renamed, chosen, strict=True)},
-            names=tuple(form.names[position] for position in positions) if form.names else (),
+            types=dict(zip(renamed, map(form.types.__getitem__, chosen), strict=True)),
+            names=tuple(map(form.names.__getitem__, positions)) if form.names else (),
             shape=() if as_series else (len(positions),),
         )
         return Raw(narrow, self.table.select(chosen).rename_columns(renamed))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 
 import numpy as np
 import pyarrow as pa
@@ -32,15 +33,16 @@ class Chunk:
 
     @classmethod
     def copy_of(cls, form: Form, table: pa.Table, keys: Array | None = None) -> Chunk:
-        arrays, fields = [], [*form.types, SERIAL]
+        arrays, fields, is_long = [], [*form.types, SERIAL], table.num_rows >= _SAMPLE
         for field in fields:
             array = pa.concat_arrays((values := table.column(field)).chunks)
-            if field != SERIAL and (form.types[field].container == "category" or _repeats(array)):
+            is_category = field != SERIAL and form.types[field].container == "category"
+            if is_category or (is_long and _repeats(array)):
                 array = array.dictionary_encode()
                 index = pa.int8() if len(array.dictionary) < 128 else pa.int16()
                 array = array.cast(pa.dictionary(index, values.type))
             arrays.append(array)
-        return cls(pa.table(arrays, fields), keys)
+        return cls(pa.Table.from_arrays(arrays, fields), keys)
 
     @cached_property
     def serials(self) -> Array:
@@ -51,10 +53,10 @@ class Chunk:
         assert self.keys is not None
         return np.argsort(self.keys).astype(np.int16)
 
-    def decode(self) -> pa.Table:
-        table = self.table
+    def decode(self, places: Array | None = None) -> pa.Table:
+        table = self.table if places is None else self.table.take(places)
         for position, arrow in enumerate(table.schema.types):
-            if pa.types.is_dictionary(arrow):
+            if type(arrow) is pa.DictionaryType:
                 values = table.column(position).cast(arrow.value_type)
                 table = table.set_column(position, table.field(position).name, values)
         return table
@@ -69,7 +71,7 @@ class RawRows:
 
     @cached_property
     def size(self) -> int:
-        return sum(chunk.size for chunk in self.chunks)
+        return sum(map(attrgetter("size"), self.chunks))
 
     def serials(self) -> Array:
         return np.concatenate([chunk.serials for chunk in self.chunks])
@@ -79,13 +81,13 @@ class RawRows:
 
     def at(self, serials: Array) -> Raw:
         """The rows of these ascending serial numbers."""
-        parts = [self.chunks[n].decode().take(places) for n, places in self._places(serials)]
+        parts = [self.chunks[n].decode(places) for n, places in self._places(serials)]
         return Raw(self.form, pa.concat_tables(parts or [self.chunks[0].decode().slice(0, 0)]))
 
     def add(self, raw: Raw, serials: Array) -> RawRows:
         """Add these rows, which are in this form."""
         table = raw.table.select(list(self.form.types)).append_column(SERIAL, pa.array(serials))
-        limit = int(np.clip(CHUNK_BYTES * raw.size // max(table.nbytes, 1), 1, CHUNK_ROWS))
+        limit = min(max(CHUNK_BYTES * raw.size // max(table.nbytes, 1), 1), CHUNK_ROWS)
         chunks = list(self.chunks)
         for start in range(0, raw.size, limit):
             part = table.slice(start, limit)
@@ -126,7 +128,9 @@ class RawRows:
 
     def widen(self, form: Form) -> RawRows:
         """Put the rows in a form that has room for more kinds of value."""
-        if form is self.form or _layout(form) == _layout(self.form):
+        if form is self.form:
+            return self
+        if _layout(form) == _layout(self.form):
             return RawRows(form, self.chunks)
         return RawRows(form).add(converted(self.all(), form), self.serials())
 
@@ -163,7 +167,7 @@ class RawRows:
 
 def _repeats(values: pa.Array) -> bool:
     """Whether this is text with few distinct values, which takes far less room as codes."""
-    if len(values) < _SAMPLE or not columns.is_text(values.type):
+    if not columns.is_text(values.type):
         return False
     return len(pc.unique(values[:_SAMPLE])) <= _SAMPLE // 4
 

@@ -10,10 +10,15 @@ from benchmarks.linear import gaps, speed
 ROOT = Path(__file__).parents[2]
 
 
-def test_the_demo_stays_at_the_optimum(capsys):
-    runpy.run_path(str(ROOT / "examples" / "demo.py"), {"print": print})["main"]()
-    lines = [line.split() for line in capsys.readouterr().out.splitlines() if "CSVRG" in line]
-    assert [float(line[2]) <= 1e-4 for line in lines] == [True] * 3
+def test_the_demo_predicts_as_retraining_does_and_as_well_as_the_trees(capsys):
+    main = runpy.run_path(str(ROOT / "examples" / "demo.py"), {"print": print})["main"]
+    main.__globals__.update(N_FIRST=3000, N_CALLS=2)
+    main()
+    lines = capsys.readouterr().out.splitlines()
+    errors = [float(line.split()[-2]) for line in lines if line.startswith(("  One", "  Ret"))]
+    for ours, retrained, trees in (errors[:3], errors[3:]):
+        assert ours == pytest.approx(retrained, abs=0.2)
+        assert ours < 1.05 * trees
 
 
 def test_the_benchmarks_give_a_table_and_a_plot(tmp_path, capsys):

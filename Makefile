@@ -44,6 +44,8 @@ lint: .venv/installed
 
 bench: .venv/installed
 	.venv/bin/python -m benchmarks.linear.speed $(BENCH)
+	.venv/bin/python -m benchmarks.linear.grid $(BENCH)
+	.venv/bin/python -m benchmarks.linear.special
 	.venv/bin/python -m benchmarks.linear.scale $(BENCH)
 	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.linear.inspection $(BENCH)
 	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.linear.backtests $(BENCH)

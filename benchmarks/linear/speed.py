@@ -102,7 +102,9 @@ WORK |= {
 }
 
 
-def measured(name: str, folder: Path | None) -> tuple[str, list[Run], list[Run]]:
+def measured(
+    name: str, folder: Path | None, total_tol: float | None
+) -> tuple[str, list[Run], list[Run]]:
     """A title, the product's run and the refits', and the runs of other methods."""
     work = WORK[name]
     data = work.load(folder)
@@ -114,6 +116,7 @@ def measured(name: str, folder: Path | None) -> tuple[str, list[Run], list[Run]]
     bench = Bench(data, stream, checked, verbose=True, precision=work.tol / 100)
 
     def product(**params: Any) -> Run:
+        params["total_tol"] = total_tol
         return bench.best(partial(Product, data, stream, tol=work.tol, **params), work.repeats)
 
     few = streams.adding(2000, 1000, start=500)
@@ -144,11 +147,12 @@ def summary(name: str, ours: Run, *refits: Run) -> list[str]:
 def main(argv: list[str] | None = None) -> None:
     parser = arguments(__doc__)
     parser.add_argument("work", nargs="*", help=f"of {', '.join(WORK)}; all but digits by default")
+    parser.add_argument("--total-tol", type=float, help="by default None, as the refits have none")
     options, lines = parser.parse_args(argv), []
     if unknown := set(options.work) - set(WORK):
         parser.error(f"{', '.join(unknown)}: choose from {', '.join(WORK)}")
     for name in options.work or list(WORK)[:-1]:
-        title, runs, others = measured(name, options.data)
+        title, runs, others = measured(name, options.data, options.total_tol)
         print(title, speed_table(runs + others), "", sep="\n\n", flush=True)
         plot(runs + others, WORK[name].tol, title, options.out / f"speed-{name}.png")
         lines.append(summary(name, *runs))

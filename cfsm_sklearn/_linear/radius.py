@@ -1,4 +1,4 @@
-"""Weights that are provably near the exact optimum. ``docs/deletion.md`` has the argument.
+"""Weights that are provably near the exact optimum. ``docs/certificate.md`` has the argument.
 
 It covers squares and cross-entropy under an L2 penalty.
 """

@@ -194,9 +194,10 @@ def add_moments(
             if intercept:
                 gradient[line, last] += slope
                 gross_gradient[line, last] += abs(slope)
-    for i in range(len(hessian)):
-        for j in range(i):
-            hessian[j, i] = hessian[i, j]
+    for first in range(0, len(hessian), 16):  # in strips, which stay in the cache
+        for i in range(first, len(hessian)):
+            for j in range(first, min(first + 16, i)):
+                hessian[j, i] = hessian[i, j]
 
 
 @kernel

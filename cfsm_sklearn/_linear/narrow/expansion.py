@@ -113,7 +113,9 @@ class Expansion:
         """Change the columns. No row has one that comes or goes, and there is no basis."""
         sums = ClassSums({code: one.take(source, n_features) for code, one in self.sums.items()})
         centre = take_columns(self.centre, source, n_features)
-        return evolved(self, centre=centre, sums=sums, leverage=None, probe=None, n_checks=0)
+        # Columns that have changed are likely to again, and then no check is sure to be spared.
+        spent = {"leverage": None, "probe": None, "n_checks": -SURE_CHECKS}
+        return evolved(self, centre=centre, sums=sums, **spent)
 
     def align(self, penalty: Penalty) -> Expansion:
         """Share dependent columns' weights as this penalty prefers, which changes no score."""

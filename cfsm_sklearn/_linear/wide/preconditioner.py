@@ -9,9 +9,11 @@ from scipy.linalg import lapack
 
 from cfsm_sklearn._linear import cost
 from cfsm_sklearn._linear.columns import take_columns
+from cfsm_sklearn._linear.design import design_of
 from cfsm_sklearn._linear.losses import Loss
 from cfsm_sklearn._linear.objective import Found, LinearObjective
 from cfsm_sklearn._linear.terms import Terms
+from cfsm_sklearn._rows.batch import stacked
 from cfsm_sklearn._typing import Array
 
 #: The most features whose covariance is inverted. Beyond the first, it must not outweigh the rows.
@@ -22,8 +24,8 @@ ROWS_PER_FEATURE, GROWTH = 4, 4
 #: The passes that a first covariance is sure to save, and how many times its price is spent on
 #: passes before one from all the rows is renewed.
 SURE_SAVING, PATIENCE = 5, 8
-#: Up to this trace of the inverse correlations, single precision is enough, and twice as quick.
-WELL_CONDITIONED = 1e6
+#: Up to this diagonal entry of the inverse, single precision is enough, and twice as quick.
+WELL_CONDITIONED = 1e4
 
 
 class Preconditioner(NamedTuple):
@@ -117,7 +119,7 @@ def plan_sample(objective: LinearObjective, last: Preconditioner | None, n_passe
 
     def price(n_rows: float) -> float:
         gram = cost.price_gram(objective, min(n_rows, objective.size))
-        return gram + 2.5 * cost.price_factor(objective.n_features) + one_pass
+        return gram + 1.5 * cost.price_factor(objective.n_features) + one_pass
 
     if last is None:
         n_rows, n_passes = ROWS_PER_FEATURE * objective.width, n_passes + SURE_SAVING
@@ -137,16 +139,23 @@ def measure_correlations(
     """Invert the features' covariance, measured on about ``n_rows`` that are drawn by curvature."""
     loss, count, share = objective.loss, objective.n_features, min(n_rows / objective.size, GROWTH)
 
+    # A sample that is not much larger than its Gram matrix is multiplied in one piece.
+    is_gathered = min(share, 1) * objective.n_entries <= 4.5 * objective.width**2
+
     def block(terms: Terms) -> Found:
         curvature = loss.diagonal(terms.derivatives(loss, w)[1]) * terms.weight
         size, first = curvature.sum(axis=0), terms.design.rmatvec(curvature)
         chance = np.fmin(share * (0.25 + 0.75 * size / size.mean()), 1)
         rows = np.flatnonzero(np.diff(np.ceil(chance.cumsum()), prepend=0))
         sample, curvature = terms.design.select(rows), curvature[:, rows] / chance[rows]
-        return Found([first, sample.rmatvec(curvature), sample.grams(curvature.sum(0)[None])[0]])
+        weight = curvature.sum(axis=0)
+        rest = ([sample.table()], [weight]) if is_gathered else (sample.grams(weight[None])[0],)
+        return Found([first, sample.rmatvec(curvature), *rest])
 
     objective.count(objective.size)
-    first, sampled, gram = objective.sweep(block).sums
+    first, sampled, gram, *weights = objective.sweep(block).sums
+    if is_gathered:
+        gram = design_of(stacked(gram), False).grams(np.concatenate(weights[0])[None])[0]
     total, ridge = len(first) * objective.total_weight, objective.penalty.ridge[:count]
     floor = 1e-13 * gram.diagonal()[:count] / total
     covariance = gram[:count, :count] - _divide_means(objective, sampled).T @ sampled[:, :count]
@@ -154,15 +163,19 @@ def measure_correlations(
     inverse = _invert(variance)
     covariance *= (root := np.sqrt(inverse / total))
     covariance *= root[:, None]
-    matrix = _invert_correlations(covariance)
+    used = np.flatnonzero(objective.usage)
+    if len(used) in (0, count):
+        matrix = _invert_correlations(covariance)
+    else:
+        part = _invert_correlations(covariance.take(used, 0).take(used, 1))
+        matrix = np.eye(count, dtype=part.dtype)
+        matrix[np.ix_(used, used)] = part
     inverse = np.tile(inverse, (len(first), 1))
     if objective.intercept:
         # A class's curvature scales the part of its Hessian that does not come from the penalty.
         curvature, by_penalty = first[:, -1:], np.mean(matrix.diagonal() * ridge * inverse[0])
         inverse /= max(1 - by_penalty, 0) * curvature / curvature.mean() + by_penalty + 1e-12
         inverse = np.hstack([inverse, _invert(curvature / objective.total_weight)])
-    if matrix.trace() < WELL_CONDITIONED:
-        matrix = matrix.astype(np.float32)
     return Preconditioner(_divide_means(objective, first), inverse, matrix, share * objective.size)
 
 
@@ -174,13 +187,16 @@ def _divide_means(objective: LinearObjective, sums: Array) -> Array:
 
 def _invert_correlations(matrix: Array) -> Array:
     """Its diagonal is taken as 1, or as much more as rounding makes necessary."""
-    for jitter in (1e-10, 1e-7, 1e-4, 0.1):
+    for jitter in (0, 1e-10, 1e-7, 1e-4, 0.1):
         np.fill_diagonal(matrix, 1 + jitter)
-        factor, failed = lapack.dpotrf(matrix.T, 1)
-        if not failed and np.isfinite(factor.diagonal()).all():
-            half = lapack.dpotri(factor, 1, 1)[0]
-            np.fill_diagonal(half, half.diagonal() / 2)
-            return half + half.T
+        copy = matrix.astype(np.float64 if jitter else np.float32).T
+        potrf, potri = lapack.get_lapack_funcs(("potrf", "potri"), (copy,))
+        factor, failed = potrf(copy, 1, 1, 1)
+        if not failed:
+            half = potri(factor, 1, 1)[0]
+            if half.diagonal().max() < (np.inf if jitter else WELL_CONDITIONED):
+                np.fill_diagonal(half, half.diagonal() / 2)
+                return half + half.T
     return np.eye(len(matrix))
 
 

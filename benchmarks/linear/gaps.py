@@ -18,7 +18,7 @@ from benchmarks.linear.hard import FAMILIES, Case, Rng, checked_calls, is_a_miss
 from benchmarks.reporting import arguments, table
 
 #: A line's share of the calls. The oracle is slow for some.
-SHARES = dict.fromkeys(FAMILIES, 11) | {"zipf": 5, "separable": 2}
+SHARES = dict.fromkeys(FAMILIES, 11) | {"zipf": 5, "separable": 2, "many_weights": 4}
 SHARES |= {"a9a": 2, "spambase": 3, "cpusmall": 3, "california": 3, "digits": 1, "mnist": 0.2}
 
 

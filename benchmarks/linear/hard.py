@@ -157,11 +157,20 @@ def l1_and_bounds(rng: Rng) -> Case:
     return _case(data._replace(params={**data.params, **params}), rng)
 
 
+def many_weights(rng: Rng) -> Case:
+    """Correlated columns, some far from 0: too many for the Hessian to pay at once, or ever."""
+    X = rng.normal(size=(int(rng.choice([120, 1200])), int(rng.choice([60, 160]))))
+    X[:, 1:] += rng.uniform(0, 1) * X[:, :-1]
+    l1_ratio = float(rng.choice([0, 0, 0.5, 1]))
+    data = _data(X, rng, alpha=10 ** rng.uniform(-3, -1.5), l1_ratio=l1_ratio)
+    return _case(data._replace(X=X + 4 * rng.normal(size=X.shape[1])), rng, 6)
+
+
 FAMILIES = {
     family.__name__: family
     for family in (
         *(zipf, separable, rare_level, heavy_tails, drift, uneven_weights, alphas),
-        *(no_intercept, float32, l1_and_bounds),
+        *(no_intercept, float32, l1_and_bounds, many_weights),
     )
 }
 

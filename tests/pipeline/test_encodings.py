@@ -73,7 +73,7 @@ def test_each_row_is_encoded_once(kind, encoded, tmp_path):
     each = 2 if kind == "columns" else 1
     assert sum(encoded) == 30 * each
     cross_validate(model, X, Y, cv=3)
-    assert sum(encoded) <= 60 * each
+    assert sum(encoded) <= 34 * each  # only the rows that were removed
     peer = make_pipeline(*steps, make_head()).fit(X[4:], Y[4:])
     assert_allclose(model.decision_function(X), peer.decision_function(X), atol=1e-3)
 

@@ -74,7 +74,7 @@ class Additive:
         if any(one.has_values and counts[one.name].is_blank for one in columns):
             return True
         blanks = [place for place, one in enumerate(columns) if not one.has_values]
-        rows = call.added if flow.edited is not None and not len(flow.edited) else call.held
+        rows = call.held if _has_edits(flow) else call.added
         if not blanks or rows is None:
             return False
         arrays = _get_arrays(self.step, flow.after[rows])
@@ -97,6 +97,10 @@ class Additive:
                     marks |= axis.mark_changed(old.axes[key], variables[key[0]])
         places = np.flatnonzero(marks[:n_staying])
         return call.held.serials[places] if len(places) else NO_SLOTS
+
+
+def _has_edits(flow: Flow) -> bool:
+    return flow.edited is None or len(flow.edited) > 0
 
 
 def _get_arrays(step: AdditiveFeatures, data: Data) -> list[Any]:

@@ -13,14 +13,17 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from cfsm_sklearn._feedback import warn
 from cfsm_sklearn._typing import Array, Table
 from cfsm_sklearn.preprocessing._basis import Basis, restore_basis
 from cfsm_sklearn.preprocessing._counts import count_values
 from cfsm_sklearn.preprocessing._reading import (
+    Categories,
     Column,
     Values,
     convert_column,
     describe_column,
+    has_unparsed_values,
     list_variables,
     read_variables,
     split_columns,
@@ -123,6 +126,12 @@ class AdditiveFeatures(TransformerMixin, BaseEstimator):
         arrays = self._convert(X, reset=True)
         self._columns = self._describe(arrays)
         pairs, variables = self._resolve_pairs(), self._read(arrays)
+        for name, values in variables.items():
+            if isinstance(values, Categories) and has_unparsed_values(values):
+                warn(
+                    f"Column {name!r} has numbers or dates as text, and text that seldom repeats "
+                    "gets no features. Convert the column, or drop it if it holds ids."
+                )
         axes = {name: make_axes(count_values(values)) for name, values in variables.items()}
         self._basis = make_basis(axes, pairs)
         return variables

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,10 +13,13 @@ import pyarrow.compute as pc
 from sklearn.utils import check_array
 
 from cfsm_sklearn._typing import Array
+from cfsm_sklearn.preprocessing._knots import MIN_ROWS
 
 #: Infinities are read as this, so that the distance between any two numbers is finite.
 LARGEST = 1e300
 SECONDS_A_DAY = 86_400
+#: A number, or the start of a date or a time.
+_SPELLING = re.compile(r"\s*([-+]?[\d.,]+(e[-+]?\d+)?\s*$|\d+[-/.:]\d+[-/.:]\d)", re.IGNORECASE)
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _KINDS = {
     "numbers": (
@@ -60,7 +64,7 @@ class Column(NamedTuple):
 def split_columns(X: Any) -> list[Any]:
     """Return the columns of a frame, or of anything that scikit-learn takes as a dense matrix."""
     if nw.dependencies.is_pandas_dataframe(X):
-        columns = [column for _, column in X.items()]
+        columns = [_simplify(column) for _, column in X.items()]
     elif nw.dependencies.is_into_dataframe(X):
         columns = nw.from_native(X, eager_only=True).to_arrow().columns
     else:
@@ -70,6 +74,19 @@ def split_columns(X: Any) -> list[Any]:
     if not columns or not len(columns[0]):
         raise ValueError("X is empty, and at least 1 sample and 1 column are required.")
     return columns
+
+
+def _simplify(series: Any) -> Any:
+    """Convert the pandas columns that Arrow has no plain type for."""
+    import pandas as pd
+
+    if isinstance(series.dtype, pd.SparseDtype):
+        return series.sparse.to_dense()
+    if isinstance(series.dtype, pd.PeriodDtype):
+        return series.dt.to_timestamp()
+    if isinstance(getattr(series.dtype, "categories", None), pd.IntervalIndex | pd.PeriodIndex):
+        return series.cat.rename_categories(str)
+    return series
 
 
 def convert_column(values: Any, name: str) -> Any:
@@ -98,6 +115,13 @@ def describe_column(array: Any, name: str, is_named_categorical: bool) -> Column
     )
     zone = getattr(array.type, "tz", None) if kind == "dates" else None
     return Column(name=name, kind=kind, is_categorical=is_categorical, zone=zone)
+
+
+def has_unparsed_values(values: Categories) -> bool:
+    """Whether most rows have text that is too rare to be a level, and spells a number or a date."""
+    counts = np.bincount(values.codes)
+    is_spelt = [isinstance(level, str) and bool(_SPELLING.match(level)) for level in values.levels]
+    return bool(2 * counts[(counts < MIN_ROWS) & is_spelt].sum() > max(len(values.codes), 20))
 
 
 def list_variables(column: Column) -> list[str]:

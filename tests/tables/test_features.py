@@ -84,6 +84,7 @@ def test_each_feature_is_what_its_name_says():
         lambda table: table.convert_dtypes(),
         lambda table: table.convert_dtypes(dtype_backend="pyarrow"),
         lambda table: table.astype(object),
+        lambda table: table.astype({"count": "Sparse[int]", "when": "period[s]"}),
         lambda table: table.to_numpy(),
         lambda table: table.to_numpy().tolist(),
         lambda table: table.astype({"city": "category", "when": "M8[ns]", "flag": "uint8"}),
@@ -198,6 +199,17 @@ def test_bad_columns_are_refused_by_name():
         step.fit(table.assign(tail=[[1]] * 20))
     with pytest.raises(ValueError, match="names two columns"):
         step.fit(table.assign(**{"when.hour": 1}))
+
+
+@pytest.mark.parametrize("text", ["{}.5", "-{}e3", "{:04}-01-31", "1/2/{}"])
+def test_numbers_and_dates_left_as_text_are_pointed_out(text, recwarn):
+    column = [text.format(number) for number in range(90)] + ["?"] * 10
+    AdditiveFeatures().fit(
+        pd.DataFrame({"zip": column[:10] * 10, "id": "user" + pd.Series(column)})
+    )
+    assert not recwarn
+    with pytest.warns(UserWarning, match="'price' has numbers or dates as text"):
+        AdditiveFeatures().fit(pd.DataFrame({"price": column}))
 
 
 def test_a_pickle_names_no_private_class():

@@ -3,6 +3,7 @@
 import pickle
 
 import numpy as np
+import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
@@ -122,6 +123,15 @@ def test_it_is_followed_on_an_array_and_inside_a_column_transformer():
     np.testing.assert_allclose(
         model.predict(X), Ridge().fit(features, y).predict(features), atol=2e-3
     )
+
+
+def test_bins_periods_and_sparse_columns_are_followed():
+    table, y = make_table(150)
+    table = table.astype({"count": "Sparse[int]", "when": "period[D]"})
+    table["gappy"] = pd.cut(table["gappy"], [-10, 10, 30, 50])
+    model = make_model().fit(table[:120], y[:120]).partial_fit(table[120:], y[120:])
+    assert "(10, 30]" in model[0].categories_["gappy"][1].replace(".0", "")
+    assert_fresh(model, table, y)
 
 
 def test_a_refused_call_changes_nothing():

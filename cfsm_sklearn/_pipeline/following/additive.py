@@ -7,12 +7,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from sklearn.base import clone
 
 from cfsm_sklearn._estimators.rewriting import ColumnMap
 from cfsm_sklearn._pipeline.following.data import Data, to_native
 from cfsm_sklearn._pipeline.following.flow import Call, Flow
-from cfsm_sklearn._pipeline.raw.columns import PICKLED
+from cfsm_sklearn._pipeline.raw.columns import PICKLED, ColumnType
 from cfsm_sklearn._pipeline.raw.form import Raw
 from cfsm_sklearn._rows.base import NO_SLOTS
 from cfsm_sklearn._typing import Array, Table
@@ -106,10 +107,15 @@ def _has_edits(flow: Flow) -> bool:
 def _get_arrays(step: AdditiveFeatures, data: Data) -> list[Any]:
     """Get the columns as they are held in Arrow, where that is how the step would read them."""
     if isinstance(data, Raw) and data.form.kind == "frame":
-        arrays = [column.values for column in data.columns()]
-        if all(array.type != PICKLED for array in arrays):
-            return arrays
+        columns = data.columns()
+        if not any(_is_opaque(column.type) for column in columns):
+            return [column.values for column in columns]
     return step._convert(to_native(data), reset=False)
+
+
+def _is_opaque(kind: ColumnType) -> bool:
+    is_extension = isinstance(kind.arrow, pa.BaseExtensionType)
+    return is_extension or kind.arrow == PICKLED or kind.container == "other"
 
 
 def _read(step: AdditiveFeatures, data: Data) -> Variables:

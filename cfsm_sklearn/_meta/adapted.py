@@ -12,7 +12,7 @@ from sklearn.base import is_classifier
 from cfsm_sklearn._data.targets import Labels, Targets
 from cfsm_sklearn._estimators.protocol import default_params
 from cfsm_sklearn._meta import rounds
-from cfsm_sklearn._meta.tasks import Examples, Task
+from cfsm_sklearn._meta.tasks import Examples, Task, check_one_label
 from cfsm_sklearn._model import Problem, Report
 from cfsm_sklearn._network import NetworkModel, parts, start
 from cfsm_sklearn._network.structure import structure_of
@@ -65,6 +65,7 @@ class AdaptedModel(NetworkModel):
         self.recipe.check_unchanged(parts.module_recipe(estimator))
         learner = self.recipe.maker
         learner._check_start()
+        check_one_label(targets)
         values = learner._fitted().values
         if is_classifier(estimator) != is_classifier(learner) or (
             values is not None and values.n_outputs != targets.n_outputs

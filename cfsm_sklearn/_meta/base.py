@@ -240,6 +240,7 @@ class OnlineMetaEstimator(Estimator[Learnt]):
             if state.values is not None:  # every task has the same targets
                 known = state.values
         new = Contents.checked(Fitted(model, known, None), x.shape[0], y, classes, None, None)
+        splitting.check_one_label(new.targets)
         declared = state.declared
         if classes is not None and isinstance(new.targets, Labels):
             if extra := set(new.targets.code_of).difference(new.targets.declared):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cfsm_sklearn._data.inputs import check_length
-from cfsm_sklearn._data.targets import Labels, Targets
+from cfsm_sklearn._data.targets import Labels, Targets, Values
 from cfsm_sklearn._rows.batch import table_from_plain, table_to_plain
 from cfsm_sklearn._typing import Array, Table
 
@@ -43,6 +43,14 @@ class Task(NamedTuple):
     query: Examples
     #: Its codes count from 0 in the order of its labels.
     targets: Targets
+
+
+def check_one_label(targets: Targets) -> None:
+    if not isinstance(targets, Labels | Values):
+        raise ValueError(
+            "y should be a 1d array: a meta-learner, and an estimator that it has adapted, take "
+            "one label a row. Use one meta-learner for each column of a multi-label y."
+        )
 
 
 def make_task(support: Examples, query: Examples, targets: Targets, declared: Array | None) -> Task:

@@ -156,6 +156,8 @@ def test_parameters_can_change_mid_stream_and_arrays_after_a_call():
         (lambda m: m.partial_fit(X, Y, query=X), "pair"),
         (lambda m: m.partial_fit(X, Y, (X, Y)), "query="),
         (lambda m: m.partial_fit(X, Y, query=(X, Y.astype(str))), "Mixed label"),
+        (lambda m: m.adapt(X, np.eye(3, dtype=int)[Y]), "one label a row"),
+        (lambda m: clone(m.adapt(X, Y)).fit(X, np.eye(3, dtype=int)[Y]), "one label a row"),
         (lambda m: m.partial_fit(X, Y[1:]), "inconsistent"),
         (lambda m: m.partial_fit(X, Y, classes=[0, 1]), "not in classes"),
         (lambda m: m.partial_fit(X, np.arange(240) % 4), "outputs for 3 classes"),

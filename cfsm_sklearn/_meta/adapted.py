@@ -15,6 +15,7 @@ from cfsm_sklearn._meta import rounds
 from cfsm_sklearn._meta.tasks import Examples, Task, check_one_label
 from cfsm_sklearn._model import Problem, Report
 from cfsm_sklearn._network import NetworkModel, parts, start
+from cfsm_sklearn._network.late_state import loose_tensors
 from cfsm_sklearn._network.structure import structure_of
 from cfsm_sklearn._paper.objective import row_weights
 from cfsm_sklearn._paper.stage import Stage
@@ -52,7 +53,7 @@ class AdaptedModel(NetworkModel):
         module = model.serving.module_
         found = {one.name: getattr(model, one.name) for one in fields(model) if one.init}
         found |= {"recipe": self.recipe, "structure": structure_of(module)}
-        found["loose_tensors"] = tuple(start.loose_tensors(module))
+        found["loose_tensors"] = tuple(loose_tensors(module))
         return replace(self, **found), Report(n_evals=len(rows.y))
 
     def gradient_norm(self, problem: Problem) -> float:

@@ -189,7 +189,8 @@ class OnlineMetaEstimator(Estimator[Learnt]):
 
     def _choose_adaptation(self, state: Learnt) -> str:
         """Return "auto" if it is left to the module. Refuse a parameter that would be ignored."""
-        defaults, chosen = default_params(type(self)), self.adaptation
+        defaults = default_params(type(self))
+        chosen: str = self.adaptation
         given = [name for name in GRADIENT_PARAMS if getattr(self, name) != defaults[name]]
         if state.n_rounds:
             learnt = "head" if state.head else "gradient"

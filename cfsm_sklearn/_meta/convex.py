@@ -75,7 +75,7 @@ class HeadProblem(NamedTuple):
 
     def _search_line(self, correction: Array, gradient: Array, step: Array) -> tuple[Array, Array]:
         """Halve the step until it barely passes the lowest point of its line."""
-        slope = np.vdot(gradient, step)
+        slope = float(np.vdot(gradient, step))
         while np.vdot(gradient := self.compute_gradient(correction - step), step) < -0.1 * slope:
             step, slope = step / 2, slope / 2
         return correction - step, gradient
@@ -116,5 +116,5 @@ def solve_head(features: Tensor, scores: Tensor, y: Array, weight: Array, tol: f
     if classifies:
         predicted = predicted.softmax(dim=1)
     gradient = features.T @ (torch.tensor(weight)[:, None] * (predicted - torch.tensor(targets)))
-    correction: Tensor = _Minimiser.apply(gradient, problem, solution)  # type: ignore[no-untyped-call]
+    correction: Tensor = _Minimiser.apply(gradient, problem, solution)
     return correction

@@ -168,7 +168,7 @@ def check_cells(values: Any, name: str) -> None:
     shape = getattr(values, "shape", None)
     if shape is None and isinstance(values, Sized):
         first = values[0] if isinstance(values, list | tuple) and values else None
-        shape = len(values), *([len(first)] if np.ndim(first) else [])
+        shape = len(values), *np.asarray(first, object).shape
     if shape and not is_lazy(values) and math.prod(shape) > MAX_CELLS:
         raise ValueError(
             f"{name} has the shape {tuple(shape)}, and the limit is {MAX_CELLS:,} values in one "

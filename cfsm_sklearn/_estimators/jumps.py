@@ -8,7 +8,7 @@ and beside every pause before it. A call in which a jump would expire held rows 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,7 +35,7 @@ class Spans(NamedTuple):
         """The age beyond which a row has left, or has next to no weight."""
         return min(self.max_age or np.inf, HALF_LIVES * (self.half_life or np.inf))
 
-    def limit_pause(self, length: float | Array) -> float | Array:
+    def limit_pause(self, length: Any) -> Any:
         """``length``, brought within the bounds that the calendar sets to an ordinary pause."""
         if self.unit == "number":
             return length

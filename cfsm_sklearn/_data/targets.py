@@ -120,9 +120,9 @@ class Labels:
         """These labels with any new ones, and the code of each row."""
         labels = self
         if classes is None and type(y) is np.ndarray and y.ndim == 1 and len(y) <= _FEW:
-            codes = [*map(self.code_of.get, y.tolist())] if y.dtype.kind in "biuU" else [None]
-            if None not in codes:  # every label is known, so there is nothing to check
-                return self, np.array(codes, np.int32)
+            found = [*map(self.code_of.get, y.tolist())] if y.dtype.kind in "biuU" else [None]
+            if None not in found:  # every label is known, so there is nothing to check
+                return self, np.array(found, np.int32)
         elif classes is not None:
             names, _, dtype = self._checked(classes, "classes")
             declared = tuple(sorted({*self.declared, *names}))

@@ -117,9 +117,9 @@ class Trainable:
             if holder._past and call.method != "fit":
                 history = History.from_plain(holder._past).extend(history)
                 state = evolved(state, training=evolved(state.training, history=history))
-        new = state and state.training
+        new = state.training if state else None
         attributes = {"_state": state, "_past": past}
-        commit(old and old.rows, new and new.rows, self._assign(call.method, attributes))
+        commit(old and old.rows, new.rows if new else None, self._assign(call.method, attributes))
         if _LOGGER.isEnabledFor(logging.INFO):
             self._log(history.last, result.refitted)
         return self

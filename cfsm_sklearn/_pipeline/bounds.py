@@ -104,7 +104,7 @@ def _find_rescaled(follower: Follower, inputs: Array, width: int | None) -> Arra
     if isinstance(follower, Chain):
         for part in follower.parts:
             inputs = _find_rescaled(part, inputs, None)
-        return inputs if len(inputs) == width or width is None else inputs.any(keepdims=True)
+        return inputs if len(inputs) == width or width is None else np.array([inputs.any()])
     if isinstance(follower, Branches):
         masks = []
         for branch in follower.parts.values():
@@ -121,4 +121,4 @@ def _find_rescaled(follower: Follower, inputs: Array, width: int | None) -> Arra
     keeps_names = isinstance(step, OneToOneFeatureMixin)
     is_own = not type(step).__module__.startswith(("sklearn.", "cfsm_sklearn."))
     is_learnt = isinstance(follower, Refitted) and (keeps_names or is_own)
-    return inputs.any(keepdims=True) | is_scaler | is_learnt
+    return np.array([inputs.any() or is_scaler or is_learnt])

@@ -67,8 +67,8 @@ class LastStep:
 
     def hold(self, X: Any, scaling: Scaling | None) -> None:
         """Hold ``X`` in place of the features from before the call, which are ``X`` scaled."""
-        rows, model = get_memory_rows(self.state), self.state.model
-        model, x = check_features(self.estimator, model, X, rows.size)
+        rows = get_memory_rows(self.state)
+        model, x = check_features(self.estimator, self.state.model, X, rows.size)
         if not (self.is_scaled and scaling and _are_equal(x, rows.values("x"))):
             model = model.with_scaling(None, None).with_scaling(*(scaling or (None, None)))
             self.state = replace_features(self.state, model.without_solver_state(), None, x)
@@ -91,7 +91,8 @@ class LastStep:
         self, steps: Steps, new: NewFeatures, scaling: Scaling | None, is_refitted: bool
     ) -> Result | None:
         """Train on, with new features. Give None if the weights cannot carry over to them."""
-        state, model = new.state, new.state.model
+        state = new.state
+        model: Any = state.model
         has_new_meaning = new.is_whole and (is_refitted or model.features is None)
         if has_new_meaning and not self.estimator._is_tuned_linear:
             return None
@@ -114,7 +115,8 @@ class LastStep:
     def restart(self, steps: Steps, X: Any) -> Result:
         """Train as ``fit`` does, on ``X`` as the features of all the rows."""
         model, before = self.estimator._new_model(), self.state.training
-        if before is not None and _have_same_module(model, old := self.state.model):
+        old: Any = self.state.model
+        if before is not None and _have_same_module(model, old):
             model = replace(old.restarted(), layout=None)
             if old.features is not None:  # a module of fixed width keeps each column's input
                 features = check_table(X, None, type(self.estimator).__name__)[1]
@@ -183,7 +185,7 @@ class LastStep:
             columns = flow.columns.limit(old.width, np.shape(X)[1])
             features = self._describe_columns(steps, columns, call)
             keeps_columns = columns.is_identity(old.width) and np.array_equal(
-                features.names, old.names
+                np.asarray(features.names), old.names
             )
             model = model.with_columns(features, *columns)
             left = None if left is None else columns.move(left)

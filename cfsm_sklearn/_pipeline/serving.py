@@ -187,7 +187,7 @@ class ServingPipeline(Pipeline):
         attributes = vars(self).copy()
         steps, holder = attributes["steps"], attributes.get("_trained")
         state = None if holder is None else holder._state
-        if state is None or state.front is None:
+        if holder is None or state is None or state.front is None:
             return _Served(steps, None)
         if state.front.why:
             raise NotFittedError(f"The transformers cannot be fitted yet: {state.front.why}")
@@ -197,7 +197,7 @@ class ServingPipeline(Pipeline):
     def _ship(self, served: _Served, last: Any) -> Self:
         """Copy the transformers, and put them in front of a last step that holds no rows."""
         steps = copy.deepcopy(served.steps[:-1])
-        if (form := served.front and served.front.form) is not None:
+        if (form := served.front.form if served.front else None) is not None:
             # A step that may read a category's code needs the categories, to give it the same one.
             parts = Snapshot.take(steps)
             is_open = parts.code or any(

@@ -130,6 +130,7 @@ def _restore_features(holder: Any, front: Front) -> tuple[Fitted, Front]:
         # As when another version of scikit-learn cannot run them. The rows must not be lost.
         warn(f"The saved transformers do not work here, and refit() will replace them: {error!r}")
         return state, replace(front, why=str(error))
+    assert column is not None
     store = get_memory_rows(state)
     store = replace(store, columns={**store.columns, "x": column})
     state = replace(state, training=replace(state.training, rows=store))

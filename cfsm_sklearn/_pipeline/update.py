@@ -233,7 +233,7 @@ class Update:
         )
 
     def _change_rows(self, given: Raw | None) -> tuple[RawRows, RawRows]:
-        before = self.front and self.front.rows
+        before = self.front.rows if self.front else None
         if self.added is not None:
             before = before.widen(self.added.form) if before else RawRows(self.added.form)
         assert before is not None

@@ -381,9 +381,13 @@ def _appended(columns: Columns, size: int, fields: Fields) -> Columns:
     columns, stop = dict(columns), size + count
     for name, column in columns.items():
         values = fields[name]
-        fits = type(column) is DenseColumn and type(values) is np.ndarray
-        if fits and stop <= len(column.buffer) and values.dtype == column.buffer.dtype:
-            column.buffer[size:stop] = values
+        buffer = column.buffer if type(column) is DenseColumn else NO_SLOTS
+        if (
+            size < stop <= len(buffer)
+            and type(values) is np.ndarray
+            and values.dtype == buffer.dtype
+        ):
+            buffer[size:stop] = values
         else:
             columns[name] = column.extended(size, values)
     return columns

@@ -47,7 +47,7 @@ class _Applied(Reader):
     """A function of another reader's data. A call makes many, so it has no constructor to run."""
 
     __slots__ = ("function", "source")
-    __init__ = dict.__init__  # type: ignore[assignment]
+    __init__ = dict.__init__
     function: Callable[[Data], Data]
     source: Reader
 
@@ -74,9 +74,14 @@ class Flow(NamedTuple):
         """Whether a summary of the earlier values is of no use."""
         return self.edited is None or self.columns is not None
 
+    @property
+    def is_edited(self) -> bool:
+        """Whether any row that stays has other values now."""
+        return self.edited is None or self.columns is not None or len(self.edited) > 0
+
     def apply(self, old: Callable[[Data], Data], new: Callable[[Data], Data] | None = None) -> Flow:
         """Pass it through a step that treats each row on its own, before and after the call."""
-        before, after = _Applied(), _Applied()  # type: ignore[call-arg]
+        before, after = _Applied(), _Applied()
         before.function, before.source = old, self.before
         after.function, after.source = new or old, self.after
         return Flow(before, after, self.edited, self.columns)

@@ -78,7 +78,7 @@ class NumberImputer:
 
     def _update(self, flow: Flow, numbers: Flow, call: Call) -> NumberImputer:
         old, summary, gaps, fill = self.step, self.summary, self.gaps, None
-        if summary and gaps and not flow.is_new and not np.size(flow.edited):
+        if summary and gaps and not flow.is_edited:
             for X, sign in numbers.list_changes(call):
                 summary = summary.update(X, sign)
             gaps, fill = gaps.update(numbers, call), _find_fill(summary)

@@ -21,7 +21,7 @@ _REACH = 512
 class Moments(NamedTuple):
     #: Near the mean, so that the squares of the offsets from it do not cancel.
     origin: Array
-    count: Array
+    n_values: Array
     first: Array
     second: Array
     #: ``second``, had removed rows been added instead of subtracted.
@@ -44,7 +44,7 @@ class Moments(NamedTuple):
         squares = np.einsum("ij,ij->j", offsets, offsets)
         return Moments(
             origin=self.origin,
-            count=self.count + sign * (len(X) - missing.sum(axis=0)),
+            n_values=self.n_values + sign * (len(X) - missing.sum(axis=0)),
             first=self.first + sign * offsets.sum(axis=0),
             second=self.second + sign * squares,
             gross=self.gross + squares,
@@ -53,17 +53,17 @@ class Moments(NamedTuple):
     @property
     def mean(self) -> Array:
         """NaN for a column with no values."""
-        return self.origin + self.first / np.where(self.count, self.count, np.nan)
+        return self.origin + self.first / np.where(self.n_values, self.n_values, np.nan)
 
     @property
     def variance(self) -> Array:
-        count = np.where(self.count, self.count, np.nan)
+        count = np.where(self.n_values, self.n_values, np.nan)
         return (self.second - self.first * (self.first / count)) / count
 
     @property
     def is_exact(self) -> bool:
         """Whether rounding has cost at most three digits."""
-        is_precise = self.variance * self.count >= _CANCELLED * self.gross
+        is_precise = self.variance * self.n_values >= _CANCELLED * self.gross
         return bool((is_precise | (self.gross == 0)).all())
 
 

@@ -94,7 +94,7 @@ def _advance(old: Any, summary: Moments | Extremes, call: Call) -> Any:
     if isinstance(summary, Extremes):
         step.n_samples_seen_ = call.held.size
         return step
-    count, mean, variance = summary.count, summary.mean, np.maximum(summary.variance, 0)
+    count, mean, variance = summary.n_values, summary.mean, np.maximum(summary.variance, 0)
     step.n_samples_seen_ = count[0] if count.min() == count.max() else count
     if step.mean_ is not None:
         step.mean_ = mean

@@ -91,7 +91,7 @@ class Vocabulary:
     def follow(self, flow: Flow, call: Call) -> tuple[Vocabulary, Flow]:
         old = self.step
         added = Counts.of(old, flow.after[call.added]) if call.added else None
-        is_edited = flow.is_new or np.size(flow.edited) > 0
+        is_edited = flow.is_edited
         if self.counts is None or self.serials is None or self.is_kept is None or is_edited:
             counts = Counts.of(old, flow.after[call.held])
             is_kept = self._find_saved(counts) if call.is_still else self._find_kept(counts.matrix)

@@ -27,7 +27,7 @@ def read_alike(held: Form, X: Any) -> Raw | None:
     is_default = labels.name is None and (numbers == np.arange(len(numbers))).all()
     if not (held.is_renumbered if is_default else held.has_labels):
         return None
-    arrays = []
+    arrays: list[pa.Array] = []
     # pandas takes several times as long to make each column a Series.
     for kind, values in zip(held.types.values(), [*X._iter_column_arrays(), numbers], strict=True):
         dtype = values.dtype

@@ -266,7 +266,10 @@ def joining(held: Form, X: Any, metadata: Mapping[str, Array], first_step: Any) 
     if INDEX in held.types:
         numbers = columns.from_numpy(np.arange(len(named["0"].values)))
         named.setdefault(INDEX, numbers)
-        held = held._replace(**{"has_labels" if form.has_labels else "is_renumbered": True})
+        held = held._replace(
+            has_labels=held.has_labels or form.has_labels,
+            is_renumbered=held.is_renumbered or not form.has_labels,
+        )
     joined = {}
     for field, kind in held.types.items():
         given = named[field]

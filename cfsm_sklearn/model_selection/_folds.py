@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
-from sklearn import config_context
+from sklearn import config_context, get_config
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import _safe_indexing
@@ -89,7 +89,8 @@ class Mover:
         self._is_unique = last.C is not None or last.alpha != 0
         self._needs_order = not all(map(is_order_free, list_transformers(estimator)))
         self._model = clone(estimator)
-        get_last_step(self._model).set_params(max_samples=None, max_age=None, forget="auto")
+        last = get_last_step(self._model)
+        last.max_samples, last.max_age, last.forget = None, None, "auto"
         if is_pipeline:
             self._model.set_params(refit_fraction="auto")
         #: The rows held, in order, and for every row its id and whether the model has ever had it.
@@ -105,11 +106,8 @@ class Mover:
             return False
         if last.module is not None or last.criterion is not None or last.solver != "auto":
             return False
-        routing = get_routing_for_object(last)
-        requests = {**routing.fit.requests, **routing.partial_fit.requests}
-        is_renamed = any(one is False or isinstance(one, str) for one in requests.values())
-        if last is not estimator and (is_renamed or any(routing.partial_fit.requests.values())):
-            return False  # partial_fit might not get what fit does
+        if last is not estimator and get_config()["enable_metadata_routing"] and _renames(last):
+            return False
         has_times = any(
             name.endswith("timestamps") and value is not None for name, value in params.items()
         )
@@ -183,6 +181,13 @@ class Mover:
             if_held="replace" if len(replaced) else "add",
             **self._data.take_params(self._data.params, coming),
         )
+
+
+def _renames(last: Any) -> bool:
+    """Tell whether routing may give the step's ``fit`` or ``partial_fit`` other arguments."""
+    routing = get_routing_for_object(last)
+    requests = [*routing.fit.requests.values(), *routing.partial_fit.requests.values()]
+    return any(one is False or isinstance(one, str) for one in requests)
 
 
 def _count(value: Any) -> int | None:

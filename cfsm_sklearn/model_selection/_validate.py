@@ -15,13 +15,12 @@ from sklearn import model_selection
 from sklearn.exceptions import FitFailedWarning
 from sklearn.metrics import check_scoring
 
-from cfsm_sklearn._estimators.classifier import CSVRGClassifier
 from cfsm_sklearn._feedback import warn
 from cfsm_sklearn._typing import Array
 from cfsm_sklearn.model_selection._features import skip_transformers
 from cfsm_sklearn.model_selection._folds import Data
+from cfsm_sklearn.model_selection._scorers import find_quick_scorer
 from cfsm_sklearn.model_selection._splits import is_ours, prepare_task, run_splits
-from cfsm_sklearn.model_selection._steps import get_last_step
 
 
 def cross_validate(
@@ -85,8 +84,8 @@ def cross_validate(
     scorer = check_scoring(estimator, scoring, raise_exc=error_score == "raise")
     data = Data(X=X, y=y, params=params or {})
     task = prepare_task("cross_validate", estimator, data, groups, cv, scorer)
-    if scoring in (None, "accuracy") and not task.score_params and _has_plain_labels(estimator, y):
-        scorer = _score_accuracy
+    if not task.score_params:
+        scorer = find_quick_scorer(estimator, y, scoring) or scorer
     if return_indices:
         task = task._replace(splits=list(task.splits))
     evaluation = _Evaluation(
@@ -125,18 +124,6 @@ def cross_validate(
             scores = [fold.scores[side].get(name, error_score) for fold in folds]
             result[f"{side}_{name}"] = np.array(scores)
     return result
-
-
-def _has_plain_labels(estimator: Any, y: Any) -> bool:
-    """Tell whether ``y`` is a column of labels that needs no check, for our own classifier."""
-    labels = np.asarray(y)
-    is_plain = labels.ndim == 1 and labels.dtype.kind in "biuU"
-    return is_plain and type(get_last_step(estimator)) is CSVRGClassifier
-
-
-def _score_accuracy(model: Any, X: Any, y: Any) -> float:
-    """Do as ``accuracy_score`` does, whose checks would take a third of a backtest's time."""
-    return float(np.mean(model.predict(X) == np.asarray(y)))
 
 
 class _Fold(NamedTuple):

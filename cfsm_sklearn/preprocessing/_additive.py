@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from numbers import Integral
 from typing import Any, Self
 
@@ -98,7 +98,8 @@ class AdditiveFeatures(TransformerMixin, BaseEstimator):
         """Name the features, as in ``age≈40 [16]``: the hat at 40, among some 16 on ``age``."""
         check_is_fitted(self)
         names = self._check_names(input_features)
-        labels, dates = {}, set()
+        labels: dict[str, str] = {}
+        dates = set()
         for column, name in zip(self._columns, names, strict=True):
             renamed = column._replace(name=name)
             labels.update(zip(list_variables(column), list_variables(renamed), strict=True))
@@ -122,7 +123,7 @@ class AdditiveFeatures(TransformerMixin, BaseEstimator):
         return {name: list(axis.levels) for (name, size), axis in axes.items() if size == 0}
 
     def _fit(self, X: Any) -> dict[str, Values]:
-        vars(self).pop("_basis", None)
+        self.__dict__.pop("_basis", None)
         arrays = self._convert(X, reset=True)
         self._columns = self._describe(arrays)
         pairs, variables = self._resolve_pairs(), self._read(arrays)
@@ -138,7 +139,7 @@ class AdditiveFeatures(TransformerMixin, BaseEstimator):
 
     def _copy_with(self, basis: Basis) -> Self:
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _basis=basis)
+        twin.__dict__.update(vars(self), _basis=basis)
         return twin
 
     def _convert(self, X: Any, reset: bool) -> list[Any]:
@@ -148,7 +149,7 @@ class AdditiveFeatures(TransformerMixin, BaseEstimator):
 
     def _describe(self, arrays: Sequence[Any]) -> list[Column]:
         names, given = self._list_names(), self.categorical_features
-        if isinstance(given, str) or not isinstance(given, Iterable | None):
+        if isinstance(given, str) or not isinstance(given, Collection | None):
             raise ValueError(f"categorical_features must be a list of columns. Got {given!r}.")
         chosen: list[Any] = [] if given is None else list(given)
         if chosen and all(isinstance(one, bool | np.bool_) for one in chosen):
@@ -175,7 +176,7 @@ class AdditiveFeatures(TransformerMixin, BaseEstimator):
         return features if is_array else sparse.csr_matrix(features)
 
     def _resolve_pairs(self) -> list[tuple[str, str]]:
-        if not isinstance(self.pairs, Iterable | None):
+        if not isinstance(self.pairs, list | tuple | np.ndarray | None):
             raise ValueError(f"pairs must be a list of pairs of columns. Got {self.pairs!r}.")
         known = [name for column in self._columns for name in list_variables(column)]
         pairs: dict[frozenset[str], tuple[str, str]] = {}

@@ -42,7 +42,7 @@ class Hats:
         is_missing = np.isnan(x)
         if is_missing.any():
             index[:, is_missing] = self.size - 1
-            value[:, is_missing] = [[self.has_missing], [0]]
+            value[0, is_missing], value[1, is_missing] = self.has_missing, 0
         return index, value
 
     def name_functions(self, variable: str, is_date: bool) -> list[str]:

@@ -86,12 +86,12 @@ class Basis:
 
     def find_sources(self, old: Basis) -> Array:
         """Return each column's position in ``old``, or -1."""
-        by_axis = {}
+        by_axis: dict[Key, Array] = {}
         for key, axis in self.axes.items():
             known: Any = old.axes.get(key)
             if axis == known:
                 by_axis[key] = np.arange(axis.size)
-            elif type(known) is type(axis):
+            elif known is not None:  # a resolution is of one kind of axis
                 by_axis[key] = axis.find_sources(known)
         old_starts = dict(zip(old.terms, old._starts, strict=False))
         sources = np.full(self.width, -1)

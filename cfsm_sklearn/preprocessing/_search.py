@@ -12,7 +12,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Mapping
 from itertools import combinations
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from scipy.linalg import cho_solve_banded, cholesky_banded
@@ -110,7 +110,8 @@ class _Search:
 
     def _evaluate(self, key: Key) -> Entries:
         if key not in self._entries:
-            self._entries[key] = self.axes[key[0]][key[1]].evaluate(self._variables[key[0]])
+            values: Any = self._variables[key[0]]
+            self._entries[key] = self.axes[key[0]][key[1]].evaluate(values)
         return self._entries[key]
 
 

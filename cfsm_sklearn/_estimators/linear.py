@@ -123,6 +123,10 @@ class LinearModel:
             scaling = Scaling.of(scale, shift, self._width)
         if not len(self.weights) or scaling is old:
             return evolved(self, scaling=scaling)
+        if scaling is not None and scaling.shift.any() and not self.has_intercept:
+            # The estimator has been given an intercept since the last stage.
+            model = evolved(self.without_solver_state(), weights=self._with_intercept(True))
+            return evolved(model, _penalty=None, _form=None).with_scaling(scale, shift)
         if old is None or scaling is None:
             model, weights = self.without_solver_state(), self._feature_weights
             weights = weights if scaling is None else scaling.restore_weights(weights)

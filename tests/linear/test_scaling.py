@@ -127,3 +127,17 @@ def test_rewritten_rows_and_moved_columns_keep_the_solvers_state(loss, solver):
     features = check_table(X[:, :4], None, "")[1]
     model = driver.model.with_rewritten_rows(driver.problem(X, held), None, None, features, source)
     assert model.state is None
+
+
+def test_an_intercept_can_come_together_with_a_shift():
+    X, scores = raw_table(300, rng := np.random.default_rng(0))
+    X, held = X[:, :2], np.arange(300)
+    driver = Driver("binary", X, targets("binary", scores, rng), fit_intercept=False)
+    driver.model = driver.model.with_scaling(scale := 1 / X.std(axis=0), None)
+    driver.advance(X, held)
+    driver.model = driver.model.with_scaling(scale, shift := -X.mean(axis=0) * scale)
+    with pytest.raises(ValueError, match="need fit_intercept=True"):
+        driver.advance(X, held)
+    driver.params["fit_intercept"] = driver.estimator.fit_intercept = True
+    driver.advance(X, held)
+    driver.check(X * scale + shift, held)

@@ -17,7 +17,9 @@ from cfsm_sklearn._rows.batch import stacked
 from cfsm_sklearn._typing import Array
 
 #: The most features whose covariance is inverted. Beyond the first, it must not outweigh the rows.
-SMALL_COVARIANCE, MAX_COVARIANCE = 1024, 4096
+SMALL_COVARIANCE, MAX_COVARIANCE = 1024, 3072
+#: The most entries of the rows that are copied to measure it.
+MAX_GATHERED = 5_000_000
 #: A first covariance is measured on this many rows a feature, and a later one on this many times
 #: the rows of the last.
 ROWS_PER_FEATURE, GROWTH = 4, 4
@@ -140,7 +142,7 @@ def measure_correlations(
     loss, count, share = objective.loss, objective.n_features, min(n_rows / objective.size, GROWTH)
 
     # A sample that is not much larger than its Gram matrix is multiplied in one piece.
-    is_gathered = min(share, 1) * objective.n_entries <= 4.5 * objective.width**2
+    is_gathered = min(share, 1) * objective.n_entries <= min(4.5 * objective.width**2, MAX_GATHERED)
 
     def block(terms: Terms) -> Found:
         curvature = loss.diagonal(terms.derivatives(loss, w)[1]) * terms.weight

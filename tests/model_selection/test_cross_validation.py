@@ -114,11 +114,13 @@ def test_every_kind_of_label_gives_scikit_learns_result(labels, loss):
         assert found.tolist() == wanted.tolist() or np.allclose(found, wanted, atol=1e-3)
 
 
-def test_with_no_penalty_the_test_rows_do_not_choose_among_the_optima():
-    x, y = make_data("regression", 20, 40)
-    model = CSVRGRegressor(alpha=0)
-    theirs = peer.cross_val_predict(model, x, y, cv=10)
-    assert_allclose(cross_val_predict(model, x, y, cv=10), theirs, atol=1e-6)
+@pytest.mark.parametrize(("alpha", "width"), [(0, 90), (1e-9, 900), (1e-4, 2500)])
+def test_a_model_that_fits_every_row_exactly_still_forgets_the_test_rows(alpha, width):
+    """Removing a row then changes the objective by far less than the default tol."""
+    x, y = make_data("regression", 40, width)
+    theirs = peer.cross_val_predict(CSVRGRegressor(alpha=alpha), x, y, cv=10)
+    ours = cross_val_predict(CSVRGRegressor(alpha=alpha), x, y, cv=10)
+    assert_allclose(ours, theirs, atol=0.02 * y.std())
 
 
 def make_table():

@@ -39,9 +39,9 @@ VARIANTS = {
 REPORTED = [
     *("cifar10-conv4+wide", "cifar10-cnn-bn", "cifar10-cnn-bn+augmented"),
     *("cifar10-cnn-bn+pretrained", "fashion-cnn", "adult-mlp", "news-words"),
-    "cifar10-cnn-bn+dense",
+    *("cifar10-cnn-bn+dense", "fashion-cnn+dropout"),
     # No setting of the scrub was chosen on these three networks.
-    *("cifar10-cnn-bn+resnet", "fashion-cnn+dropout", "news-words+attention"),
+    *("cifar10-cnn-bn+resnet", "spambase-mlp", "news-words+attention"),
 ]
 
 

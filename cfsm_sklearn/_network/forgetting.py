@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -19,7 +20,7 @@ from cfsm_sklearn._network.trainer import Trainer
 from cfsm_sklearn._paper import algorithms as paper
 from cfsm_sklearn._paper.objective import row_weights, total_weight
 from cfsm_sklearn._paper.stage import Stage
-from cfsm_sklearn._rows import Batch
+from cfsm_sklearn._rows import Batch, Rows
 
 #: Rows that expire wait for a scrub until they are this share of those held.
 EXPIRED_SHARE = 0.1
@@ -36,7 +37,7 @@ def is_due(unscrubbed: float, refresh_fraction: float | None) -> bool:
     return unscrubbed > 0 and unscrubbed >= (refresh_fraction or 0)
 
 
-def measure_share(problem: Problem, rows: Batch | None) -> float:
+def measure_share(problem: Problem | NetworkObjective, rows: Batch | None) -> float:
     """Return the ratio of these rows to those held, by number or by weight if that is more."""
     if rows is None:
         return 0.0
@@ -55,11 +56,16 @@ def choose_depth(unscrubbed: float, problem: Problem, stage: Stage) -> str | Non
     withdrawn = change.withdrawn
     if withdrawn is not None:
         is_deep = is_due(unscrubbed, fraction) or scrub.ends_a_class(problem, withdrawn)
-        return "deep" if is_deep else "quick"
+        return "deep" if is_deep or not _has_features(problem.rows, withdrawn) else "quick"
     if change.added is not None:
         # The sum of ten hundredths falls just short of a tenth.
         fraction = max(EXPIRED_SHARE, fraction or 0) - 1e-9
     return "deep" if is_due(unscrubbed, fraction) else None
+
+
+def _has_features(held: Rows, removed: Batch | None) -> bool:
+    """Say whether the module can still read these rows: a pipeline may change its columns."""
+    return removed is not None and removed.x.shape[1:] == held.take(np.arange(1)).x.shape[1:]
 
 
 def thaw(net: Net, first: First) -> list[nn.Parameter]:
@@ -99,11 +105,14 @@ def run_scrub(
     thaw(trainer.net, first)  # which a callback may just have frozen again
     if depth == "deep":
         is_set = stage.settings.lr is not None or callable(stage.settings.lr_schedule)
+        is_all = model.lightly_scrubbed == measure_share(objective, change.removed)
+        is_at_hand = is_all and _has_features(objective.rows, change.removed)
         scrub.scrub_deeply(
             objective,
             stage,
             first,
             unscrubbed=model.lightly_scrubbed,
+            removed=change.removed if is_at_hand else None,
             has_default_steps=trainer.setup.is_tuned and not is_set,
             normalised=trainer.tuning.normalised,
         )

@@ -1,14 +1,14 @@
 """``forget="scrub"``: move the weights back towards their start, and repair them on the kept rows.
 
-A deep scrub starts again from the first weights, helped only by a trace of what the convolutions
-had learnt, and so forgets every row that has left. A quick one, which the user may ask for between
-deep ones, undoes what it can find of some rows. ``docs/network-method.md`` gives the reasons.
+A deep scrub goes most or all of the way back, and so forgets every row that has left. A quick one,
+which the user may ask for between deep ones, undoes what it can find of some rows.
+``docs/network-method.md`` gives the reasons.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import reduce
 
 import numpy as np
@@ -24,6 +24,7 @@ from cfsm_sklearn._network.losses import linked
 from cfsm_sklearn._network.net import evaluating
 from cfsm_sklearn._network.objective import NetworkObjective, split
 from cfsm_sklearn._network.replay import BATCH_SIZE, fit_epochs, shuffled
+from cfsm_sklearn._network.step import computing_with
 from cfsm_sklearn._network.tuning import began_at_random
 from cfsm_sklearn._paper.objective import row_weights
 from cfsm_sklearn._paper.schedules import step_sizes
@@ -33,9 +34,12 @@ from cfsm_sklearn._typing import Array
 
 #: A deep scrub's work, as a share of retraining's.
 DEEP_WORK = 0.245
-#: The share of its way from the start that a convolution keeps, and the share under ``augment``,
+#: The most of its way from the start that a weight keeps, and the most under ``augment``,
 #: whose rows are memorised less and relearnt more slowly.
 DEEP_KEEP, AUGMENTED_KEEP = 0.3, 0.6
+#: With under this share of its first loss left, on this many rows, a network has learnt its rows by
+#: heart. Its dense layers then keep less, in proportion.
+FITTED_LOSS, LOSS_ROWS = 0.05, 128
 #: Its longest step over the usual one, where the optimizer and its step size are the defaults.
 DEEP_LR = 2.2
 #: The fewest steps of a deep scrub and of a quick one.
@@ -92,43 +96,77 @@ def scrub_deeply(
     first: First,
     *,
     unscrubbed: float,
+    removed: Batch | None,
     has_default_steps: bool,
     normalised: Collection[str],
 ) -> None:
     """Rewind and repair. A normalisation undoes the scale of the ``normalised`` weights.
 
-    It reads no removed row, so it serves as well for rows that left in earlier calls.
+    ``removed`` has all the rows to forget, or is None if some are no longer at hand.
     """
     size, batch_size = objective.size, stage.settings.batch_size or BATCH_SIZE
     n_statistics, net = _statistics_rows(objective, DEEP_STATISTICS), objective.net
     named, weights = net.learnable(), first.select_weights(net.learnable())
-    kept = DEEP_KEEP if objective.stepper.augment is None else AUGMENTED_KEEP
-    filters = _find_filters(net.module_, weights)
+    work = _plan_work(objective, stage, unscrubbed)
+    kept = _choose_kept(objective, weights, removed, work, stage.rng)
     with torch.no_grad():
         for name, value in weights.items():
             weight = named[name]
-            if name not in filters:
+            if name not in kept:
                 weight.copy_(value)
                 continue
             # A repair has no decay, and leaves weights so long that they outweigh their start.
             if name in normalised and weight.norm() > value.norm():
                 weight.mul_(value.norm() / weight.norm())
-            weight.lerp_(value, 1 - kept)
+            weight.lerp_(value, 1 - kept[name])
     first.reset_layers(net.module_, net.device)
-    count = max(int((_plan_work(objective, stage, unscrubbed) - n_statistics) / batch_size), 1)
+    count = max(int((work - objective.n_evals - n_statistics) / batch_size), 1)
     lrs = _step_sizes(objective, stage, count, DEEP_LR if has_default_steps else 1)
     objective.descend(None, shuffled(size, batch_size, count, stage.rng), lrs)
     _recount(objective, stage.rng.choice(size, n_statistics, replace=False))
 
 
-def _find_filters(module: nn.Module, first: dict[str, Tensor]) -> set[str]:
-    """Name the weights that keep a trace: those of convolutions, except in the last layer.
+def _choose_kept(
+    objective: NetworkObjective,
+    first: dict[str, Tensor],
+    removed: Batch | None,
+    work: float,
+    rng: np.random.Generator,
+) -> Mapping[str, Tensor | float]:
+    """Return the share of its way from the start that each weight keeps, if it keeps any."""
+    module, named = objective.net.module_, objective.net.learnable()
+    if not began_at_random(module, first):  # pretrained weights relearn at once
+        return {}
+    limit = DEEP_KEEP if objective.stepper.augment is None else AUGMENTED_KEEP
+    filters = dict.fromkeys(_find_filters(module), limit)
+    if removed is None:  # so nothing shows which dense weights hold a backdoor
+        return filters
+    dense = limit * min(_measure_loss_left(objective, first, rng) / FITTED_LOSS, 1)
+    # A weight that the removed rows use more than as many kept rows would keeps less still.
+    usual = (objective.size / (objective.size + removed.size)) ** POWER
+    shares = objective.shaped(_kept_shares(objective, removed, work, rng))
+    most = {name: filters.get(name, dense) for name in first if named[name] in shares}
+    return {k: (shares[named[k]] * min(v / usual, 1)).clamp(max=v) for k, v in most.items()}
 
-    A filter serves every place of every row, so it is slow to learn and holds little of any one
-    row. A pretrained network has its filters already, and keeps nothing.
+
+def _measure_loss_left(
+    objective: NetworkObjective, first: dict[str, Tensor], rng: np.random.Generator
+) -> float:
+    """Return the loss on some kept rows, over their loss under the first weights."""
+    rows = objective.rows.take(rng.permutation(objective.size)[:LOSS_ROWS])
+    named = objective.net.learnable()
+    with computing_with({named[name]: value for name, value in first.items()}):
+        at_first = objective.mean_loss(rows)
+    now = objective.mean_loss(rows)
+    objective.count(2 * rows.size)
+    return max(now / at_first, 0) if now and at_first else 0
+
+
+def _find_filters(module: nn.Module) -> set[str]:
+    """Name the convolutions' weights, except in the last layer.
+
+    A filter serves every place of every row, so it is slow to learn and holds little of any one.
     """
-    if not began_at_random(module, first):
-        return set()
     weighted = [(k, v) for k, v in module.named_modules() if isinstance(v, nn.Linear | _ConvNd)]
     convolutions = [(path, layer) for path, layer in weighted[:-1] if isinstance(layer, _ConvNd)]
     return {name for path, layer in convolutions for name, _ in layer.named_parameters(path)}

@@ -64,13 +64,14 @@ def make_dense():
 
 
 @pytest.mark.parametrize("module", [MLP, make_dense])
-def test_without_convolutions_the_weights_do_not_depend_on_the_removed_rows(module, short_scrubs):
+def test_dense_weights_do_not_depend_on_rows_whose_scrub_was_put_off(module, short_scrubs):
     ends = []
     for contents in (1, 2):
         rows, y = make_data("multiclass", 100)
         rows[:9], y[:9] = make_data("multiclass", 9, seed=contents)
-        model = make_model("multiclass", module=module, max_epochs=8)
-        model.fit(rows, y, sample_ids=range(100)).partial_unfit(sample_ids=range(9))
+        model = make_model("multiclass", module=module, max_epochs=8, refresh_fraction=0.08)
+        model.fit(rows, y, sample_ids=range(100)).partial_unfit(sample_ids=range(4))
+        model.partial_unfit(sample_ids=range(4, 9))
         assert model.history_[-1]["n_grad_evals"] <= 0.25 * 8 * 91
         ends.append(model.module_.state_dict())
     torch.testing.assert_close(*ends, rtol=0, atol=0)
@@ -179,8 +180,30 @@ def test_how_far_a_deep_scrub_goes_back(scale, params, kept, short_scrubs):
     model = CSVRGClassifier(module, max_epochs=2, random_state=0, **params).fit(images, Y[:200])
     way = model.module_[0].weight - module[0].weight
     model.set_params(lr=1e-12).partial_unfit(images[:10], Y[:10])
-    torch.testing.assert_close(model.module_[0].weight - module[0].weight, kept * way)
-    torch.testing.assert_close(model.module_[1].weight, module[1].weight)
+    left = (model.module_[0].weight - module[0].weight)[way.abs() > 1e-3] / way[way.abs() > 1e-3]
+    assert left.max().item() == pytest.approx(kept, abs=1e-3)
+
+
+@pytest.mark.parametrize(("params", "low", "high"), [({}, 0.29, 0.301), ({"lr": 0.5}, 0, 0.1)])
+def test_a_dense_layer_keeps_less_the_closer_it_fits(params, low, high, short_scrubs):
+    torch.manual_seed(0)
+    module = nn.Linear(64, 10)
+    model = CSVRGClassifier(module, max_epochs=10, random_state=0, **params).fit(X[:200], Y[:200])
+    way = model.module_.weight - module.weight
+    model.set_params(lr=1e-12).partial_unfit(X[:10], Y[:10])
+    left = (model.module_.weight - module.weight)[way.abs() > 1e-3] / way[way.abs() > 1e-3]
+    assert low <= left.max() <= high
+
+
+def test_a_deep_scrub_keeps_less_of_a_weight_that_the_removed_rows_use_more(short_scrubs):
+    torch.manual_seed(0)
+    module, rows = nn.Linear(4, 10), np.ones((200, 4), np.float32)
+    rows[:10, 0] = 2
+    model = CSVRGClassifier(module, max_epochs=5, random_state=0)
+    way = model.fit(rows, Y[:200], sample_ids=range(200)).module_.weight - module.weight
+    model.set_params(lr=1e-12).partial_unfit(sample_ids=range(10))
+    left = ((model.module_.weight - module.weight) / way).median(0).values
+    assert left[0] < 0.8 * left[1]
 
 
 @pytest.mark.parametrize("refresh_fraction", [None, 99], ids=["deep", "quick"])

@@ -38,10 +38,10 @@ DEEP_WORK = 0.245
 #: whose rows are memorised less and relearnt more slowly.
 DEEP_KEEP, AUGMENTED_KEEP = 0.3, 0.6
 #: With under this share of its first loss left, on this many rows, a network has learnt its rows by
-#: heart. Its dense layers then keep less, in proportion.
-FITTED_LOSS, LOSS_ROWS = 0.05, 128
+#: heart. Its dense layers then keep less, down to nothing, and its filters down to this share.
+FITTED_LOSS, LOSS_ROWS, FITTED_FILTERS = 0.08, 128, 0.5
 #: Its longest step over the usual one, where the optimizer and its step size are the defaults.
-DEEP_LR = 2.2
+DEEP_LR = 1.8
 #: The fewest steps of a deep scrub and of a quick one.
 MIN_DEEP_STEPS, MIN_QUICK_STEPS = 400, 4
 #: Rows that leave together may share a pattern, such as a backdoor. So up to this many, each buys a
@@ -138,10 +138,11 @@ def _choose_kept(
     if not began_at_random(module, first):  # pretrained weights relearn at once
         return {}
     limit = DEEP_KEEP if objective.stepper.augment is None else AUGMENTED_KEEP
-    filters = dict.fromkeys(_find_filters(module), limit)
+    looseness = min(_measure_loss_left(objective, first, rng) / FITTED_LOSS, 1) ** 2
+    filters = dict.fromkeys(_find_filters(module), limit * max(looseness, FITTED_FILTERS))
     if removed is None:  # so nothing shows which dense weights hold a backdoor
         return filters
-    dense = limit * min(_measure_loss_left(objective, first, rng) / FITTED_LOSS, 1)
+    dense = limit * looseness
     # A weight that the removed rows use more than as many kept rows would keeps less still.
     usual = (objective.size / (objective.size + removed.size)) ** POWER
     shares = objective.shaped(_kept_shares(objective, removed, work, rng))

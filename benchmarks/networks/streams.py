@@ -1,7 +1,6 @@
 """Streams in calls of 100, with default settings, beside one ``fit`` on the rows they end with.
 
-``--released DIR`` adds the ``fit`` of another version of the package, whose source is in DIR. Each
-finished run is saved under --out, so the same command resumes.
+Each finished run is saved under --out, so the same command resumes.
 """
 
 from __future__ import annotations
@@ -44,27 +43,24 @@ def main(argv: list[str] | None = None) -> None:
     parser = arguments(__doc__)
     parser.add_argument("tasks", nargs="*", default=list(REPORTED))
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--released", type=Path)
     options = parser.parse_args(argv)
     seeds, data = range(options.seeds), options.data
     lines = []
     for name in options.tasks:
 
-        def mean(way: str, source: Path | None = None, name: str = name) -> np.ndarray:
-            runs = (saved(options.out, source, run, name, way, seed, data) for seed in seeds)
+        def mean(way: str, name: str = name) -> np.ndarray:
+            runs = (saved(options.out, None, run, name, way, seed, data) for seed in seeds)
             return np.mean(list(runs), axis=0)
 
         means, cells = {way: mean(way) for way in ("fit", "window-fit", *STREAMS)}, [name]
         for fit in ("fit", "window-fit"):
-            cells.append(f"{mean(fit, options.released)[0]:.1f}" if options.released else "")
             ways = [fit, *(way for way, (_, peer) in STREAMS.items() if peer == fit)]
             cells += [f"{means[way][0]:.1f}" for way in ways]
         work = max(means[way][1] / means[fit][1] for way, (_, fit) in STREAMS.items())
         lines.append([*cells, f"{work:.2f}"])
         print(lines[-1], file=sys.stderr, flush=True)
     titles = [title for title, _ in STREAMS.values()]
-    fits = ["Released `fit`", "`fit`"]
-    print(table(["Task", *fits, *titles[:2], *fits, titles[2], "Most work"], lines))
+    print(table(["Task", "`fit`", *titles[:2], "`fit`", titles[2], "Most work"], lines))
 
 
 if __name__ == "__main__":

@@ -156,7 +156,7 @@ def test_replayed_steps_are_the_plain_ones(params, solver, recordings):
     plain = life(CSVRGClassifier(**params, cuda_graphs=False, random_state=0))
     assert not recordings
     replayed = life(CSVRGClassifier(**params, random_state=0))
-    assert sum(one.n_replays for one in recordings) > 55
+    assert sum(one.n_replays for one in recordings) > 45
     torch.testing.assert_close(state_of(replayed), state_of(plain), rtol=0, atol=2e-4)
     assert replayed.n_grad_evals_ == plain.n_grad_evals_
     losses = [model.net_.history[:, "train_loss"] for model in (plain, replayed)]

@@ -138,7 +138,7 @@ def test_rows_that_do_not_suit_the_module_get_a_clear_error(module, rows, messag
 def test_a_users_module_keeps_each_labels_output(classes, batches, outputs):
     module = nn.Linear(3, 3, bias=False)
     module.weight.data = torch.eye(3)
-    model = CSVRGClassifier(module, lr=1e-9)
+    model = CSVRGClassifier(module, lr=1e-9, unknown_classes="add")
     for labels in batches:
         model.partial_fit(np.ones((len(labels), 3)), labels, classes)
     model.partial_unfit(np.ones((1, 3)), batches[0])
@@ -151,7 +151,7 @@ def test_a_users_module_keeps_each_labels_output(classes, batches, outputs):
 def test_our_modules_grow_and_shrink_with_the_classes_and_keep_what_they_knew():
     model = make_model("binary", module=MLP).fit(X, np.array(["k", "z"])[Y])
     before = model.decision_function(X)
-    model.set_params(lr=1e-12).partial_fit(X[:2], ["a", "m"], classes=["zz"])
+    model.set_params(lr=1e-12, unknown_classes="add").partial_fit(X[:2], ["a", "m"], classes=["zz"])
     scores = model.decision_function(X)
     assert_allclose(scores[:, 3] - scores[:, 1], before, atol=1e-8)
     assert not model.predict_proba(X)[:, 4].any()

@@ -114,3 +114,13 @@ def test_sparse_rows_weights_and_constant_columns():
     assert 7 * dense.module_.feature_factor[3] == pytest.approx(1, abs=0.01)
     assert dense.module_.feature_factor[4] == compressed.module_.feature_factor[4] == 0
     assert dense.partial_fit([[0, 0, 0, 0, 5]], [True]).module_.feature_factor[4] > 0
+
+
+def test_units_and_validation_rows_are_the_same_on_dask(on_dask):
+    params = {"early_stopping": True, "max_epochs": 2}
+    models = [
+        regressor(storage=where, **params).fit(X[:200], 1e5 * Y[:200]) for where in (None, on_dask)
+    ]
+    for model in models:
+        model.partial_fit(X[200:], 1e5 * Y[200:]).partial_unfit(X[:9], 1e5 * Y[:9])
+    assert_allclose(*(model.predict(X) for model in models), rtol=1e-6)

@@ -38,8 +38,27 @@ def unpack_dataset(X: Any, y: Any = None) -> tuple[Any, Any]:
             "once. Keep its transform fixed, and pass the random part as the estimator's augment."
         )
     if y is None and targets[0] is not None:
-        y = np.array(targets)
+        y = np.array(_name_folders(X, data) or targets)
     return _stack(rows), y
+
+
+def _name_folders(dataset: Any, data: Any) -> list[str]:
+    """Return the name of each item's folder, or nothing if those are not its targets.
+
+    ``ImageFolder`` numbers the classes afresh for each root, so its numbers cannot be labels.
+    """
+    if isinstance(dataset, data.Subset):
+        names = _name_folders(dataset.dataset, data)
+        return names and [names[place] for place in dataset.indices]
+    if isinstance(dataset, data.ConcatDataset):
+        parts = [_name_folders(part, data) for part in dataset.datasets]
+        return [name for part in parts for name in part] if all(parts) else []
+    kind = getattr(sys.modules.get("torchvision.datasets"), "DatasetFolder", None)
+    is_folder = kind is not None and type(dataset).__getitem__ is kind.__getitem__
+    if not is_folder or dataset.target_transform:
+        return []
+    name_of = {number: name for name, number in dataset.class_to_idx.items()}
+    return [name_of[number] for _, number in dataset.samples]
 
 
 def _read_items(dataset: Any) -> Iterator[Any]:

@@ -13,6 +13,7 @@ from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
 
 from cfsm_sklearn._data.blocks import computed
+from cfsm_sklearn._data.datasets import unpack_dataset
 from cfsm_sklearn._data.label_sets import LabelSets
 from cfsm_sklearn._data.targets import FirstLabels, Labels, Values
 from cfsm_sklearn._estimators.base import CSVRGEstimator, read_only
@@ -273,8 +274,9 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
         """Scores of shape (n_samples, n_classes), or for two classes only the second's."""
         return self._predicted(X, _compute_decision)
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The accuracy of :meth:`predict`. A multi-label row counts if all its labels are right."""
+        X, y = unpack_dataset(X, y)
         y, predicted, weight = computed(y, self.predict(X), sample_weight)
         if isinstance(labels := self._fitted().targets, LabelSets):
             y = labels.align(y)[1]

@@ -11,6 +11,7 @@ from sklearn.metrics import d2_tweedie_score, r2_score
 from sklearn.utils import Tags
 
 from cfsm_sklearn._data.blocks import computed
+from cfsm_sklearn._data.datasets import unpack_dataset
 from cfsm_sklearn._data.targets import Values
 from cfsm_sklearn._estimators.base import CSVRGEstimator, read_only
 from cfsm_sklearn._estimators.params import LOSS_RULES, RULES, Rule
@@ -135,8 +136,9 @@ class CSVRGRegressor(MultiOutputMixin, RegressorMixin, CSVRGEstimator):
         """Predictions, with the shape that the first ``y`` had for each row."""
         return self._predicted(X, lambda scores, targets: targets.decode(scores))
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The R² of :meth:`predict`. Under the log link, D²: the share of deviance explained."""
+        X, y = unpack_dataset(X, y)
         y, predicted, weight = computed(y, self.predict(X), sample_weight)
         if (power := self._fitted().model.family.power) is None:
             return r2_score(y, predicted, sample_weight=weight)

@@ -6,7 +6,8 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
+from torchvision.datasets import ImageFolder
 
 from cfsm_sklearn import CSVRGClassifier, CSVRGRegressor
 from cfsm_sklearn.modules import MLP
@@ -72,6 +73,20 @@ def test_a_linear_model_takes_one_too_and_y_overrides_its_targets():
 def test_a_dataset_that_is_not_rows_and_targets_is_refused(dataset, message):
     with pytest.raises(ValueError, match=message):
         network().fit(dataset)
+
+
+def test_photos_are_labelled_by_their_folders_names_whichever_folders_a_root_has(tmp_path):
+    for root, names in (("monday", ["black", "white"]), ("tuesday", ["white"])):
+        for name in names:
+            (tmp_path / root / name).mkdir(parents=True)
+            Image.new("RGB", (2, 2), name).save(tmp_path / root / name / "0.png")
+    monday, tuesday = ImageFolder(tmp_path / "monday"), ImageFolder(tmp_path / "tuesday")
+    model = CSVRGClassifier(MLP, random_state=0).fit(monday).partial_fit(tuesday)
+    model.partial_fit(Subset(tuesday + monday, [1, 0]))
+    assert model.held_rows().y.tolist() == ["black", "white", "white", "black", "white"]
+    assert model.score(tuesday) == 1
+    monday.target_transform = lambda number: number + 5
+    assert network().fit(monday).classes_.tolist() == [5, 6]
 
 
 def test_a_random_transform_is_pointed_to_augment():

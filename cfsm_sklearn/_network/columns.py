@@ -101,7 +101,12 @@ def _resize(model: AnyNetwork, columns: Columns) -> AnyNetwork:
     first = model.first
     if first is not None:
         layers = first.layers | {path: first.layers[path] | {"in_features": layer.in_features}}
-        first = replace(first, weights=follow_entry(first.weights), layers=layers)
+        weights = follow_entry(first.weights)
+        if layer is not module.head:  # whose units could not grow apart from a start of zeros
+            with _tensors.seeded(model.seed, torch.device("cpu")):
+                drawn = nn.Linear(layer.in_features, layer.out_features).named_parameters(path)
+            weights |= {key: value.detach().to(weight) for key, value in drawn}
+        first = replace(first, weights=weights, layers=layers)
     return replace(
         model.around(module),
         first=first,

@@ -24,15 +24,16 @@ def scores(state, model, X):
 
 @pytest.mark.parametrize("module", [MLP, Linear])
 def test_our_modules_score_as_before_on_moved_rescaled_and_new_columns(module):
-    estimator = CSVRGClassifier(module, forget="rollback", max_epochs=2).fit(X[:40], Y[:40])
-    state = estimator.partial_fit(X[40:], Y[40:])._state
+    estimator = CSVRGClassifier(module, forget="rollback", max_epochs=2, random_state=0)
+    state = estimator.fit(X[:40], Y[:40]).partial_fit(X[40:], Y[40:])._state
     source, scale, shift = np.array([2, -1, 0, 1]), np.array([-3, 1, 1, 0.1]), np.arange(4.0)
     new = state.model.with_columns(Features(4, None), source, scale, shift)
     assert_allclose(scores(state, new, X[:, source] * scale + shift), scores(state, state.model, X))
     (checkpoint,) = new.checkpoints
     name = "body.0.weight" if module is MLP else "head.weight"
     assert checkpoint.learnt["weights"][name].shape[1] == 4
-    assert_array_equal(new.first.weights[name][:, [2, 3, 0]], state.model.first.weights[name])
+    wider = CSVRGClassifier(module, max_epochs=1, random_state=0).fit(X[:, source], Y)
+    assert_array_equal(new.first.weights[name], wider._state.model.first.weights[name])
 
 
 @pytest.mark.parametrize("form", [np.array, sparse.csr_array])

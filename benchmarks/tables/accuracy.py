@@ -1,6 +1,6 @@
 """Test loss over that of default boosted trees: log loss, or root mean squared error.
 
-python -m benchmarks.tables.accuracy [--data DIR] [--tables NAME ...] [--no-ebm]
+python -m benchmarks.tables.accuracy [--data DIR] [--tables NAME ...] [--splits N] [--no-ebm]
 """
 
 from __future__ import annotations
@@ -19,9 +19,9 @@ from benchmarks.tables import models
 from benchmarks.tables.data import SET_ASIDE, TABLES
 
 
-def compare(data: Dataset, with_ebm: bool) -> dict[str, float]:
+def compare(data: Dataset, with_ebm: bool, seed: int = 0) -> dict[str, float]:
     """Return each model's loss over the trees', on one split of 3 to 1."""
-    order = np.random.default_rng(0).permutation(len(data.y))
+    order = np.random.default_rng(seed).permutation(len(data.y))
     train, test = np.split(order, [len(order) * 3 // 4])
     converted, seconds = models.convert_for_rivals(data.X), []
 
@@ -47,21 +47,24 @@ def compare(data: Dataset, with_ebm: bool) -> dict[str, float]:
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
+    parser.add_argument("--splits", type=int, default=3)
     parser.add_argument("--no-ebm", action="store_true", help="it takes most of the time")
     args = parser.parse_args()
     with_ebm = not args.no_ebm and find_spec("interpret") is not None
 
     ratios = {}
     for name in args.tables:
-        result = compare(TABLES[name](args.data), with_ebm)
-        ratios[name] = list(result.values())
-        print(name, np.round(ratios[name], 3), flush=True)
+        data = TABLES[name](args.data)
+        results = [compare(data, with_ebm, seed) for seed in range(args.splits)]
+        by_split = np.array([list(result.values()) for result in results])
+        ratios[name] = gmean(by_split)
+        print(name, by_split.round(3).tolist(), flush=True)
     groups = {"The first three": list(TABLES)[:3], "Those set aside": SET_ASIDE, "All": TABLES}
     for group, names in groups.items():
         if set(names) <= set(ratios):
             ratios[f"{group}, geometric mean"] = gmean([ratios[name] for name in names])
     lines = ([name, *(f"{ratio:.3f}" for ratio in line)] for name, line in ratios.items())
-    print(table(["Table", *result], lines))
+    print(table(["Table", *results[0]], lines))
 
 
 if __name__ == "__main__":

@@ -61,7 +61,7 @@ def simulate(n_rows: int) -> Dataset:
     return Dataset(frame, 1 * (scores + rng.logistic(size=n_rows) > 0))
 
 
-#: The recipe's constants were chosen on these.
+#: These were in view while the recipe's constants were chosen.
 TUNED_ON = {
     "Adult": load_adult,
     "California": load_california,
@@ -71,9 +71,6 @@ TUNED_ON = {
     "Churn": partial(load_from_r, "modeldata::mlc_churn", "churn", classify=True),
     "Credit": partial(load_from_r, "modeldata::credit_data", "Status", classify=True),
     "Computers": partial(load_from_r, "Ecdat::Computers", "price"),
-}
-#: These were named beforehand, and first run once the constants were fixed.
-SET_ASIDE = {
     "Hotel rates": partial(load_from_r, "modeldata::hotel_rates", "avg_price_per_room"),
     "Wages": partial(load_from_r, "AER::CPS1988", "wage"),
     "Doctor visits": partial(load_from_r, "Ecdat::DoctorContacts", "mdu"),
@@ -82,5 +79,12 @@ SET_ASIDE = {
     "Crashes": partial(
         load_from_r, "DAAG::nassCDS", "dead", classify=True, drop="injSeverity caseid"
     ),
+}
+#: These were named beforehand, and first run once the constants were fixed.
+SET_ASIDE = {
+    "Bike hire": partial(load_from_r, "ISLR2::Bikeshare", "bikers", drop="casual registered"),
+    "Ames": partial(load_from_r, "modeldata::ames", "Sale_Price"),
+    "Insurance": partial(load_from_r, "Ecdat::HI", "whi", classify=True),
+    "Telecom": partial(load_from_r, "modeldata::wa_churn", "churn", classify=True),
 }
 TABLES = TUNED_ON | SET_ASIDE

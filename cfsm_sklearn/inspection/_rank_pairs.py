@@ -61,7 +61,7 @@ def rank_pairs(pipeline: Any) -> RankedPairs:
         *others, step = (one for _, one in pipeline.steps[:-1] if one not in (None, "passthrough"))
     for other in others:
         X = other.transform(X)
-    scores = search_pairs(step._read(step._convert(X, reset=False)), outputs)
+    scores = search_pairs(step._read(step._convert(X, reset=False)), step._columns, outputs)
     return RankedPairs(list(scores), np.array(list(scores.values())))
 
 

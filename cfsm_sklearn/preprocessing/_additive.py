@@ -35,8 +35,9 @@ class AdditiveFeatures(TransformerMixin, BaseEstimator):
     """Turn a raw table into features for a sum of one-column curves and two-column surfaces.
 
     A number gets a curve, and a category or a missing value gets an effect. A date gets curves on
-    the time itself and on its ``yearday``, ``weekday`` and ``hour``. A constant column gets no
-    feature, and nor does a level with fewer than three rows, so ids and free text are left out.
+    the time itself and, once the rows span that cycle, on its ``yearday``, ``weekday`` and
+    ``hour``. A constant column gets no feature, and nor does a level with fewer than three rows,
+    so ids and free text are left out.
 
     The output is sparse, and scaled for a linear model with ``C=1``, so put no scaler after it.
     It depends on the rows alone: not on their order or their weights, and never on ``y``.
@@ -48,8 +49,8 @@ class AdditiveFeatures(TransformerMixin, BaseEstimator):
         :func:`~cfsm_sklearn.inspection.rank_pairs`. Put the best first, since the first few get
         finer surfaces. Part of a date is named as in ``"ordered.hour"``.
     categorical_features : list of str, of int or of bool, optional
-        The columns whose numbers are codes: their names, their positions or a mask. Text, and a
-        column of a categorical dtype, is always taken as categories.
+        The columns whose numbers are codes: their names, their positions or a mask. A column of
+        text or of a categorical dtype needs no mention. Text in ISO 8601 is otherwise a date.
 
     Attributes
     ----------
@@ -63,9 +64,9 @@ class AdditiveFeatures(TransformerMixin, BaseEstimator):
     Examples
     --------
     >>> from cfsm_sklearn.preprocessing import AdditiveFeatures
-    >>> rows = [[0, "flat"]] * 3 + [[1, "house"]] * 3 + [[None, "igloo"]]
+    >>> rows = [[0, "flat"]] * 3 + [[1, "house"]] * 3 + [[0, "igloo"]]
     >>> AdditiveFeatures().fit(rows).get_feature_names_out(["pool", "kind"]).tolist()
-    ['pool≈0 [4]', 'pool≈1 [4]', 'pool is missing [4]', 'kind=flat', 'kind=house']
+    ['pool≈0 [4]', 'pool≈1 [4]', 'kind=flat', 'kind=house']
     """
 
     _basis: Basis
@@ -125,16 +126,17 @@ class AdditiveFeatures(TransformerMixin, BaseEstimator):
     def _fit(self, X: Any) -> dict[str, Values]:
         self.__dict__.pop("_basis", None)
         arrays = self._convert(X, reset=True)
-        self._columns = self._describe(arrays)
+        codes, named = self._resolve_codes(), zip(arrays, self._list_names(), strict=True)
+        self._columns = [describe_column(array, name, name in codes) for array, name in named]
         pairs, variables = self._resolve_pairs(), self._read(arrays)
         for name, values in variables.items():
-            if isinstance(values, Categories) and has_unparsed_values(values):
+            if isinstance(values, Categories) and name not in codes and has_unparsed_values(values):
                 warn(
-                    f"Column {name!r} has numbers or dates as text, and text that seldom repeats "
-                    "gets no features. Convert the column, or drop it if it holds ids."
+                    f"Column {name!r} has numbers or dates as text, so it gets no curve. Convert "
+                    "it, or name it in categorical_features if it holds codes or ids."
                 )
-        axes = {name: make_axes(count_values(values)) for name, values in variables.items()}
-        self._basis = make_basis(axes, pairs)
+        counts = {name: count_values(values) for name, values in variables.items()}
+        self._basis = make_basis(make_axes(counts, self._columns), pairs)
         return variables
 
     def _copy_with(self, basis: Basis) -> Self:
@@ -147,7 +149,7 @@ class AdditiveFeatures(TransformerMixin, BaseEstimator):
         validate_data(self, X, reset=reset, skip_check_array=True)
         return list(map(convert_column, columns, self._list_names()))
 
-    def _describe(self, arrays: Sequence[Any]) -> list[Column]:
+    def _resolve_codes(self) -> set[str]:
         names, given = self._list_names(), self.categorical_features
         if isinstance(given, str) or not isinstance(given, Collection | None):
             raise ValueError(f"categorical_features must be a list of columns. Got {given!r}.")
@@ -156,9 +158,7 @@ class AdditiveFeatures(TransformerMixin, BaseEstimator):
             if len(chosen) != len(names):
                 raise ValueError(f"A mask of categorical_features needs {len(names)} values.")
             chosen = np.flatnonzero(chosen).tolist()
-        codes = {self._resolve(one, names, "categorical_features") for one in chosen}
-        named = zip(arrays, names, strict=True)
-        return [describe_column(array, name, name in codes) for array, name in named]
+        return {self._resolve(one, names, "categorical_features") for one in chosen}
 
     def _read(self, arrays: Sequence[Any]) -> dict[str, Values]:
         variables: dict[str, Values] = {}

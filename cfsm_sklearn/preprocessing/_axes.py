@@ -13,36 +13,42 @@ from cfsm_sklearn.preprocessing._reading import Categories
 
 #: For each row, the functions that may be non-zero there and their values, as lines of two arrays.
 Entries: TypeAlias = tuple[Array, Array]
+#: A missing number may lie far from a typical one, so its indicator is taller than a hat.
+MISSING_HEIGHT = 2.0
 
 
 class Hats:
-    """Splines of degree 1, which are flat beyond the end knots, and an indicator of NaN."""
+    """Splines of degree 1, which are flat beyond the end knots.
 
-    def __init__(self, knots: Array, has_missing: bool) -> None:
-        self.knots, self.has_missing = knots, has_missing
-        self.size = len(knots) + has_missing
+    NaN is read as ``fill``. If that is None, it has an indicator of its own.
+    """
+
+    def __init__(self, knots: Array, fill: float | None) -> None:
+        self.knots, self.fill, self.has_missing = knots, fill, fill is None
+        self.size = len(knots) + self.has_missing
 
     def __eq__(self, other: object) -> bool:
         return (
             isinstance(other, Hats)
-            and self.has_missing == other.has_missing
+            and self.fill == other.fill
             and self.knots.tobytes() == other.knots.tobytes()
         )
 
     def evaluate(self, x: Array) -> Entries:
-        knots = self.knots
+        knots, is_missing = self.knots, np.isnan(x)
         index, value = np.zeros((2, len(x)), np.int32), np.zeros((2, len(x)))
         if len(knots):
             inside = np.minimum(np.maximum(x, knots[0]), knots[-1])
+            if self.fill is not None:
+                inside[is_missing] = min(max(self.fill, knots[0]), knots[-1])
             left = knots[1:-1].searchsorted(inside, "right")
             start, right = knots[left], left + 1
             index[0], index[1] = left, right
             np.divide(inside - start, knots[right] - start, out=value[1])
             np.subtract(1, value[1], out=value[0])
-        is_missing = np.isnan(x)
-        if is_missing.any():
+        if self.has_missing:
             index[:, is_missing] = self.size - 1
-            value[0, is_missing], value[1, is_missing] = self.has_missing, 0
+            value[0, is_missing], value[1, is_missing] = MISSING_HEIGHT, 0
         return index, value
 
     def name_functions(self, variable: str, is_date: bool) -> list[str]:
@@ -55,6 +61,10 @@ class Hats:
         if len(old.knots):
             places = old.knots.searchsorted(self.knots).clip(max=len(old.knots) - 1)
             sources[: len(self.knots)] = np.where(old.knots[places] == self.knots, places, -1)
+            # An end that has moved is nearly the function that it was, and keeps its weight.
+            for end, old_end in ((0, 0), (len(self.knots) - 1, len(old.knots) - 1)):
+                if len(self.knots) and sources[end] < 0 and old_end not in sources:
+                    sources[end] = old_end
         if self.has_missing and old.has_missing:
             sources[-1] = old.size - 1
         return sources
@@ -64,13 +74,14 @@ class Hats:
         shared = np.intersect1d(self.knots, old.knots, assume_unique=True)
         edges = np.concatenate(([-np.inf], shared, [np.inf]))
         changed = np.setxor1d(self.knots, old.knots, assume_unique=True)
-        marks = np.isnan(x) & (self.has_missing != old.has_missing)
+        marks = np.isnan(x) & (self.fill != old.fill)
+        x = x if self.fill is None else np.where(np.isnan(x), self.fill, x)
         for gap in set(shared.searchsorted(changed).tolist()):
             marks |= (edges[gap] < x) & (x < edges[gap + 1])
         return marks
 
     def to_plain(self) -> Plain:
-        return {"knots": self.knots, "has_missing": self.has_missing}
+        return {"knots": self.knots, "fill": self.fill}
 
 
 class Indicators:

@@ -17,7 +17,7 @@ from cfsm_sklearn.preprocessing._reading import Categories, Values
 #: A variable and a resolution.
 Key: TypeAlias = tuple[str, int]
 #: Rows are transformed in blocks, so that the scratch arrays stay in the cache.
-BLOCK_ROWS = 4096
+BLOCK_ROWS = 2000
 
 
 class Term(NamedTuple):
@@ -46,7 +46,7 @@ class Basis:
             return sparse.csr_array((n_rows, self.width))
         spans = [slice(start, start + BLOCK_ROWS) for start in range(0, n_rows, BLOCK_ROWS)]
         if len(spans) == 1:
-            return self._evaluate_block(variables)
+            return self._evaluate_block(variables).copy()  # without the slack of its buffers
         return sparse.vstack([self._evaluate_block(_cut(variables, span)) for span in spans], "csr")
 
     def _evaluate_block(self, variables: Mapping[str, Any]) -> Table:
@@ -62,11 +62,11 @@ class Basis:
         index, value = np.concatenate(indices), np.concatenate(values)
         index += np.repeat(np.array(self._starts[:-1], np.int32), heights)[:, None]
         value *= np.repeat([term.scale for term in self.terms], heights)[:, None]
-        is_stored = (value != 0).T.copy()
-        ends = np.zeros(len(is_stored) + 1, np.int32)
-        np.cumsum(np.count_nonzero(is_stored, axis=1), out=ends[1:])
-        arrays = value.T[is_stored], index.T[is_stored], ends
-        return sparse.csr_array(arrays, shape=(len(is_stored), self.width))
+        ends = np.arange(0, value.size + 1, len(value), np.int32)
+        arrays = value.T.ravel(), index.T.ravel(), ends
+        features = sparse.csr_array(arrays, shape=(len(ends) - 1, self.width))
+        features.eliminate_zeros()
+        return features
 
     def name_features(self, labels: Mapping[str, str], dates: set[str]) -> list[str]:
         """``labels`` has what to call each variable, and ``dates`` those that count days."""

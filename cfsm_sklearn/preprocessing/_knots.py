@@ -22,6 +22,8 @@ MAX_SHARE = 1 / 16
 MIN_ROWS = 3
 #: A curve is flat beyond its end knots, which leave out between these shares of the rows.
 TAIL = (1 / 500, 1 / 100)
+#: The quantiles between which a typical value lies.
+MIDDLE = np.array([0.4, 0.6])
 
 
 def choose_knots(values: Array, counts: Array, resolutions: Sequence[int]) -> list[Array]:
@@ -35,9 +37,13 @@ def choose_knots(values: Array, counts: Array, resolutions: Sequence[int]) -> li
     below = np.zeros(len(values) + 1, np.int64)
     np.cumsum(np.minimum(counts, cap), out=below[1:])
     total = int(below[-1])
-    first, last = _choose_ends(values, below)
+    fewest = min(MIN_ROWS - 1, total // 4)
+    outer, inner = (int(total * share) for share in TAIL)
+    first, last = _choose_ends(values, below, outer, max(inner, fewest))
+    if first >= last:  # all but a few rows have one value
+        first, last = _choose_ends(values, below, 0, fewest)
     if first >= last:
-        first, last = values[0], values[-1]
+        return [np.empty(0) for _ in resolutions]
 
     needs = [max(total / (1.5 * resolution), MIN_ROWS) for resolution in resolutions]
     places, support, rival = _list_candidates(values, below, float(min(needs)))
@@ -46,11 +52,15 @@ def choose_knots(values: Array, counts: Array, resolutions: Sequence[int]) -> li
     return [np.concatenate(([first], inner, [last])) for inner in chosen]
 
 
-def _choose_ends(values: Array, below: Array) -> tuple[float, float]:
-    total = int(below[-1])
-    outer = int(total * TAIL[0])
-    inner = max(int(total * TAIL[1]), min(MIN_ROWS, total // 4))
-    ranks = [outer, inner, total - 1 - inner, total - 1 - outer]
+def choose_middle(values: Array, counts: Array) -> float:
+    """Return a round number near the median."""
+    ends = counts.cumsum()
+    return _find_roundest(*values[ends.searchsorted((ends[-1] * MIDDLE).astype(int), "right")])
+
+
+def _choose_ends(values: Array, below: Array, outer: int, inner: int) -> tuple[float, float]:
+    """Return round numbers that leave out between ``outer`` and ``inner`` rows at each end."""
+    ranks = [outer, inner, below[-1] - 1 - inner, below[-1] - 1 - outer]
     a, b, c, d = values[below.searchsorted(ranks, "right") - 1].tolist()
     return _find_roundest(a, b), _find_roundest(c, d)
 

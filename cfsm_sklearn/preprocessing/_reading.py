@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias
 
 import narwhals.stable.v2 as nw
@@ -18,8 +19,11 @@ from cfsm_sklearn.preprocessing._knots import MIN_ROWS
 #: Infinities are read as this, so that the distance between any two numbers is finite.
 LARGEST = 1e300
 SECONDS_A_DAY = 86_400
-#: A number, or the start of a date or a time.
-_SPELLING = re.compile(r"\s*([-+]?[\d.,]+(e[-+]?\d+)?\s*$|\d+[-/.:]\d+[-/.:]\d)", re.IGNORECASE)
+#: The parts of a date, and the days after which each comes round.
+PERIODS = {"yearday": 365, "weekday": 7, "hour": 1}
+#: Text that is a number or a time of day, and text that starts with a date.
+_NUMBER = re.compile(r"\s*[-+]?[\d.,:]+([eE][-+]?\d+)?\s*$")
+_DATE = re.compile(r"\s*(\d{4}([-/.]\d\d?){2}|(\d\d?[-/.]){2}\d{4}|(\d\d?/){2}\d\d)(?!\d)")
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _KINDS = {
     "numbers": (
@@ -108,6 +112,8 @@ def describe_column(array: Any, name: str, is_named_categorical: bool) -> Column
     is_dictionary = pa.types.is_dictionary(array.type)
     array = _decode(array)
     kind = _find_kind(array, name)
+    if kind == "text" and not is_named_categorical and (dates := _parse_dates(array)) is not None:
+        array, kind = dates, "dates"
     if is_named_categorical and kind not in ("numbers", "text", "missing values"):
         raise ValueError(f"categorical_features names {name!r}, which has {kind} and not codes.")
     is_categorical = kind == "text" or (
@@ -118,16 +124,36 @@ def describe_column(array: Any, name: str, is_named_categorical: bool) -> Column
 
 
 def has_unparsed_values(values: Categories) -> bool:
-    """Whether most rows have text that is too rare to be a level, and spells a number or a date."""
-    counts = np.bincount(values.codes)
-    is_spelt = [isinstance(level, str) and bool(_SPELLING.match(level)) for level in values.levels]
-    return bool(2 * counts[(counts < MIN_ROWS) & is_spelt].sum() > max(len(values.codes), 20))
+    """Whether most rows spell a date, or a number that is too rare to be a level."""
+    n_spelt = sum(
+        count
+        for level, count in zip(values.levels, np.bincount(values.codes).tolist(), strict=True)
+        if level and isinstance(level, str)
+        if _DATE.match(level) or (count < MIN_ROWS and _NUMBER.match(level))
+    )
+    return bool(2 * n_spelt > max(len(values.codes), 20))
+
+
+def spell_dates(levels: Collection[Any]) -> bool:
+    """Whether a column of text with these levels would be read as dates."""
+    if not all(level is None or _DATE.match(level) for level in levels):
+        return False
+    return _parse_dates(pa.array(list(levels), pa.string())) is not None
+
+
+def _parse_dates(text: Any) -> Any:
+    """Return timestamps if all of the text is in ISO 8601, which has one meaning, or else None."""
+    if _DATE.match(text[pc.index(text.is_valid(), True).as_py()].as_py()):  # a cast fails slowly
+        for zone in (None, "UTC"):
+            with suppress(pa.ArrowInvalid):
+                return text.cast(pa.timestamp("us", zone))
+    return None
 
 
 def list_variables(column: Column) -> list[str]:
     """Name a column's variables. A date also has its places in the year, the week and the day."""
     if column.kind == "dates":
-        return [column.name, *(f"{column.name}.{part}" for part in ("yearday", "weekday", "hour"))]
+        return [column.name, *(f"{column.name}.{part}" for part in PERIODS)]
     return [column.name]
 
 
@@ -135,6 +161,8 @@ def read_variables(array: Any, column: Column) -> Iterator[Values]:
     """Yield the values of each of ``list_variables(column)``."""
     array = _decode(array)
     kind = _find_kind(array, column.name)
+    if (kind, column.kind) == ("text", "dates") and (dates := _parse_dates(array)) is not None:
+        array, kind = dates, "dates"
     if "missing values" in (kind, column.kind):
         if column.is_categorical:
             yield Categories(np.zeros(len(array), np.intp), [None])

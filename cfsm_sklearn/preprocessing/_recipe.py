@@ -14,7 +14,8 @@ from typing import TypeAlias
 from cfsm_sklearn.preprocessing._axes import Axis, Hats, Indicators
 from cfsm_sklearn.preprocessing._basis import Basis, Key, Term
 from cfsm_sklearn.preprocessing._counts import Counts, LevelCounts, NumberCounts
-from cfsm_sklearn.preprocessing._knots import MIN_ROWS, choose_knots
+from cfsm_sklearn.preprocessing._knots import MIN_ROWS, choose_knots, choose_middle
+from cfsm_sklearn.preprocessing._reading import PERIODS, Column
 
 #: Each variable's axes, by resolution.
 Axes: TypeAlias = Mapping[str, Mapping[int, Axis]]
@@ -34,23 +35,35 @@ ALL_LEVELS, COMMON_LEVELS = 0, -1
 COMMON_SHARE = 1 / 100
 
 
-def make_axes(counts: Counts) -> dict[int, Axis]:
-    """Return a variable's axes by resolution. It has none if it tells no rows apart."""
-    if isinstance(counts, LevelCounts):
-        return _make_indicators(counts)
-    return _make_hats(counts)
+def make_axes(counts: Mapping[str, Counts], columns: Sequence[Column]) -> Axes:
+    """Return each variable's axes by resolution. It has none if it tells no rows apart."""
+    axes = {
+        name: _make_indicators(own) if isinstance(own, LevelCounts) else _make_hats(own)
+        for name, own in counts.items()
+    }
+    # Until a cycle has come round, it cannot be told from a trend. It would take half of the trend,
+    # and give that up on the day that it starts again.
+    for name in (column.name for column in columns if column.kind == "dates"):
+        knots = getattr(axes[name].get(BASE), "knots", ())
+        span = knots[-1] - knots[0] if len(knots) else 0
+        axes.update({f"{name}.{part}": {} for part, days in PERIODS.items() if span < days})
+    return axes
 
 
 def _make_hats(counts: NumberCounts) -> dict[int, Axis]:
-    if len(counts.values) + bool(counts.n_missing) < 2:
+    if counts.is_blank:
         return {}
     finest = max(int(counts.counts.sum()) // ROWS_AN_INTERVAL, BASE)
     resolutions = [resolution for resolution in sorted({*CURVE, *SURFACE}) if resolution <= finest]
     if len(counts.values) <= 2:
         resolutions = [BASE]
     knots = choose_knots(counts.values, counts.counts, resolutions)
+    has_missing = counts.n_missing >= MIN_ROWS
+    if not len(knots[0]):
+        return {BASE: Hats(knots[0], None)} if has_missing else {}
+    middle = choose_middle(counts.values, counts.counts)
     return {
-        resolution: Hats(places, has_missing=resolution == BASE and counts.n_missing > 0)
+        resolution: Hats(places, None if has_missing and resolution == BASE else middle)
         for resolution, places in zip(resolutions, knots, strict=True)
     }
 

@@ -22,12 +22,14 @@ from cfsm_sklearn._typing import Array
 from cfsm_sklearn.preprocessing._axes import Entries, multiply
 from cfsm_sklearn.preprocessing._basis import Key, Term
 from cfsm_sklearn.preprocessing._counts import count_values
-from cfsm_sklearn.preprocessing._reading import Values
+from cfsm_sklearn.preprocessing._reading import Column, Values
 from cfsm_sklearn.preprocessing._recipe import list_surface_terms, make_axes
 
 Pair: TypeAlias = tuple[str, str]
 #: After this many pairs, the others are scored once more and are not compared with each other.
 N_GREEDY = 30
+#: Those are chosen among this many pairs, whose coarse surfaces score best.
+N_HOPEFUL = 200
 #: The trace is the derivative of ``log det(λ + s H)`` in ``log s``, taken over this step.
 STEP = 1e-3
 
@@ -43,12 +45,15 @@ class Output(NamedTuple):
     share: float
 
 
-def search_pairs(variables: Mapping[str, Values], outputs: list[Output]) -> dict[Pair, float]:
+def search_pairs(
+    variables: Mapping[str, Values], columns: list[Column], outputs: list[Output]
+) -> dict[Pair, float]:
     """Return every pair's score, from the highest down."""
-    search = _Search(variables, outputs)
+    search = _Search(variables, columns, outputs)
     waiting = list(combinations((name for name, axes in search.axes.items() if axes), 2))
     scores: dict[Pair, float] = {}
-    heap = sorted((-search.score(pair, 0), pair) for pair in waiting)
+    hopeful = heapq.nlargest(N_HOPEFUL, waiting, lambda pair: search.score(pair, N_GREEDY))
+    heap = sorted((-search.score(pair, 0), pair) for pair in hopeful)
     while waiting and len(scores) < N_GREEDY:
         rank = len(scores)
         # Scores seldom rise as pairs are chosen, so only the leader's needs to be up to date.
@@ -71,8 +76,11 @@ def search_pairs(variables: Mapping[str, Values], outputs: list[Output]) -> dict
 
 
 class _Search:
-    def __init__(self, variables: Mapping[str, Values], outputs: list[Output]) -> None:
-        self.axes = {name: make_axes(count_values(values)) for name, values in variables.items()}
+    def __init__(
+        self, variables: Mapping[str, Values], columns: list[Column], outputs: list[Output]
+    ) -> None:
+        counts = {name: count_values(values) for name, values in variables.items()}
+        self.axes = make_axes(counts, columns)
         self._variables, self._outputs = variables, outputs
         self._entries: dict[Key, Entries] = {}
 

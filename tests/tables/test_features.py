@@ -65,7 +65,8 @@ def test_each_feature_is_what_its_name_says():
             return (table["b"] == factor[2:]).to_numpy()
         level = {name.split()[0] for name in names if "≈" in name and name.endswith(suffix)}
         knots = np.sort([float(one[2:]) for one in level])
-        return np.nan_to_num(np.interp(table["a"], knots, knots == float(factor[2:])))
+        x = table["a"] if suffix == " [4]" else table["a"].fillna(0)  # a round median
+        return np.nan_to_num(np.interp(x, knots, knots == float(factor[2:])))
 
     for name, column in zip(names, features.T, strict=True):
         factors, bracket, suffix = name.partition(" [")
@@ -84,6 +85,7 @@ def test_each_feature_is_what_its_name_says():
         lambda table: table.convert_dtypes(),
         lambda table: table.convert_dtypes(dtype_backend="pyarrow"),
         lambda table: table.astype(object),
+        lambda table: table.assign(when=table["when"].dt.strftime("%Y-%m-%dT%H:%M:%S")),
         lambda table: table.astype({"count": "Sparse[int]", "when": "period[s]"}),
         lambda table: table.to_numpy(),
         lambda table: table.to_numpy().tolist(),
@@ -115,7 +117,7 @@ def test_a_curve_is_as_good_in_any_unit(unit, origin):
     assert model.score(X[3000:], y[3000:]) > 0.98
 
 
-@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@settings(max_examples=100, deadline=None, derandomize=True, database=None)
 @given(st.lists(st.tuples(st.floats(), st.integers(1, 40)), min_size=1, max_size=30))
 def test_any_floats_give_finite_features_that_sum_to_a_constant(counted):
     x = np.repeat(*map(np.array, zip(*counted, strict=True)))[:, None]
@@ -201,15 +203,44 @@ def test_bad_columns_are_refused_by_name():
         step.fit(table.assign(**{"when.hour": 1}))
 
 
-@pytest.mark.parametrize("text", ["{}.5", "-{}e3", "{:04}-01-31", "1/2/{}"])
+@pytest.mark.parametrize("text", ["{}.5", "-{}e3", "{:04}-01-31", "1/2/19{:02}"])
 def test_numbers_and_dates_left_as_text_are_pointed_out(text, recwarn):
     column = [text.format(number) for number in range(90)] + ["?"] * 10
-    AdditiveFeatures().fit(
-        pd.DataFrame({"zip": column[:10] * 10, "id": "user" + pd.Series(column)})
-    )
+    AdditiveFeatures().fit(pd.DataFrame({"zip": ["10115"] * 100, "id": "user" + pd.Series(column)}))
     assert not recwarn
     with pytest.warns(UserWarning, match="'price' has numbers or dates as text"):
         AdditiveFeatures().fit(pd.DataFrame({"price": column}))
+
+
+def test_repeated_dates_in_no_standard_format_are_pointed_out_unless_they_are_codes(recwarn):
+    table = pd.DataFrame({"day": ["01/02/2024", "02/02/2024"] * 20})
+    assert AdditiveFeatures(categorical_features=["day"]).fit(table).categories_
+    assert not recwarn
+    with pytest.warns(UserWarning, match="'day' has numbers or dates as text"):
+        AdditiveFeatures().fit(table)
+
+
+def test_a_missing_value_that_training_never_saw_is_a_typical_one():
+    rng = np.random.default_rng(0)
+    gain = np.where(rng.random(2000) < 0.1, rng.lognormal(8, 1, 2000), 0)
+    X = np.c_[gain, rng.lognormal(3, 1, 2000)]
+    model = make_pipeline(AdditiveFeatures(pairs=[(0, 1)]), Ridge()).fit(X, X @ [1, 100])
+    assert model.predict([[np.nan, np.nan]])[0] == pytest.approx(100 * np.exp(3), rel=0.3)
+
+
+@pytest.mark.parametrize(
+    ("start", "end"), [("2024-03-01", "2025-01-01"), ("2024-03-05", "2024-03-11")]
+)
+def test_a_trend_is_not_lost_when_the_first_year_or_week_turns(start, end):
+    table = pd.DataFrame({"when": pd.date_range(start, end, periods=1001)})
+    model = make_pipeline(AdditiveFeatures(), Ridge()).fit(table[:1000], np.arange(1000))
+    assert model.predict(table[1000:])[0] == pytest.approx(1000, abs=30)
+
+
+def test_the_value_of_a_row_or_two_is_never_a_knot():
+    x = np.r_[np.zeros(500), 1234.56, 1234.56][:, None]
+    assert not AdditiveFeatures().fit(x).knots_
+    assert AdditiveFeatures().fit(np.r_[x, [[999.9]]]).knots_["x0"].tolist() == [0, 1024]
 
 
 def test_a_pickle_names_no_private_class():

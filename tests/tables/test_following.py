@@ -134,6 +134,34 @@ def test_bins_periods_and_sparse_columns_are_followed():
     assert_fresh(model, table, y)
 
 
+@pytest.mark.filterwarnings("ignore:Column 'when' has numbers or dates as text")
+def test_text_is_read_as_dates_while_all_of_it_is():
+    table, y = make_table(200)
+    table["when"] = table["when"].dt.strftime("%Y-%m-%d")
+    table.loc[0, "when"] = "unknown"
+    model = make_model().fit(table[:150], y[:150], sample_ids=range(150))
+    assert "when" not in model.partial_unfit(sample_ids=[1])[0].knots_
+    assert "when.weekday" in model.partial_unfit(sample_ids=[0])[0].knots_
+    model.partial_fit(table[150:], y[150:], sample_ids=range(150, 200))
+    assert_fresh(model, table[2:], y[2:])
+    with pytest.raises(ValueError, match="'when' has text, but had dates"):
+        model.predict(table[:1])
+    with pytest.warns(UserWarning, match="'when' has numbers or dates as text"):
+        model.partial_fit(table[:1], y[:1], sample_ids=[0])
+
+
+def test_a_drifting_column_with_gaps():
+    """Its ends and its median move, and with them the features of its missing values."""
+    rng = np.random.default_rng(0)
+    X = np.c_[np.arange(900.0), rng.normal(size=900)]
+    y = np.sin(X[:, 0] / 50) * X[:, 1]
+    X[rng.random(900) < 0.02, 0] = np.nan
+    model = make_model(AdditiveFeatures(pairs=[(0, 1)]), max_samples=500).fit(X[:500], y[:500])
+    for end in range(540, 901, 40):
+        model.partial_fit(X[end - 40 : end], y[end - 40 : end])
+        assert_fresh(model, X[end - 500 : end], y[end - 500 : end])
+
+
 def test_a_refused_call_changes_nothing():
     table, y = make_table(320)
     model = make_model().fit(table[:290], y[:290]).partial_fit(table[290:300], y[290:300])

@@ -15,7 +15,6 @@ from cfsm_sklearn._pipeline.following.data import Data, to_native
 from cfsm_sklearn._pipeline.following.flow import Call, Flow
 from cfsm_sklearn._pipeline.raw.columns import PICKLED, ColumnType
 from cfsm_sklearn._pipeline.raw.form import Raw
-from cfsm_sklearn._rows.base import NO_SLOTS
 from cfsm_sklearn._typing import Array, Table
 from cfsm_sklearn.preprocessing import AdditiveFeatures
 from cfsm_sklearn.preprocessing._basis import Basis
@@ -25,6 +24,7 @@ from cfsm_sklearn.preprocessing._reading import (
     is_blank,
     list_variables,
     read_variables,
+    spell_dates,
 )
 from cfsm_sklearn.preprocessing._recipe import make_axes, make_basis
 
@@ -49,13 +49,12 @@ class Additive:
             moved = ColumnMap.of(step._basis.find_sources(old._basis))
             return Additive(step), output._replace(edited=None, columns=moved)
 
-        axes = {name: make_axes(own) for name, own in counts.items()}
-        basis = make_basis(axes, old._resolve_pairs())
+        basis = make_basis(make_axes(counts, old._columns), old._resolve_pairs())
         if basis == old._basis:
             return Additive(old, counts), values.apply(partial(_encode, old))
         step = old._copy_with(basis)
         output = values.apply(partial(_encode, old), partial(_encode, step))
-        edited = call.unite(flow.edited, self._find_edited(basis, flow, call))
+        edited = self._find_edited(basis, flow, call)
         moved = ColumnMap.of(basis.find_sources(old._basis))
         return Additive(step, counts), output._replace(edited=edited, columns=moved)
 
@@ -69,22 +68,28 @@ class Additive:
             }
         return counts
 
-    def _has_other_kinds(self, counts: dict[str, Counts], flow: Flow, call: Call) -> bool:
-        """Whether a column has got its first value or lost its last, and so its kind with it."""
+    def _has_other_kinds(self, counts: dict[str, Any], flow: Flow, call: Call) -> bool:
+        """Whether a column is now read otherwise: it has its first value, none, or only dates."""
         columns = self.step._columns
         if any(one.has_values and counts[one.name].is_blank for one in columns):
             return True
+        texts = {one.name for one in columns if one.kind == "text"} - self.step._resolve_codes()
+        if any(spell_dates(counts[name].counts) for name in texts):
+            return True
         blanks = [place for place, one in enumerate(columns) if not one.has_values]
-        rows = call.held if _has_edits(flow) else call.added
+        rows = call.held if flow.is_edited else call.added
         if not blanks or rows is None:
             return False
         arrays = _get_arrays(self.step, flow.after[rows])
         return not all(is_blank(arrays[place]) for place in blanks)
 
     def _find_edited(self, basis: Basis, flow: Flow, call: Call) -> Array | None:
-        """Find the rows that stay, and that have other features under this basis."""
+        """Find the rows that stay, and that have other features under this basis.
+
+        Even most of the rows are worth listing, since the solver then keeps its state.
+        """
         old, n_staying = self.step._basis, call.held.size - (call.added.size if call.added else 0)
-        if basis.terms != old.terms:
+        if flow.edited is None or basis.terms != old.terms:
             return None
         changed: dict[Any, Any] = {k: axis for k, axis in basis.axes.items() if axis != old.axes[k]}
         names, marks = {name for name, _ in changed}, np.zeros(call.held.size, bool)
@@ -96,12 +101,7 @@ class Additive:
             for key, axis in changed.items():
                 if key[0] in variables:
                     marks |= axis.mark_changed(old.axes[key], variables[key[0]])
-        places = np.flatnonzero(marks[:n_staying])
-        return call.held.serials[places] if len(places) else NO_SLOTS
-
-
-def _has_edits(flow: Flow) -> bool:
-    return flow.edited is None or len(flow.edited) > 0
+        return np.union1d(flow.edited, call.held.serials[np.flatnonzero(marks[:n_staying])])
 
 
 def _get_arrays(step: AdditiveFeatures, data: Data) -> list[Any]:

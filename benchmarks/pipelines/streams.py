@@ -29,6 +29,7 @@ from sklearn.preprocessing import MinMaxScaler, OneHotEncoder, StandardScaler
 from benchmarks.datasets import local
 from benchmarks.reporting import arguments, table
 from cfsm_sklearn import CSVRGClassifier, CSVRGRegressor, make_incremental_pipeline
+from cfsm_sklearn._rows.base import RAW
 
 BATCH = 100
 ALPHA = 1e-4
@@ -173,10 +174,9 @@ def memory(stream: Stream) -> tuple[list[str], bool]:
     """Once every row has been added, and one has been sought by value, which builds the index."""
     model = stream.model().fit(stream.X, stream.y).partial_unfit(stream.X.iloc[:1], stream.y[:1])
     model.partial_unfit(stream.X.iloc[:1], stream.y[:1], missing="ignore")
-    ours = sum(
-        chunk.table.get_total_buffer_size() + chunk.keys.nbytes + chunk.by_key.nbytes
-        for chunk in model._front.rows.chunks
-    )
+    rows = model[-1]._state.training.rows
+    ours = sum(one.table.get_total_buffer_size() + one.slots.nbytes for one in rows.raw.chunks)
+    ours += sum(part.nbytes for part in rows._shared.indexes[RAW]._table)
     theirs = pa.Table.from_pandas(pd.DataFrame(stream.X), preserve_index=False).nbytes
     return [f"{ours / 1e6:.1f}", f"{theirs / 1e6:.1f}", f"{ours / theirs:.2f}"], True
 

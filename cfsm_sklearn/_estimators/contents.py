@@ -13,7 +13,7 @@ from cfsm_sklearn._data.targets import Targets
 from cfsm_sklearn._data.times import Unit, check_times
 from cfsm_sklearn._estimators.state import Fitted
 from cfsm_sklearn._estimators.weighting import Weighting, given_field
-from cfsm_sklearn._rows.base import Fields
+from cfsm_sklearn._rows.base import RAW, Fields
 from cfsm_sklearn._typing import Array
 
 
@@ -30,6 +30,8 @@ class Contents(NamedTuple):
     id_kind: IdKind
     times: Array | None = None
     time_unit: Unit | None = None
+    #: A pipeline's raw rows, as an Arrow table. It is set just before they are stored.
+    raw: Any = None
 
     @classmethod
     def checked(
@@ -73,9 +75,9 @@ class Contents(NamedTuple):
 
     def for_store(self, weighting: Weighting | None) -> tuple[Array, Fields | None]:
         """The weights that models are to see, and the store's extra fields."""
-        if weighting is None and self.times is None:
+        if weighting is None and self.times is None and self.raw is None:
             return self.weight, self.ids
-        extras = {"time": self.times, "given_weight": weighting and self.weight}
+        extras = {"time": self.times, "given_weight": weighting and self.weight, RAW: self.raw}
         extras = {name: part for name, part in extras.items() if part is not None}
         weight = weighting.weights(self.weight, self.times) if weighting else self.weight
         return weight, extras | (self.ids or {})

@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 from scipy import sparse
 
+from cfsm_sklearn import _records
 from cfsm_sklearn._data.inputs import Features, check_table
 from cfsm_sklearn._data.targets import Labels, Targets, Values
 from cfsm_sklearn._estimators import linear_stages as stages
@@ -17,20 +18,19 @@ from cfsm_sklearn._estimators.lines import Lines
 from cfsm_sklearn._estimators.penalties import Regularisation
 from cfsm_sklearn._family import INDICATOR_SQUARES, Family, choose_family
 from cfsm_sklearn._frozen import evolved
-from cfsm_sklearn._linear import stored
 from cfsm_sklearn._linear.columns import take_columns
 from cfsm_sklearn._linear.design import compressed
-from cfsm_sklearn._linear.null_model import NullModel
 from cfsm_sklearn._linear.objective import LinearObjective
 from cfsm_sklearn._linear.penalty import Penalty
 from cfsm_sklearn._linear.scaling import Scaling
-from cfsm_sklearn._linear.stage import optimality_gap
+from cfsm_sklearn._linear.stage import LAYOUT, optimality_gap
 from cfsm_sklearn._linear.tally import Tally
 from cfsm_sklearn._model import Problem, Report
 from cfsm_sklearn._paper import algorithms as paper
 from cfsm_sklearn._paper.objective import total_weight
 from cfsm_sklearn._paper.stage import Stage
 from cfsm_sklearn._rows import MEMORY, Batch, Change, MemoryRows, Rows
+from cfsm_sklearn._rows.base import drop_raw
 from cfsm_sklearn._typing import Array, Plain, Table
 
 MAX_WEIGHTS = 100_000_000
@@ -144,8 +144,9 @@ class LinearModel:
         """Return the same model and problem with no scaling, on a copy of the rows in memory."""
         if (scaling := self.scaling) is None:
             return self, problem
-        blocks = (block | {"x": scaling.transform(block["x"])} for block in problem.rows.fields())
-        rows = MEMORY._hold(blocks, problem.rows.next_serial)
+        held = drop_raw(problem.rows)
+        blocks = (block | {"x": scaling.transform(block["x"])} for block in held.fields())
+        rows = MEMORY._hold(blocks, held.next_serial)
         return self.with_scaling(None, None), problem._replace(rows=rows)
 
     def with_rewritten_rows(
@@ -348,56 +349,26 @@ class LinearModel:
         )
 
     def to_plain(self) -> Plain:
-        plain = {
-            "kind": "linear",
-            "features": self.features and self.features._asdict(),
-            "compresses": self.compresses,
-            "weights": self.weights,
-            "active": list(self.active),
-            "universal": list(self.universal),
-            "family": self.family._asdict(),
-            "scaling": self.scaling and self.scaling._asdict(),
-            **self.regularisation._asdict(),
-            "solver": self.solver,
-            "gap_bound": self.gap_bound,
-            "state": None,
-            "parts": None,
-        }
-        if self.state is None:
-            return plain
-        if self.solver != "auto":
-            return (
-                plain if self.state.remembers_removed else plain | {"state": self.state._asdict()}
-            )
-        if self.remembers_removed:
-            return plain
-        parts = [[null._asdict(), state and stored.to_plain(state)] for null, state in self.state]
-        return plain | {"parts": parts}
+        is_proving, state = self.solver == "auto", self.state
+        if state is None or (self if is_proving else state).remembers_removed:
+            state = None
+        else:
+            state = [*map(_records.to_plain, state)] if is_proving else _records.to_plain(state)
+        plain = _records.to_plain(evolved(self, tally=None, remembers_removed=False))
+        return plain | {"kind": "linear", "state": state, "layout": LAYOUT}
 
     @classmethod
-    def from_plain(cls, plain: Plain, rows: Rows | None) -> Self:
-        """Format 1 has no family or bounds, and a state under "auto" that is not used."""
-        state: Any = None
-        if rows is not None and plain.get("parts"):
-            state = tuple(
-                stages.Part(NullModel(**null), state and stored.from_plain(state))
-                for null, state in plain["parts"]
-            )
-        elif rows is not None and plain["state"] and plain["solver"] != "auto":
-            state = paper.Anchor(**plain["state"])
-        return cls(
-            Features(**plain["features"]),
-            plain.get("compresses", False),
-            np.array(plain["weights"]),
-            tuple(plain["active"]),
-            Family(**plain.get("family", {})),
-            Regularisation(plain["alpha"], plain.get("l1_ratio", 0.0), plain.get("bounds")),
-            plain["solver"],
-            plain.get("gap_bound", np.inf),
-            state,
-            universal=tuple(plain.get("universal", ())),
-            scaling=Scaling(**plain["scaling"]) if plain.get("scaling") else None,
-        )
+    def from_plain(cls, plain: Plain) -> Self:
+        state: Any = plain["state"]
+        if state and plain["solver"] != "auto":
+            state = _records.from_plain(paper.Anchor, state)
+        elif state and plain.get("layout") == LAYOUT:
+            state = tuple(_records.from_plain(stages.Part, part) for part in state)
+        else:
+            state = None
+        # Formats 1 and 2 have the regularisation's fields among the model's.
+        plain = {"regularisation": plain} | plain | {"weights": np.array(plain["weights"])}
+        return _records.from_plain(cls, plain | {"state": state})
 
     @property
     def _width(self) -> int:

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from cfsm_sklearn._estimators.state import Fitted
+from cfsm_sklearn._frozen import evolved
 from cfsm_sklearn._linear.scaling import Scaling
 from cfsm_sklearn._model import Model
 from cfsm_sklearn._rows import MemoryRows
+from cfsm_sklearn._rows.base import drop_raw
 from cfsm_sklearn._rows.batch import stacked
 from cfsm_sklearn._rows.columns import SparseColumn
 from cfsm_sklearn._typing import Array, Table
@@ -106,11 +107,11 @@ def edit_features(
             patch = sparse.csr_array(
                 np.empty((0, len(source)), held.data.dtype) if x is None else x
             )
-            return rows.with_features(held.rewrite(rows.n_slots, source, slots, patch))
+            return rows.with_column("x", held.rewrite(rows.n_slots, source, slots, patch))
     features = rows.field("x")
     if columns:
         features = columns.move(features)
-    return rows.with_features(features if x is None else patch_rows(features, slots, x))
+    return rows.with_column("x", features if x is None else patch_rows(features, slots, x))
 
 
 def get_memory_rows(state: Fitted) -> MemoryRows:
@@ -124,15 +125,18 @@ def replace_features(state: Fitted, model: Model, slots: Array | None, x: Table)
 
     None stands for every row, in order.
     """
-    assert state.training is not None
     rows = get_memory_rows(state)
     if slots is None:
         slots = np.flatnonzero(rows.in_use())
     if (slots[1:] < slots[:-1]).any():
         order = slots.argsort(kind="stable")
         slots, x = slots[order], x[order]
-    training = replace(state.training, rows=rows.with_features(_spread(x, slots, rows.n_slots)))
-    return replace(state, model=model, training=training)
+    rows = rows.with_column("x", _spread(x, slots, rows.n_slots))
+    return replace_rows(evolved(state, model=model), rows)
+
+
+def replace_rows(state: Fitted, rows: MemoryRows) -> Fitted:
+    return evolved(state, training=evolved(state.training, rows=rows))
 
 
 def detach(state: Fitted) -> Fitted:
@@ -140,7 +144,9 @@ def detach(state: Fitted) -> Fitted:
     model: Any = state.model
     scaling = getattr(model, "scaling", None)
     if state.front is not None:
-        state = replace(state, front=None)
+        state = evolved(state, front=None)
+        if state.training is not None:
+            state = replace_rows(state, drop_raw(get_memory_rows(state)))
     if scaling is None or state.training is None:
         return state
     x = scaling.transform(get_memory_rows(state).values("x"))

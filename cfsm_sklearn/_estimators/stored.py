@@ -10,12 +10,12 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from cfsm_sklearn import _records
 from cfsm_sklearn._data.label_sets import LabelSets
 from cfsm_sklearn._data.targets import Labels, Targets, Values
-from cfsm_sklearn._estimators.history import History
 from cfsm_sklearn._estimators.linear import LinearModel
-from cfsm_sklearn._estimators.state import Fitted, Timeline, Training
-from cfsm_sklearn._estimators.weighting import Weighting
+from cfsm_sklearn._estimators.state import Fitted, Training
+from cfsm_sklearn._frozen import evolved
 from cfsm_sklearn._rows import MemoryRows, Rows
 from cfsm_sklearn._rows.statistics import TargetStatistics
 from cfsm_sklearn._typing import Plain
@@ -47,53 +47,40 @@ def check_format(number: int) -> None:
 
 
 def to_plain(state: Fitted) -> Plain:
-    targets, training = state.targets, state.training
-    plain = {"model": _model_to_plain(state.model), "training": None, **targets_to_plain(targets)}
-    if training is not None:
-        plain["training"] = {
-            "rows": training.rows if is_for_a_folder() else training.rows.to_plain(),
-            "tally": None
-            if training.statistics_remember_removed
-            else training.statistics._asdict(),
-            "class_weight": training.class_weight,
-            "id_kind": training.id_kind,
-            "seed": training.seed,
-            "stage": training.stage,
-            "n_grad_evals": training.n_grad_evals,
-            "history": training.history.to_plain(),
-            "timeline": training.timeline and training.timeline._asdict(),
-            "weighting": training.weighting and training.weighting._asdict(),
-        }
-    return plain
+    plain = {"model": _model_to_plain(state.model), **targets_to_plain(state.targets)}
+    if (training := state.training) is None:
+        return plain | {"training": None}
+    if training.statistics_remember_removed:
+        training = evolved(training, statistics=None, statistics_remember_removed=False)
+    if is_for_a_folder():
+        fields = _records.to_plain(evolved(training, rows=None)) | {"rows": training.rows}
+        return plain | {"training": fields}
+    return plain | {"training": _records.to_plain(training)}
 
 
 def from_plain(plain: Plain, device: object) -> Fitted:
     targets = targets_from_plain(plain)
-    training = plain["training"] and _training(plain["training"], targets.n_codes)
-    if plain["model"]["kind"] == "network":
-        from cfsm_sklearn._network import stored as network
+    training = plain["training"] and _read_training(plain["training"], targets.n_codes)
+    if plain["model"]["kind"] == "linear":
+        return Fitted(LinearModel.from_plain(plain["model"]), targets, training)
+    from cfsm_sklearn._network import stored as network
 
-        classify = not isinstance(targets, Values)
-        return Fitted(network.from_plain(plain["model"], classify, device), targets, training)
-    rows = training.rows if training else None
-    return Fitted(LinearModel.from_plain(plain["model"], rows), targets, training)
+    classify = not isinstance(targets, Values)
+    return Fitted(network.from_plain(plain["model"], classify, device), targets, training)
 
 
 def targets_to_plain(targets: Targets) -> Plain:
     if isinstance(targets, LabelSets):
         return {"label_sets": targets.to_plain()}
-    if isinstance(targets, Labels):
-        return {"labels": [list(targets.by_code), list(targets.declared), targets.dtype]}
-    return {"target_shape": targets.shape, "target_names": targets.names}
+    return {"labels" if isinstance(targets, Labels) else "values": _records.to_plain(targets)}
 
 
 def targets_from_plain(plain: Plain) -> Targets:
-    if "label_sets" in plain:
-        return LabelSets.from_plain(plain["label_sets"])
-    if "labels" not in plain:
-        return Values(tuple(plain["target_shape"]), tuple(plain.get("target_names", ())))
-    by_code, declared, dtype = plain["labels"]
-    return Labels(tuple(by_code), tuple(declared), dtype)
+    kinds: dict[str, Any] = {"label_sets": LabelSets, "labels": Labels, "values": Values}
+    for name in kinds.keys() & plain.keys():
+        return _records.from_plain(kinds[name], plain[name])
+    old = plain["target_shape"], plain.get("target_names", ())  # formats 1 and 2
+    return _records.from_plain(Values, old)
 
 
 def _model_to_plain(model: Any) -> Plain:
@@ -106,17 +93,10 @@ def _model_to_plain(model: Any) -> Plain:
     return network.to_plain(model)
 
 
-def _training(plain: Plain, n_codes: int) -> Training:
-    plain = dict(plain)
-    rows, saved = plain["rows"], plain.pop("tally")
+def _read_training(plain: Plain, n_codes: int) -> Training:
+    rows = plain["rows"]
     rows = rows if isinstance(rows, Rows) else MemoryRows.from_plain(rows)
-    timeline, weighting = plain.get("timeline"), plain.get("weighting")
-    rebuilt = {
-        "rows": rows,
-        "statistics": TargetStatistics(**saved) if saved else TargetStatistics.of(rows, n_codes),
-        "statistics_remember_removed": False,
-        "history": History.from_plain(plain["history"]),
-        "timeline": timeline and Timeline(**timeline),
-        "weighting": weighting and Weighting(**weighting),
-    }
-    return Training(**{**plain, **rebuilt})
+    old = {"statistics": plain.get("tally"), "statistics_remember_removed": False}  # formats 1, 2
+    training = _records.from_plain(Training, old | plain | {"rows": None})
+    statistics = training.statistics or TargetStatistics.of(rows, n_codes)
+    return evolved(training, rows=rows, statistics=statistics)

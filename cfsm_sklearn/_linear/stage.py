@@ -35,6 +35,10 @@ FEW_WEIGHTS = 150
 WARM_UP_ROWS, WARM_UP_ROWS_PER_WEIGHT = 4000, 60
 
 
+#: Raise this when ``State`` changes. It is only a cache, so one of another layout is dropped.
+LAYOUT = 5
+
+
 class State(NamedTuple):
     """What the next call can go on from. Without it, that call costs a pass or two more."""
 

@@ -73,7 +73,7 @@ class Recorder:
         with self._on_stream():
             for _ in range(WARM_UP_STEPS - 1):
                 step()
-            with _RefusingReads():
+            with _RefusingReads():  # type: ignore[no-untyped-call]
                 step()
 
     def capture(self, phases: list[Phase], optimizer: torch.optim.Optimizer) -> list[Phase]:
@@ -109,7 +109,7 @@ class Recorder:
                 current.wait_stream(self._stream)
 
 
-class _RefusingReads(TorchDispatchMode):
+class _RefusingReads(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Refuses what waits for the device. Unlike torch's sync debug mode, it binds one thread."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -11,8 +11,8 @@ from sklearn.utils.validation import check_array
 from cfsm_sklearn import _tensors
 from cfsm_sklearn._data.datasets import unpack_dataset
 from cfsm_sklearn._data.inputs import Features, check_table, has_no_rows
-from cfsm_sklearn._network.records import Field, Records
-from cfsm_sklearn._typing import Array, Plain, Table
+from cfsm_sklearn._network.records import Records
+from cfsm_sklearn._typing import Array, Table
 
 
 class Layout(NamedTuple):
@@ -43,17 +43,6 @@ class Layout(NamedTuple):
         if self.records:
             return self.records.decode(x)
         return x if self.inputs is None else x[:, self.inputs]
-
-    def to_plain(self) -> Plain:
-        records = self.records and [list(map(list, self.records.fields)), *self.records[1:]]
-        features = self.features and self.features._asdict()
-        return {**self._asdict(), "features": features, "records": records}
-
-    @classmethod
-    def from_plain(cls, plain: Plain) -> Layout:
-        features, records = plain["features"], plain["records"]
-        records = records and Records(tuple(Field(*field) for field in records[0]), *records[1:])
-        return cls(**{**plain, "features": features and Features(**features), "records": records})
 
 
 def check_rows(

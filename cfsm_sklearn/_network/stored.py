@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from cfsm_sklearn import _tensors
+from cfsm_sklearn import _records, _tensors
 from cfsm_sklearn._network import parts
 from cfsm_sklearn._network.first import First
 from cfsm_sklearn._network.layout import Layout
@@ -27,14 +27,14 @@ def to_plain(model: NetworkModel) -> Plain:
         **learnt_by(model),
         "recipe": list(model.recipe),
         "criterion": list(model.criterion),
-        "layout": model.layout.to_plain(),
+        "layout": _records.to_plain(model.layout),
         "first": model.first and mapped(vars(model.first), torch.Tensor, _tensors.to_numpy),
         "checkpoints": list(map(list, model.checkpoints)),
     }
 
 
 def from_plain(plain: Plain, classify: bool, device: Any) -> NetworkModel:
-    recipe, layout = Recipe(*plain["recipe"]), Layout.from_plain(plain["layout"])
+    recipe, layout = Recipe(*plain["recipe"]), _records.from_plain(Layout, plain["layout"])
     if layout.records and parts.takes_text(recipe):  # which format 1 does not say
         layout = layout._replace(records=layout.records._replace(ignores_padding=True))
     try:

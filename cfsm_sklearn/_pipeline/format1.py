@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from cfsm_sklearn._estimators.rewriting import get_memory_rows
+from cfsm_sklearn._estimators.rewriting import get_memory_rows, replace_rows
 from cfsm_sklearn._pipeline.front import Front
 from cfsm_sklearn._pipeline.raw.form import encode
-from cfsm_sklearn._pipeline.raw.store import RawRows
 from cfsm_sklearn._pipeline.steps import Steps
 from cfsm_sklearn._pipeline.stored import attach
+from cfsm_sklearn._rows.base import RAW
 from cfsm_sklearn._typing import Array, Plain
 
 
@@ -36,14 +36,14 @@ def from_plain(steps: Steps, old: Plain) -> Plain:
     store = get_memory_rows(state)
     objects = store.select(None, ["raw"])["raw"]
     store = store.with_fields(lambda _: {"raw": None}, [])
-    holder._state = replace(state, training=replace(state.training, rows=store))
+    holder._state = replace_rows(state, store)
     if old["form"]["kind"] != "items" and any(row is None for row in objects):
         return attach(steps, holder, front, is_current)  # the last step was trained directly
     raw = encode(_decoded(objects, old["form"]))
+    holder._state = replace_rows(state, store.with_column(RAW, raw.table))
     front = replace(
         front,
         form=raw.form,
-        rows=RawRows(raw.form).add(raw, store.values("serial")),
         n_fitted=old["n_fitted"],
         n_added=store.next_serial - old["n_fitted"],
         n_removed=store.next_serial - store.size,

@@ -10,7 +10,6 @@ from cfsm_sklearn._pipeline.edits import Snapshot
 from cfsm_sklearn._pipeline.following.tree import Chain
 from cfsm_sklearn._pipeline.raw.form import Form
 from cfsm_sklearn._pipeline.raw.serving import Conformer
-from cfsm_sklearn._pipeline.raw.store import RawRows
 from cfsm_sklearn._pipeline.steps import Steps
 
 
@@ -20,10 +19,8 @@ class Front:
 
     #: The transformers that made the features held.
     steps: Steps
-    #: That of the rows that they take.
+    #: That of the raw rows, which the last step's store holds.
     form: Form | None
-    #: None in a copy that only predicts.
-    rows: RawRows | None = None
     #: How many rows there were at the last fit, and how many have come and gone since.
     n_fitted: int = 0
     n_added: int = 0

@@ -23,13 +23,15 @@ from cfsm_sklearn._estimators.rewriting import (
     edit_features,
     get_memory_rows,
     replace_features,
+    replace_rows,
 )
 from cfsm_sklearn._estimators.state import Fitted
 from cfsm_sklearn._frozen import evolved
 from cfsm_sklearn._pipeline import bounds
 from cfsm_sklearn._pipeline.following.data import to_matrix
 from cfsm_sklearn._pipeline.following.flow import Call, Flow
-from cfsm_sklearn._pipeline.raw.store import RawRows
+from cfsm_sklearn._pipeline.raw.form import Raw
+from cfsm_sklearn._pipeline.raw.held import RawRows
 from cfsm_sklearn._pipeline.steps import Steps, name_features, transform_rows
 from cfsm_sklearn._rows.batch import stacked
 from cfsm_sklearn._typing import Table
@@ -112,7 +114,7 @@ class LastStep:
             state = evolved(state, model=model)
         return self._run(steps, state, self.plan, x)
 
-    def restart(self, steps: Steps, X: Any) -> Result:
+    def restart(self, steps: Steps, X: Any, raw: Raw) -> Result:
         """Train as ``fit`` does, on ``X`` as the features of all the rows."""
         model, before = self.estimator._new_model(), self.state.training
         old: Any = self.state.model
@@ -124,15 +126,18 @@ class LastStep:
                 model = old.with_columns(features, source.source).restarted()
         model, x = check_features(self.estimator, model, X, self.rows.size)
         model, plan = self._label(model, steps), _mark_refit(self.plan) if before else self.plan
-        result = calls.restart(self.estimator, model, before, plan, x, self.remaining.relearnt())
-        return self._check_bounds(steps, result)
+        held = self.remaining.relearnt()._replace(raw=raw.table)
+        return self._check_bounds(
+            steps, calls.restart(self.estimator, model, before, plan, x, held)
+        )
 
-    def wait(self, notice: str) -> Result:
+    def wait(self, notice: str, raw: Raw) -> Result:
         """Hold the rows under a stand-in for the estimator, while they have no features."""
         stand_in, before = type(self.estimator)(), self.state.training
         model, x = calls.checked(stand_in, stand_in._new_model(), np.zeros((self.rows.size, 1)))
         plan = self.plan._replace(warnings=(*self.plan.warnings, notice))
-        return calls.restart(stand_in, model, before, plan, x, self.remaining.relearnt())
+        held = self.remaining.relearnt()._replace(raw=raw.table)
+        return calls.restart(stand_in, model, before, plan, x, held)
 
     def holds_features(self, X: Any) -> bool:
         """Whether ``X`` is what is held for the rows before the call, to within rounding."""
@@ -172,7 +177,7 @@ class LastStep:
             model = model.with_rewritten_rows(
                 calls.problem_of(state, state.training), *batches, *moved
             )
-        return evolved(state, model=model, training=evolved(state.training, rows=new))
+        return replace_rows(evolved(state, model=model), new)
 
     def _rewrite_all(self, steps: Steps, flow: Flow, call: Call) -> NewFeatures:
         """The rows that leave are moved to the new columns too, since a scrub reads them."""

@@ -28,8 +28,8 @@ from cfsm_sklearn._estimators.turns import lock_of, lock_to_train
 from cfsm_sklearn._pipeline import routing
 from cfsm_sklearn._pipeline.raw import form
 from cfsm_sklearn._pipeline.raw.alike import read_alike
+from cfsm_sklearn._pipeline.raw.held import RawRows, read_raw
 from cfsm_sklearn._pipeline.raw.search import find_raw
-from cfsm_sklearn._pipeline.raw.store import RawRows
 from cfsm_sklearn._pipeline.serving import ServingPipeline
 from cfsm_sklearn._pipeline.steps import clone_steps
 from cfsm_sklearn._pipeline.update import Update
@@ -141,8 +141,7 @@ class IncrementalPipeline(ServingPipeline, Trainable):
             rows = self._get_raw_rows()
             with self._holder._reading() as state:
                 slots = held.slots_with(state, sample_ids)
-                serials = state.training.rows.select(slots, ["serial"])["serial"]
-                raw = rows.all() if slots is None else rows.at(serials)
+                raw = rows.all() if slots is None else rows.take(slots)
                 return held.as_bunch(state, slots, raw.native())
 
     def get_metadata_routing(self) -> Any:
@@ -185,7 +184,7 @@ class IncrementalPipeline(ServingPipeline, Trainable):
     def _find(self, state: Fitted, X: Any, y: Any, ids: Any, missing: str) -> Removal:
         if is_lazy(X):
             X, (y, _, ids, _) = computed(X, (y, None, ids, None))
-        return find_raw(state, state.front.rows, X, y, ids, missing)
+        return find_raw(state, X, y, ids, missing)
 
     def _update(self, state: Fitted, plan: Plan, rows: form.Raw | None) -> Result:
         return Result(None) if plan.empties else Update(self, state, plan, rows).run()
@@ -248,13 +247,12 @@ class IncrementalPipeline(ServingPipeline, Trainable):
     def _get_raw_rows(self) -> RawRows:
         if self._trained is None:
             raise NotFittedError("This IncrementalPipeline holds no rows.")
-        front = self._front
-        if front is None or front.rows is None:
+        if (rows := self._front and read_raw(self._trained._state)) is None:
             raise ValueError(
                 "This pipeline has no raw rows: it came from without_data(), or its last step was "
                 "trained directly. Use the original, or call fit to start afresh."
             )
-        return front.rows
+        return rows
 
 
 def _advise(estimator: Any) -> str:

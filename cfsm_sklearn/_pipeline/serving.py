@@ -18,14 +18,18 @@ from cfsm_sklearn._encodings import keep_encodings, name_rows
 from cfsm_sklearn._estimators.base import CSVRGEstimator
 from cfsm_sklearn._estimators.export import plain_pipeline
 from cfsm_sklearn._estimators.protocol import default_params
+from cfsm_sklearn._estimators.rewriting import get_memory_rows, replace_rows
 from cfsm_sklearn._estimators.stored import FORMAT, check_format
 from cfsm_sklearn._estimators.turns import lock_of
 from cfsm_sklearn._pipeline import format1, stored
 from cfsm_sklearn._pipeline.edits import Snapshot
 from cfsm_sklearn._pipeline.front import Front
 from cfsm_sklearn._pipeline.raw.form import is_unread
+from cfsm_sklearn._pipeline.raw.held import read_raw
 from cfsm_sklearn._pipeline.shipping import check_holds_no_rows
 from cfsm_sklearn._pipeline.steps import Steps, clone_steps, is_step, name_features
+from cfsm_sklearn._rows.base import RAW, drop_raw
+from cfsm_sklearn._rows.chunks import TableColumn
 from cfsm_sklearn._typing import Array
 
 
@@ -133,8 +137,9 @@ class ServingPipeline(Pipeline):
         allow_rows : bool, default=False
             As for :meth:`without_data`.
         """
-        served = self._serve()
-        self._check_ships_no_rows(served, "to_sklearn", allow_rows)
+        with lock_of(self):
+            served = self._serve()
+            self._check_ships_no_rows(served, "to_sklearn", allow_rows)
         return plain_pipeline(served.steps)
 
     def __getitem__(self, index: Any) -> Any:
@@ -146,8 +151,16 @@ class ServingPipeline(Pipeline):
         with lock_of(self), lock_of(holder := self._holder):
             if (front := self._front) is None:
                 return self._copy_with(steps=list(self.steps))
-            twin = copy.copy(holder._with_state(replace(holder._state, front=None)))
+            state, has_raw = replace(holder._state, front=None), read_raw(holder._state)
+            if has_raw:
+                store = get_memory_rows(state)
+                state = replace_rows(state, drop_raw(store))
+            twin = copy.copy(holder._with_state(state))
             twin._state = replace(twin._state, front=front)
+            if has_raw:
+                raw = TableColumn.of(chunk.table for chunk in store.raw.chunks)
+                rows = get_memory_rows(twin._state).with_column(RAW, raw)
+                twin._state = replace_rows(twin._state, rows)
             steps = [(name, twin if step is holder else step) for name, step in self.steps]
             return self._copy_with(steps=steps, _trained=twin)
 
@@ -209,9 +222,10 @@ class ServingPipeline(Pipeline):
         return self._copy_with(steps=[*steps, (served.steps[-1][0], last)], _trained=last)
 
     def _check_ships_no_rows(self, served: _Served, method: str, allow_rows: bool) -> None:
-        if not allow_rows and (front := served.front) and front.rows:
-            with keep_encodings(front.encodings), name_rows(front.rows.serials):
-                check_holds_no_rows(front.steps, front.rows, method)
+        front = served.front
+        if not allow_rows and front and (rows := read_raw(served.steps[-1][1]._state)):
+            with keep_encodings(front.encodings), name_rows(rows.serials):
+                check_holds_no_rows(front.steps, rows, method)
 
     def _copy_with(self, **attributes: Any) -> Self:
         twin = object.__new__(type(self))

@@ -13,7 +13,7 @@ from sklearn.pipeline import Pipeline
 from cfsm_sklearn._pipeline.following.choice import choose_chain
 from cfsm_sklearn._pipeline.following.others import Refitted, Stateless
 from cfsm_sklearn._pipeline.following.tree import list_leaves
-from cfsm_sklearn._pipeline.raw.store import RawRows
+from cfsm_sklearn._pipeline.raw.held import RawRows
 from cfsm_sklearn._pipeline.steps import Steps
 from cfsm_sklearn._pipeline.walk import walk
 from cfsm_sklearn._rows.equality import hash_rows

@@ -7,11 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from sklearn import config_context, get_config
 from sklearn.pipeline import Pipeline
 
-from cfsm_sklearn import _encodings
-from cfsm_sklearn._estimators.rewriting import get_memory_rows
+from cfsm_sklearn import _encodings, _records
+from cfsm_sklearn._estimators.rewriting import get_memory_rows, replace_rows
 from cfsm_sklearn._estimators.state import Fitted
 from cfsm_sklearn._estimators.stored import is_for_a_folder
 from cfsm_sklearn._feedback import warn
@@ -23,16 +24,19 @@ from cfsm_sklearn._pipeline.following.tree import Chain, list_leaves
 from cfsm_sklearn._pipeline.following.vocabulary import Vocabulary
 from cfsm_sklearn._pipeline.front import Front
 from cfsm_sklearn._pipeline.last_step import check_features
-from cfsm_sklearn._pipeline.raw import stored as raw
-from cfsm_sklearn._pipeline.raw.store import RawRows
+from cfsm_sklearn._pipeline.raw.columns import ColumnType
+from cfsm_sklearn._pipeline.raw.form import Form
+from cfsm_sklearn._pipeline.raw.held import RawRows, read_raw
 from cfsm_sklearn._pipeline.steps import Steps
+from cfsm_sklearn._rows.base import RAW
+from cfsm_sklearn._rows.chunks import PICKLED, TableColumn
 from cfsm_sklearn._rows.segments import Segments
 from cfsm_sklearn._rows.threads import ahead
-from cfsm_sklearn._typing import Plain, Table
+from cfsm_sklearn._typing import Array, Plain, Table
 
 _COUNTS = ("n_fitted", "n_added", "n_removed", "why")
-#: A load transforms this many chunks at once, which stay in the cache, on this many threads.
-_CHUNKS, _THREADS = 2, 2
+#: A load transforms this many rows at once, which stay in the cache, on this many threads.
+_ROWS, _THREADS = 16384, 2
 
 
 def to_plain(steps: Steps, holder: Any) -> Plain:
@@ -43,18 +47,15 @@ def to_plain(steps: Steps, holder: Any) -> Plain:
     # Features that change with every new word would have to be written again at every save.
     lacks_features = is_for_a_folder() and is_current and not now.code and _is_quick(front, holder)
     if lacks_features:
-        assert state.training is not None
         rows = get_memory_rows(state)
-        rows = rows.with_features(np.empty((rows.n_slots, 0)))
-        state = replace(state, training=replace(state.training, rows=rows))
+        state = replace_rows(state, rows.with_column("x", np.empty((rows.n_slots, 0))))
     saved = holder._with_state(state)
     is_serving = len(steps) == len(front.steps) + 1 and are_same(
         [step for _, step in steps[:-1]], [step for _, step in front.steps]
     )
     plain = {
         **{name: getattr(front, name) for name in _COUNTS},
-        "form": front.form and raw.form_to_plain(front.form),
-        "rows": front.rows and raw.rows_to_plain(front.rows, is_for_a_folder()),
+        "form": front.form and _write_form(front.form),
         # A save keeps other threads from training until it has ended. A pickle copies the rows now.
         "holder": saved if is_for_a_folder() else (type(saved), saved.__getstate__()),
         "lacks_features": lacks_features,
@@ -72,11 +73,12 @@ def from_plain(steps: Steps, plain: Plain) -> Plain:
         holder = object.__new__(kind)
         holder.__setstate__(state)
     steps = _swap_last(steps, None, holder)
-    form = plain["form"] and raw.form_from_plain(plain["form"])
+    form = plain["form"] and _read_form(plain["form"])
+    if plain.get("rows"):
+        holder._state = _hold_raw_rows(holder._state, form, plain["rows"])
     front = Front(
         steps=(plain["serving"] or steps)[:-1],
         form=form,
-        rows=plain["rows"] and raw.rows_from_plain(plain["rows"], form),
         is_verified=False,
         encodings=_encodings.from_plain(plain.get("encodings", [])),
         **{name: plain[name] for name in _COUNTS},
@@ -98,7 +100,7 @@ def attach(steps: Steps, holder: Any, front: Front, is_current: bool) -> Plain:
 
 def _is_quick(front: Front, holder: Any) -> bool:
     """Whether a load can make the features again, as they are held, at a known and low cost."""
-    if front.rows is None or not holder._is_tuned_linear:
+    if not (holder._is_tuned_linear and read_raw(holder._state)):
         return False
     chain = choose_chain(Pipeline(front.steps), defers=False)
     return not any(type(leaf) in (Stateless, Refitted) for leaf in list_leaves(chain))
@@ -106,21 +108,20 @@ def _is_quick(front: Front, holder: Any) -> bool:
 
 def _restore_features(holder: Any, front: Front) -> tuple[Fitted, Front]:
     state, config = holder._state, get_config()
-    rows, model, defers = front.rows, state.model, state.model.scaling is not None
-    assert rows is not None
+    assert front.form is not None
+    rows, model, defers = RawRows(front.form, state), state.model, state.model.scaling is not None
 
-    def follow(part: RawRows) -> tuple[Chain, Table]:
-        held = Selection(part.size, part.serials, part.all)
+    def follow(serials: Array) -> tuple[Chain, Table]:
+        held = Selection(len(serials), lambda: serials, lambda: rows.at(serials))
         with config_context(**config):  # each thread has its own
             followed, flow = chain.follow(start_flow(), Call(held))
-            return followed, check_features(holder, model, flow.after[held], part.size)[1]
+            return followed, check_features(holder, model, flow.after[held], held.size)[1]
 
     try:
         chain = choose_chain(Pipeline(front.steps), defers)
-        parts = [rows]  # a vocabulary keeps the counts of them all, for the next call
+        parts = [rows.serials()]  # a vocabulary keeps the counts of them all, for the next call
         if not any(isinstance(leaf, Vocabulary) for leaf in list_leaves(chain)):
-            starts = range(0, len(rows.chunks), _CHUNKS)
-            parts = [replace(rows, chunks=rows.chunks[at : at + _CHUNKS]) for at in starts]
+            parts = np.split(parts[0], range(_ROWS, rows.size, _ROWS))
         column, size = None, 0
         with closing(ahead(follow, parts, _THREADS, _THREADS)) as blocks:
             for followed, x in blocks:  # noqa: B007
@@ -133,8 +134,37 @@ def _restore_features(holder: Any, front: Front) -> tuple[Fitted, Front]:
     assert column is not None
     store = get_memory_rows(state)
     store = replace(store, columns={**store.columns, "x": column})
-    state = replace(state, training=replace(state.training, rows=store))
-    return state, replace(front, chain=followed, defers=defers)
+    return replace_rows(state, store), replace(front, chain=followed, defers=defers)
+
+
+def _write_form(form: Form) -> Plain:
+    schema = pa.schema({field: kind.arrow for field, kind in form.types.items()})
+    types = {field: _records.to_plain(kind) | {"arrow": None} for field, kind in form.types.items()}
+    serialized = np.frombuffer(schema.serialize(), np.uint8)
+    return _records.to_plain(form) | {"types": types, "schema": serialized}
+
+
+def _read_form(plain: Plain) -> Form:
+    types = {
+        one.name: _records.from_plain(ColumnType, plain["types"][one.name] | {"arrow": one.type})
+        for one in pa.ipc.read_schema(pa.py_buffer(plain["schema"].tobytes()))
+    }
+    old = {"has_labels": not plain.get("is_renumbered")}  # format 2
+    return _records.from_plain(Form, old | plain | {"types": types})
+
+
+def _hold_raw_rows(state: Fitted, form: Form, chunks: list[Any]) -> Fitted:
+    """Format 2 has them apart from the store, with a column of serial numbers."""
+    fields = list(form.types)
+    if isinstance(chunks[0], pa.Table):
+        column = TableColumn.of(table.select(fields) for table in chunks)
+    else:
+        names = [field for field, kind in form.types.items() if kind.arrow == PICKLED]
+        column = TableColumn.from_plain(
+            one | {"fields": fields, "cells": dict(zip(names, one["cells"], strict=True))}
+            for one in chunks
+        )
+    return replace_rows(state, get_memory_rows(state).with_column(RAW, column))
 
 
 def _swap_last(steps: Steps, old: Any, new: Any) -> Steps:

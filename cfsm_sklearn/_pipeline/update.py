@@ -23,7 +23,7 @@ from cfsm_sklearn._pipeline.following.tree import Chain, list_leaves
 from cfsm_sklearn._pipeline.front import Front
 from cfsm_sklearn._pipeline.last_step import LastStep
 from cfsm_sklearn._pipeline.raw.form import Raw
-from cfsm_sklearn._pipeline.raw.store import RawRows
+from cfsm_sklearn._pipeline.raw.held import RawRows, widen
 from cfsm_sklearn._pipeline.steps import CannotFitError, Steps, fit_steps, is_step, transform_rows
 from cfsm_sklearn._pipeline.values import BadValueError, check_values
 from cfsm_sklearn._rows.base import NO_SLOTS
@@ -38,20 +38,27 @@ class Update:
 
     def __init__(self, pipeline: Any, state: Fitted, plan: Plan, given: Raw | None) -> None:
         """``given`` has all of the call's rows, whether or not they get in."""
-        self.pipeline, self.state, self.plan = pipeline, state, plan
+        self.pipeline, self.front = pipeline, state.front
         self.estimator, self.fraction = pipeline.steps[-1][1], pipeline.refit_fraction
-        self.front: Front | None = state.front
         first, self.gone = 0, NO_SLOTS
         if state.training is not None:
             first = state.training.rows.next_serial
             if len(plan.leaving):
                 self.gone = state.training.rows.select(plan.leaving, ["serial"])["serial"]
         self.added = None
-        if given is not None and plan.n_entering:
+        if given is not None and plan.new is not None and plan.n_entering:
             self.added = given if plan.entering is None else given.take(plan.entering)
+            plan = plan._replace(new=plan.new._replace(raw=self.added.table))
+            if self.front and given.form is not self.front.form:
+                state = widen(state, given.form)
+        self.state, self.plan = state, plan
         self.new_serials = np.arange(first, first + plan.n_entering)
-        #: The raw rows before the call, in a form that has room for those added, and after it.
-        self.before, self.rows = self._change_rows(given)
+        #: The raw rows after the call.
+        self.rows = RawRows((self.added or self.front).form, state, plan.leaving, self.added)
+        if plan.entering is not None and given is not None:
+            self.rows.prune(given)
+        if len(self.gone) and self.rows.form.has_categories:
+            self.rows.prune(self.rows.take(plan.leaving))
         self.last = LastStep(self.estimator, state, plan, self.rows)
         self.snapshot, front, form = Snapshot.take(pipeline.steps[:-1]), self.front, self.rows.form
         self.has_same_steps = bool(
@@ -132,7 +139,7 @@ class Update:
 
     def _start_following(self, steps: Steps, defers: bool) -> Chain:
         """Choose the followers, and hold the features as they would give them: unscaled."""
-        chain, rows = choose_chain(Pipeline(steps), defers), self.before
+        chain, rows = choose_chain(Pipeline(steps), defers), self._before
         if self.last.is_scaled or any(getattr(one, "defers", False) for one in list_leaves(chain)):
             held = Selection(rows.size, rows.serials, rows.all)
             chain, flow = chain.follow(start_flow(), Call(held, check_added=self._check_added))
@@ -167,16 +174,16 @@ class Update:
     def _refit(self, may_wait: bool = True) -> Result:
         """Fit every step from the start."""
         self._check_added()
-        rows, results = self.rows.renumber(), []
+        rows, raw, results = self.rows, self.rows.all(), []
 
         def train(steps: Steps, X: Any) -> Any:
-            front = Front(steps, rows.form, rows, rows.size)
-            results.append(self._keep(front, self.last.restart(steps, X)))
+            front = Front(steps, rows.form, n_fitted=rows.size)
+            results.append(self._keep(front, self.last.restart(steps, X, raw)))
             return self.estimator._with_state(results[0].state)
 
         try:
             with name_rows(self.rows.serials):
-                fit_steps(self.pipeline, rows.all(), self._y, self._metadata, train)
+                fit_steps(self.pipeline, raw, self._y, self._metadata, train)
             self.is_renumbered = True
             names = (type(step).__name__ for _, step in self.pipeline.steps if is_step(step))
             return results[0]._replace(refitted=tuple(names))
@@ -189,8 +196,8 @@ class Update:
         if not (may_wait and self._may_wait(error)):
             raise error
         notice = f"The rows are held, but the transformers cannot be fitted on {rows.size}: {error}"
-        front, self.is_renumbered = Front([], rows.form, rows, why=str(error)), True
-        return self._keep(front, self.last.wait(notice))
+        front, self.is_renumbered = Front([], rows.form, why=str(error)), True
+        return self._keep(front, self.last.wait(notice, raw))
 
     def _may_wait(self, error: Exception) -> bool:
         method = self.plan.call.method
@@ -210,41 +217,25 @@ class Update:
         leaves = list_leaves(choose_chain(Pipeline(front.steps), defers=False))
         if any(isinstance(leaf.step, TargetEncoder) for leaf in leaves):
             return self.fraction != "auto"  # its training rows are cross-fitted, so cannot be told
-        assert front.rows is not None
         try:
-            with name_rows(front.rows.serials):
-                X = transform_rows(front.steps, front.rows.all())
+            with name_rows(self._before.serials):
+                X = transform_rows(front.steps, self._before.all())
         except Exception:  # a fresh fit copes, or says what is wrong
             return False
         return self.last.holds_features(X)
 
     def _describe_call(self) -> Call:
-        rows, before, added = self.rows, self.before, self.added
-        new, gone = self.new_serials, self.gone
+        rows, added, new, gone = self.rows, self.added, self.new_serials, self.gone
         return Call(
             held=Selection(rows.size, rows.serials, rows.all),
             added=added and Selection(len(new), lambda: new, lambda: added),
-            removed=Selection(len(gone), lambda: gone, lambda: before.at(gone))
+            removed=Selection(len(gone), lambda: gone, lambda: self._before.take(self.plan.leaving))
             if len(gone)
             else None,
             read_at=rows.at,
             read_y=lambda: self._y,
             check_added=self._check_added,
         )
-
-    def _change_rows(self, given: Raw | None) -> tuple[RawRows, RawRows]:
-        before = self.front.rows if self.front else None
-        if self.added is not None:
-            before = before.widen(self.added.form) if before else RawRows(self.added.form)
-        assert before is not None
-        rows = before.remove(self.gone) if len(self.gone) else before
-        if self.added is not None:
-            rows = rows.add(self.added, self.new_serials)
-        if self.plan.entering is not None and given is not None:
-            rows = rows.prune(given)
-        if len(self.gone) and rows.form.has_categories:
-            rows = rows.prune(before.at(self.gone))
-        return before, rows
 
     def _check_added(self) -> None:
         """Refuse a bad value in the call's rows, with the transformers as they are fitted."""
@@ -274,7 +265,6 @@ class Update:
         return Front(
             steps=steps,
             form=self.rows.form,
-            rows=self.rows,
             n_fitted=front.n_fitted,
             n_added=front.n_added + len(self.new_serials),
             n_removed=front.n_removed + len(self.gone),
@@ -286,6 +276,11 @@ class Update:
         if not front.why:
             front = evolved(front, snapshot=Snapshot.take(front.steps), is_verified=True)
         return result._replace(state=evolved(result.state, front=front))
+
+    @cached_property
+    def _before(self) -> RawRows:
+        """The raw rows before the call, in a form that has room for those added."""
+        return RawRows((self.added or self.front).form, self.state)
 
     @cached_property
     def _y(self) -> Any:

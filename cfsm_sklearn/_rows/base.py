@@ -16,9 +16,12 @@ if TYPE_CHECKING:
     from cfsm_sklearn._rows.memory import MemoryRows
 
 Result = TypeVar("Result")
+AnyRows = TypeVar("AnyRows", bound="Rows")
 #: Some rows by field: those of ``Batch``, and any extras, such as "time" or those that hold ids.
 Fields: TypeAlias = dict[str, Table]
 NO_SLOTS = np.empty(0, np.intp)
+#: The field of a pipeline's raw rows, whose values are an Arrow table.
+RAW = "input"
 #: The fields of one number a row, which a pass over the "labels" can read.
 LABEL_FIELDS = ("y", "weight", "serial", "time", "given_weight")
 
@@ -190,6 +193,10 @@ class Rows(ABC):
 
     @abstractmethod
     def to_plain(self) -> object: ...
+
+
+def drop_raw(rows: AnyRows) -> AnyRows:
+    return rows.with_fields(lambda _: {RAW: None}, [])
 
 
 def grouped(numbers: Array) -> list[tuple[int, Array]]:

@@ -9,9 +9,11 @@ from __future__ import annotations
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+import pyarrow as pa
 from scipy import sparse
 
 from cfsm_sklearn._jit import kernel
+from cfsm_sklearn._rows.chunks import TableColumn
 from cfsm_sklearn._typing import Array, Table
 
 # The old and the new buffer are both alive during a move, so slow growth keeps peak memory low.
@@ -169,10 +171,12 @@ def _rewrite(old: Parts, places: Array, slots: Array, patch: Parts, new: Parts) 
 Column: TypeAlias = DenseColumn | SparseColumn
 
 
-def column_of(values: Table) -> Column:
+def column_of(values: Table) -> Any:
     """A full column that takes ``values`` as its buffer, without a copy."""
-    if isinstance(values, SparseColumn):
+    if isinstance(values, SparseColumn | TableColumn):
         return values
+    if isinstance(values, pa.Table):
+        return TableColumn().extended(0, values)
     if not sparse.issparse(values):
         return DenseColumn(values)
     width = values.shape[1]

@@ -29,9 +29,9 @@ class KeyIndex:
         self._shift = 64 - bits
         self._newest = np.full(1 << bits, -1, link)
         self._older, self._newer = np.full((2, self.capacity), -1, link)
-        self._keys = np.zeros(self.capacity, np.uint64)
+        self.keys = np.zeros(self.capacity, np.uint64)
         shift = np.uint64(self._shift)
-        self._table: Links = self._newest, self._older, self._newer, self._keys, shift
+        self._table: Links = self._newest, self._older, self._newer, self.keys, shift
 
     def insert(self, slots: Array, keys: Array) -> None:
         """Add ``slots``, which ascend and are newer than all that is here."""
@@ -42,7 +42,7 @@ class KeyIndex:
 
     def slots(self, key: int) -> Iterator[int]:
         """The slots with this key, the newest first."""
-        older, keys = self._older.data, self._keys.data
+        older, keys = self._older.data, self.keys.data
         slot = self._newest.data[key >> self._shift]
         while slot >= 0:
             if keys[slot] == key:

@@ -7,23 +7,25 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from cfsm_sklearn._rows import search
-from cfsm_sklearn._rows.base import NO_SLOTS, Fields, Result, Rows, Storage, fields_of
+from cfsm_sklearn._rows.base import NO_SLOTS, RAW, Fields, Result, Rows, Storage, fields_of
 from cfsm_sklearn._rows.batch import Batch, table_from_plain, table_to_plain
-from cfsm_sklearn._rows.columns import Cells, Column, DenseColumn, column_of
+from cfsm_sklearn._rows.chunks import TableColumn
+from cfsm_sklearn._rows.columns import Cells, DenseColumn, column_of
 from cfsm_sklearn._rows.equality import hash_ids, hash_pairs
-from cfsm_sklearn._rows.ids import IdQuery, is_id_field
+from cfsm_sklearn._rows.ids import IdQuery
 from cfsm_sklearn._rows.index import KeyIndex
 from cfsm_sklearn._rows.segments import Segments
 from cfsm_sklearn._rows.threads import in_order
 from cfsm_sklearn._rows.times import TimeIndex
 from cfsm_sklearn._typing import Array, Plain, Table
 
-Columns: TypeAlias = dict[str, Column | Segments]
+#: Each is a ``Column``, ``Segments`` of them, or a ``TableColumn``.
+Columns: TypeAlias = dict[str, Any]
 BLOCK_BYTES = 4 << 20
 #: The share of empty slots at which the rows are packed into new buffers.
 MAX_EMPTY = 0.15
@@ -107,10 +109,10 @@ class MemoryRows(Rows):
         columns |= {name: column_of(new.copy()) for name, new in made.items() if new is not None}
         return replace(self, columns=columns)
 
-    def with_features(self, x: Table) -> MemoryRows:
-        """With ``x`` as its buffer of features, by slot. Slots stay the same."""
-        self._shared.indexes.pop("x", None)
-        columns, counts = {**self.columns, "x": column_of(x)}, (self.n_slots, self.size)
+    def with_column(self, name: str, values: Table) -> MemoryRows:
+        """With ``values`` as the buffer of one field, by slot. Slots stay the same."""
+        self._shared.indexes.pop(name, None)
+        columns, counts = {**self.columns, name: column_of(values)}, (self.n_slots, self.size)
         return MemoryRows(
             columns, *counts, self.next_serial, self._shared, self._dropped, self._first
         )
@@ -152,6 +154,11 @@ class MemoryRows(Rows):
     def find_alike(self, x: Table, y: Array) -> Array:
         return self._index("x").all_with(hash_pairs(x, y))
 
+    def find_raw(self, keys: Array, hash_rows: Callable[[Table], Array]) -> tuple[Array, Array]:
+        """Find the slots, in order, whose raw rows have one of ``keys``, and the key of each."""
+        index = self._index(RAW, hash_rows)
+        return (slots := index.all_with(keys)), index.keys[slots]
+
     def packed(self) -> MemoryRows:
         """The same rows in new buffers with no gaps."""
         return self.copying(self.fields(), self.next_serial)
@@ -174,6 +181,8 @@ class MemoryRows(Rows):
             shared.written = self.n_slots
         if not len(dropped):
             return
+        if RAW in self.columns:  # other snapshots keep the old chunks, so this needs no journal
+            self.columns = {**self.columns, RAW: self.raw.without(dropped)}
         erased = (column for name, column in self.columns.items() if name != "serial")
         cells = [cells for column in erased for cells in column.cells(dropped)]
         shared.journal = self, [(cell, cell[0].take(cell[1], 0)) for cell in cells]
@@ -212,8 +221,7 @@ class MemoryRows(Rows):
     def between(self, first: int, stop: int) -> Fields:
         """All fields of the rows with ``first <= serial < stop``. They may be views."""
         slots = self._held_within(*self.slots_of(np.array([first, stop])))
-        span = _span(slots) if len(slots) else slice(0, 0)
-        return {name: column.take(span) for name, column in self.columns.items() if name != "held"}
+        return self._read_block(_span(slots) if len(slots) else slice(0, 0))
 
     def at(self, slots: Array | slice) -> Batch:
         return Batch(*[self.columns[name].take(slots) for name in Batch._fields])
@@ -230,9 +238,7 @@ class MemoryRows(Rows):
         return np.searchsorted(self.values("serial"), serials)
 
     def fields(self) -> Iterator[Fields]:
-        names = [name for name in self.columns if name != "held"]
-        for span in list(self._spans(0)) or [slice(0, 0)]:
-            yield {name: self.columns[name].take(span) for name in names}
+        return map(self._read_block, list(self._spans(self._raw_bytes)) or [slice(0, 0)])
 
     def blocks(self) -> Iterator[Batch]:
         """Every row once, in order, in batches of bounded size."""
@@ -274,6 +280,13 @@ class MemoryRows(Rows):
         held[self._dropped] = False
         return held
 
+    def _read_block(self, span: Array | slice) -> Fields:
+        return {
+            name: column.pack(span) if name == RAW else column.take(span)
+            for name, column in self.columns.items()
+            if name != "held"
+        }
+
     def _held_within(self, start: int, stop: int) -> Array:
         held, dropped = self.field("held")[start:stop].copy(), self._dropped
         held[dropped[(start <= dropped) & (dropped < stop)] - start] = False
@@ -294,6 +307,14 @@ class MemoryRows(Rows):
     def is_sparse(self) -> bool:
         return self.columns["x"].form[0]
 
+    @property
+    def raw(self) -> TableColumn:
+        return self.columns[RAW]
+
+    @property
+    def _raw_bytes(self) -> int:
+        return int(self.raw.row_bytes(self.n_slots)) if RAW in self.columns else 0
+
     def field(self, name: str) -> Array:
         """A dense field by slot, gaps included."""
         return self.columns[name].take(slice(0, self.n_slots))
@@ -312,7 +333,7 @@ class MemoryRows(Rows):
         self._shared.times = index
         return index
 
-    def _index(self, kind: str) -> KeyIndex:
+    def _index(self, kind: str, hash_rows: Callable[[Table], Array] = hash_ids) -> KeyIndex:
         """The index of one field of a settled snapshot, brought up to date."""
         index = self._shared.indexes.pop(kind, None)
         if index is None or index.capacity < self.n_slots:
@@ -324,10 +345,11 @@ class MemoryRows(Rows):
                 return slots, slots
             which = _span(slots)
             values = self.columns[kind].take(which)
-            return slots, hash_ids(values) if is_id_field(kind) else hash_pairs(values, y[which])
+            return slots, hash_pairs(values, y[which]) if kind == "x" else hash_rows(values)
 
         if index.covered < self.n_slots:
-            step, y, held = self.block_rows(), self.field("y"), self.field("held")
+            step = self.block_rows(self._raw_bytes if kind == RAW else 0)
+            y, held = self.field("y"), self.field("held")
             in_order(
                 keyed, range(index.covered, self.n_slots, step), lambda pair: index.insert(*pair)
             )
@@ -336,14 +358,18 @@ class MemoryRows(Rows):
         return index
 
     def to_plain(self) -> Plain:
-        fields = {
-            name: table_to_plain(self.values(name)) for name in self.columns if name != "held"
-        }
+        names = [name for name in self.columns if name not in ("held", RAW)]
+        fields = {name: table_to_plain(self.values(name)) for name in names}
+        if RAW in self.columns:
+            fields[RAW] = self.raw.without(self._dropped).to_plain()
         return {"fields": fields, "next_serial": self.next_serial}
 
     @classmethod
     def from_plain(cls, plain: Plain) -> MemoryRows:
-        values = {name: table_from_plain(part) for name, part in plain["fields"].items()}
+        values = {
+            name: TableColumn.from_plain(part) if name == RAW else table_from_plain(part)
+            for name, part in plain["fields"].items()
+        }
         return cls.around(values, plain["next_serial"])
 
     @cached_property
@@ -376,6 +402,8 @@ def _appended(columns: Columns, size: int, fields: Fields) -> Columns:
         for name, values in fields.items():
             if name == "x" and not size:
                 columns[name] = Segments.like(values)
+            elif name == RAW and not size:
+                columns[name] = TableColumn()
             elif name not in columns:
                 columns[name] = column_of(np.full(size, None) if size else values[:0].copy())
     columns, stop = dict(columns), size + count

@@ -112,7 +112,7 @@ def _load_latest(folder: Folder, sizes: dict[str, int], client: Any) -> tuple[An
     resolvers: dict[str, Callable[..., Any]] = {
         "rows": lambda n, replicas: places.rows(manifest.rows[n], replicas, pieces.read_piece),
         "batch": lambda n: batches[n],
-        "table": lambda n: pa.Table.from_batches([batches[n]]),
+        "table": lambda n: pa.Table.from_batches([batches[n]]),  # format 2's raw rows
         "storage": places.storage,
         "origins": dict,  # format 2 left them out
     }

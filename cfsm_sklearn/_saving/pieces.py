@@ -12,7 +12,6 @@ from functools import partial
 from typing import TypeVar
 
 import numpy as np
-import pyarrow as pa
 
 from cfsm_sklearn._rows import MemoryRows, threads
 from cfsm_sklearn._rows.base import Fields
@@ -20,7 +19,7 @@ from cfsm_sklearn._rows.memory import rows_within
 from cfsm_sklearn._rows.sharded.shard import n_bytes
 from cfsm_sklearn._saving import tables
 from cfsm_sklearn._saving.folder import File, Folder
-from cfsm_sklearn._saving.manifest import Piece, SavedRows, Stored
+from cfsm_sklearn._saving.manifest import Piece, SavedRows
 from cfsm_sklearn._saving.transaction import Transaction
 from cfsm_sklearn._typing import Array
 
@@ -41,14 +40,11 @@ def save_rows(rows: MemoryRows, before: SavedRows | None, transaction: Transacti
     def save_piece(ranks: tuple[int, int]) -> Piece:
         first, last = int(serials[ranks[0]]), int(serials[ranks[1] - 1])
         batch = tables.to_arrow(rows.between(first, last + 1))
-        return Piece(save_batch(batch, transaction), batch.num_rows, first)
+        file = transaction.store("arrow", tables.digest(batch), partial(tables.to_file, batch))
+        return Piece(file, batch.num_rows, first)
 
     cuts = _cuts(serials, before, _full_length(rows, serials))
     return SavedRows(list(ahead(save_piece, itertools.pairwise(cuts))), rows.next_serial)
-
-
-def save_batch(batch: pa.RecordBatch, transaction: Transaction) -> Stored:
-    return transaction.store("arrow", tables.digest(batch), partial(tables.to_file, batch))
 
 
 def read_piece(folder: Folder, file: File) -> Fields:

@@ -11,7 +11,6 @@ from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from sklearn.base import BaseEstimator
 from xxhash import xxh3_128_hexdigest
 
@@ -20,7 +19,7 @@ from cfsm_sklearn._estimators.base import CSVRGEstimator
 from cfsm_sklearn._estimators.turns import lock_of
 from cfsm_sklearn._pipeline.pipeline import IncrementalPipeline
 from cfsm_sklearn._rows import MemoryRows, Rows, Storage
-from cfsm_sklearn._saving import origins, pieces, tables
+from cfsm_sklearn._saving import origins, pieces
 from cfsm_sklearn._saving.folder import folder_at
 from cfsm_sklearn._saving.manifest import Manifest, SavedRows, Stored
 from cfsm_sklearn._saving.transaction import Transaction
@@ -106,7 +105,6 @@ class _Pickler(pickle.Pickler):
         self._estimator, self._transaction, self._locks = estimator, transaction, locks
         self._content = io.BytesIO()
         self._arrays: list[pickle.PickleBuffer] = []
-        self._tables: list[pa.Table | pa.RecordBatch] = []
         self._has_pipeline = False
         self._rows: list[Rows] = []
         self._holders: list[CSVRGEstimator] = []
@@ -136,9 +134,8 @@ class _Pickler(pickle.Pickler):
         transaction.begin()
         rows = [self._save_rows(number) for number in range(len(self._rows))]
         arrays = list(pieces.ahead(self._save_array, self._arrays))
-        files = list(pieces.ahead(self._save_table, self._tables))
         model = transaction.folder.write(transaction.new_name("pickle"), self._content.getvalue())
-        return Manifest(model, transaction.earlier, arrays, files, rows, self._has_pipeline)
+        return Manifest(model, transaction.earlier, arrays, [], rows, self._has_pipeline)
 
     def persistent_id(self, value: Any) -> Any:
         if type(value) in _BUILT_IN:
@@ -146,9 +143,6 @@ class _Pickler(pickle.Pickler):
         if isinstance(value, Rows):
             self._rows.append(value)
             return "rows", len(self._rows) - 1, _replicas_of(value)
-        if type(value) in (pa.Table, pa.RecordBatch) and value.num_columns:
-            self._tables.append(value)
-            return "table" if type(value) is pa.Table else "batch", len(self._tables) - 1
         if isinstance(value, Storage):
             return "storage", vars(value)["_replicas"]
         if isinstance(value, BaseEstimator):
@@ -168,9 +162,6 @@ class _Pickler(pickle.Pickler):
         from cfsm_sklearn._saving import shards
 
         return shards.save_rows(rows, self._transaction)
-
-    def _save_table(self, table: pa.Table | pa.RecordBatch) -> Stored:
-        return pieces.save_batch(tables.compact(table), self._transaction)
 
     def _save_array(self, array: pickle.PickleBuffer) -> Stored:
         return self._transaction.store("array", xxh3_128_hexdigest(array.raw()), array.raw)

@@ -5,6 +5,7 @@
 | An array of one dimension | A column of its type |
 | An array of more | A fixed-size list |
 | A sparse matrix | A map from column number to value |
+| A pipeline's raw rows | A struct |
 | An array of Python objects | Integers or text if that is what they are, else a pickle each |
 
 Each column's metadata says how to turn it back, as JSON.
@@ -47,16 +48,6 @@ def from_arrow(batch: pa.RecordBatch) -> Fields:
     }
 
 
-def compact(table: pa.Table | pa.RecordBatch) -> pa.RecordBatch:
-    """A copy with buffers of its own. Arrow pads a slice with the bytes of the rows that follow."""
-    chunks = (getattr(column, "chunks", [column]) for column in table.columns)
-    columns = [
-        pa.concat_arrays(some) if some else pa.array([], kind)
-        for some, kind in zip(chunks, table.schema.types, strict=True)
-    ]
-    return pa.record_batch(columns, table.schema)
-
-
 def digest(batch: pa.RecordBatch) -> str:
     """A hash of the types and the values, taken without a copy."""
     sink = _Hasher()
@@ -89,6 +80,8 @@ class _Hasher:
 
 
 def _column(values: Table) -> tuple[pa.Array, Plain]:
+    if isinstance(values, pa.Table):
+        return values.to_batches()[0].to_struct_array(), {"kind": "table"}
     if sparse.issparse(values):
         width = values.shape[1]
         keys = values.indices.astype(np.int32 if width < 2**31 else np.int64, copy=False)
@@ -106,6 +99,8 @@ def _column(values: Table) -> tuple[pa.Array, Plain]:
 
 def _values(column: pa.Array, form: Plain) -> Table:
     match form["kind"]:
+        case "table":
+            return pa.Table.from_struct_array(column)
         case "sparse":
             parts = (_unflat(column.items, form), column.keys.to_numpy(), column.offsets.to_numpy())
             return sparse.csr_array(parts, shape=(len(column), form["width"]))

@@ -24,6 +24,7 @@ from cfsm_sklearn._estimators.turns import lock_of
 from cfsm_sklearn._family import INDICATOR_SQUARES
 from cfsm_sklearn._linear.objective import LinearObjective
 from cfsm_sklearn._pipeline.pipeline import IncrementalPipeline
+from cfsm_sklearn._pipeline.raw.held import read_raw
 from cfsm_sklearn._rows import Batch
 from cfsm_sklearn._rows.ids import id_field
 from cfsm_sklearn._typing import Array, Table
@@ -68,8 +69,9 @@ class Subject:
     @cached_property
     def supervised_step(self) -> str | None:
         """The name of a pipeline's step that learns from ``y``, if there is one."""
-        front = self.state.front  # a last step that is passed on its own has it too
-        return front and find_supervised_step(front.steps, lambda: front.rows.all().to_input())
+        if (rows := read_raw(self.state)) is None:  # a last step passed on its own has them too
+            return None
+        return find_supervised_step(self.state.front.steps, lambda: rows.all().to_input())
 
     def refuse_supervised_steps(self, instead: str) -> None:
         if self.supervised_step is not None:

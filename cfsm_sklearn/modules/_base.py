@@ -77,10 +77,10 @@ class SelfSizing(nn.Module):
             self.to(getattr(x, "device", None))
         return self.head(self._features(x))
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *more: Any, **named: Any) -> None:
+    def _load_from_state_dict(self, *given: Any, **named: Any) -> None:
         if self._blueprint is not None:
-            load_units(self, state, prefix)
-        super()._load_from_state_dict(state, prefix, *more, **named)
+            load_units(self, *given[:2])
+        super()._load_from_state_dict(*given, **named)
 
     def _has_bias(self) -> bool:
         return True

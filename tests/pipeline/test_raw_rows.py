@@ -22,7 +22,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 
 from cfsm_sklearn import CSVRGRegressor, load, make_incremental_pipeline, save
-from cfsm_sklearn._pipeline.raw import store
+from cfsm_sklearn._rows import chunks
 from tests.helpers import reloaded
 
 Y = np.arange(4.0)
@@ -315,7 +315,7 @@ def test_skops_vets_the_objects_in_raw_rows():
 
 
 def test_many_small_calls_keep_few_chunks_and_the_right_rows(monkeypatch):
-    monkeypatch.setattr(store, "CHUNK_ROWS", 32)
+    monkeypatch.setattr(chunks, "CHUNK_ROWS", 32)
     rng, model, held = np.random.default_rng(0), holder(pd.DataFrame({"a": [0]}), [0]), [0]
     for start in range(1, 400, 5):
         new = list(range(start, start + 5))
@@ -325,7 +325,7 @@ def test_many_small_calls_keep_few_chunks_and_the_right_rows(monkeypatch):
         held = [one for one in held if one not in gone]
     rows = model.held_rows()
     assert rows.X["a"].tolist() == rows.y.tolist() == held
-    assert len(model._front.rows.chunks) < 25
+    assert len(model[-1]._state.training.rows.raw.chunks) < 25
 
 
 def test_raw_rows_take_less_than_twice_the_bytes_of_an_arrow_table():

@@ -5,6 +5,7 @@ import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
+from cfsm_sklearn._rows.base import RAW
 from tests.helpers import flat_weights
 
 
@@ -40,7 +41,7 @@ def every_byte(folder):
 def contents(model):
     """The weights and all that is held of the rows, in a form that compares with ``==``."""
     rows = model._state.training.rows
-    fields = {name: rows.values(name) for name in next(iter(rows.fields()))}
+    fields = {name: rows.values(name) for name in next(iter(rows.fields())) if name != RAW}
     dense = {k: v.toarray() if sparse.issparse(v) else np.asarray(v) for k, v in fields.items()}
     plain = {name: (values.dtype.str, values.tolist()) for name, values in dense.items()}
     return flat_weights(model).tolist(), plain, rows.next_serial, len(model.history_)

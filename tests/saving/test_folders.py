@@ -9,7 +9,6 @@ import uuid
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis.extra import numpy as arrays
@@ -155,12 +154,10 @@ def test_other_rows_under_the_same_serial_numbers_are_not_taken_for_saved(tmp_pa
     assert contents(load(tmp_path)) == contents(other)
 
 
-def test_a_large_array_or_table_that_has_not_changed_is_not_written_again(tmp_path):
+def test_a_large_array_that_has_not_changed_is_not_written_again(tmp_path):
     model, rng = fitted(), np.random.default_rng(0)
     model.kept_, model.changed_ = rng.random((2, 1 << 17))
-    model.table_ = pa.table({"word": ["a", None, "secret"]}).slice(0, 2)
     save(model, tmp_path)
-    assert b"secret" not in every_byte(tmp_path)
     loaded = load(tmp_path)
     loaded.changed_[0] = 2
     new = written_by(lambda: save(loaded, tmp_path), tmp_path)
@@ -168,7 +165,6 @@ def test_a_large_array_or_table_that_has_not_changed_is_not_written_again(tmp_pa
     again = load(tmp_path)
     assert (again.kept_ == model.kept_).all()
     assert again.changed_.tolist() == [2, *model.changed_[1:]]
-    assert again.table_.equals(model.table_)
 
 
 @pytest.mark.parametrize("per_day", [1, 7, 30])

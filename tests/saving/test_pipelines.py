@@ -13,7 +13,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from cfsm_sklearn import CSVRGRegressor, load, make_incremental_pipeline, save
 from cfsm_sklearn._pipeline.following.vocabulary import Vocabulary
 from tests.helpers import make_data
-from tests.saving.helpers import contents, every_byte, manifest
+from tests.saving.helpers import contents, every_byte
 
 
 def customers(count):
@@ -39,7 +39,7 @@ def features(text):
 def test_a_pipeline_gets_its_features_back_and_leaves_no_byte_of_a_removed_row(
     way, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("cfsm_sklearn._pipeline.raw.store.CHUNK_ROWS", 1024)
+    monkeypatch.setattr("cfsm_sklearn._rows.chunks.CHUNK_ROWS", 1024)
     (table, y), ids = customers(5000), [f"secretid{i}" if i == 7 else str(i) for i in range(5000)]
     steps = [features(way == "text")]
     if way == "frames":  # only a frame has columns by name
@@ -56,15 +56,15 @@ def test_a_pipeline_gets_its_features_back_and_leaves_no_byte_of_a_removed_row(
             model = loaded.partial_unfit(sample_ids=[ids[7]], missing="ignore")
 
 
-def test_nights_that_both_add_and_remove_leave_few_files(tmp_path, monkeypatch):
-    monkeypatch.setattr("cfsm_sklearn._pipeline.raw.store.CHUNK_ROWS", 512)
+def test_nights_that_both_add_and_remove_leave_few_files(tmp_path):
     X, y = make_data("regression", 1000)
     model = make_incremental_pipeline(StandardScaler(), CSVRGRegressor())
     for start in range(0, 1000, 4):
         model.partial_fit(X[start:][:4], y[start:][:4], sample_ids=range(start, start + 4))
         model.partial_unfit(sample_ids=[start // 4])
-    save(model, tmp_path)
-    assert len(manifest(tmp_path)["tables"]) <= 7
+        if start % 40 == 0:
+            save(model, tmp_path)
+    assert len([*tmp_path.glob("*.arrow")]) <= 7
 
 
 def words(text):

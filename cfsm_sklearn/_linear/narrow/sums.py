@@ -5,10 +5,11 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from cfsm_sklearn import _records
 from cfsm_sklearn._linear.columns import take_columns
 from cfsm_sklearn._linear.losses import Loss
 from cfsm_sklearn._linear.narrow.basis import Basis
@@ -125,6 +126,13 @@ class ClassSums(dict[int, Sums]):
             sums = self.get(code) or Sums.empty(loss, objective.width, basis)
             total[code] = sums.plus(loss, part, basis, sign)
         return total
+
+    def to_plain(self) -> list[Any]:
+        return [[code, _records.to_plain(sums)] for code, sums in self.items()]
+
+    @classmethod
+    def from_plain(cls, plain: list[Any]) -> ClassSums:
+        return cls({code: _records.from_plain(Sums, sums) for code, sums in plain})
 
     def __add__(self, other: ClassSums) -> ClassSums:
         total = ClassSums(self)

@@ -18,14 +18,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cfsm_sklearn._rows.chunks import PICKLED as PICKLED
+from cfsm_sklearn._rows.chunks import TEXT as TEXT
+from cfsm_sklearn._rows.chunks import pickle_cells
 from cfsm_sklearn._typing import Array
 
 Values: TypeAlias = Any  # an Arrow array, chunked or not
 #: What pandas holds a column in. Polars and Arrow columns are "arrow" or "category".
 Container = Literal["numpy", "object", "masked", "string", "arrow", "sparse", "category", "other"]
-#: Cells that Arrow cannot give back as they came, such as dicts, are pickled one by one.
-PICKLED = pa.large_binary()
-TEXT = pa.large_string()
 NUMBERS = frozenset(
     pa.from_numpy_dtype(np.dtype(code))
     for code in ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]
@@ -110,13 +110,6 @@ def objects(cells: Sequence[Any]) -> Array:
     return np.fromiter(cells, object, len(cells))
 
 
-def pickled(cells: Sequence[Any]) -> Values:
-    try:
-        return pa.array([None if one is None else pickle.dumps(one, 5) for one in cells], PICKLED)
-    except (pickle.PicklingError, TypeError, AttributeError) as error:
-        raise ValueError(f"X has a value that cannot be copied and held: {error}") from error
-
-
 def from_cells(cells: list[Any]) -> Column:
     kinds, missing = set(map(type, cells)), None
     if not kinds <= {str, int, bool, dict, list}:
@@ -130,7 +123,7 @@ def from_cells(cells: list[Any]) -> Column:
         values = pa.array(cells, pa.large_string() if kinds <= {str} else None) if plain else None
     except ARROW_ERRORS:  # an integer beyond 64 bits, or a lone surrogate
         values = None
-    values = pickled(cells) if values is None else values
+    values = pickle_cells(cells) if values is None else values
     return Column(values, ColumnType(values.type, "object", "object", missing))
 
 
@@ -233,7 +226,7 @@ def from_pandas(series: Any) -> Column:
     elif isinstance(dtype, pandas.DatetimeTZDtype):
         values, container = pa.array(array), "numpy"
     else:
-        values, container = pickled(array.to_numpy(object, na_value=None)), "other"
+        values, container = pickle_cells(array.to_numpy(object, na_value=None)), "other"
     return Column(values, ColumnType(values.type, container, name))
 
 

@@ -19,8 +19,8 @@ from cfsm_sklearn._pipeline.raw.columns import (
     is_number,
     is_text,
     nan_as_null,
-    pickled,
 )
+from cfsm_sklearn._rows.chunks import pickle_cells
 from cfsm_sklearn._typing import Array
 
 
@@ -56,7 +56,7 @@ def joining(held: ColumnType, column: Column) -> Column | None:
 def mixed(held: ColumnType, column: Column) -> Column:
     """In a type that holds unlike values, such as numbers and text, side by side as objects."""
     kind = ColumnType(PICKLED, "object", "object", held.missing or column.type.missing or "nan")
-    return Column(pickled(column.cells()), kind)
+    return Column(pickle_cells(column.cells()), kind)
 
 
 def converted(column: Column, to: ColumnType) -> Values:
@@ -65,7 +65,7 @@ def converted(column: Column, to: ColumnType) -> Values:
         return column.values
     if column.type.blank:
         return pa.nulls(len(column.values), to.arrow)
-    return pickled(column.cells()) if to.arrow == PICKLED else _cast(column.values, to.arrow)
+    return pickle_cells(column.cells()) if to.arrow == PICKLED else _cast(column.values, to.arrow)
 
 
 def same_values(column: Column, to: pa.DataType) -> Values | None:
@@ -74,7 +74,7 @@ def same_values(column: Column, to: pa.DataType) -> Values | None:
     if source == to:
         return values
     if to == PICKLED:
-        return pickled(column.cells())
+        return pickle_cells(column.cells())
     with suppress(*ARROW_ERRORS):
         if source == PICKLED:
             cells = column.cells()

@@ -64,9 +64,8 @@ def n_bytes(fields: Fields) -> int:
         if sparse.issparse(values):
             total += values.data.nbytes + values.indices.nbytes + values.indptr.nbytes
         else:
-            total += values.nbytes + (
-                sum(map(sys.getsizeof, values)) if values.dtype == object else 0
-            )
+            has_objects = isinstance(values, np.ndarray) and values.dtype == object
+            total += values.nbytes + (sum(map(sys.getsizeof, values)) if has_objects else 0)
     return total
 
 

@@ -11,7 +11,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from functools import cache
 from types import NoneType, UnionType
-from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Any, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
 from cfsm_sklearn._typing import Plain
 
@@ -19,13 +19,14 @@ Record = TypeVar("Record")
 
 
 def to_plain(record: Any) -> Plain:
-    hints = _list_fields(type(record)).items()
+    kind: Any = type(record)
+    hints = _list_fields(kind).items()
     return {name: _convert(hint, getattr(record, name), _write) for name, hint in hints}
 
 
 def from_plain(kind: type[Record], plain: Plain | Sequence[Any]) -> Record:
     """``plain`` has the fields by name, perhaps among other entries, or else in their order."""
-    hints = _list_fields(kind)
+    hints = _list_fields(cast(Any, kind))
     named = plain if isinstance(plain, dict) else dict(zip(hints, plain, strict=False))
     return kind(**{k: _convert(hint, named[k], _read) for k, hint in hints.items() if k in named})
 

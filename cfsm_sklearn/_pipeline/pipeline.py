@@ -247,7 +247,7 @@ class IncrementalPipeline(ServingPipeline, Trainable):
     def _get_raw_rows(self) -> RawRows:
         if self._trained is None:
             raise NotFittedError("This IncrementalPipeline holds no rows.")
-        if (rows := self._front and read_raw(self._trained._state)) is None:
+        if self._front is None or (rows := read_raw(self._trained._state)) is None:
             raise ValueError(
                 "This pipeline has no raw rows: it came from without_data(), or its last step was "
                 "trained directly. Use the original, or call fit to start afresh."

@@ -23,7 +23,7 @@ class RawRows:
         self, form: Form, state: Fitted, leaving: Array = NO_SLOTS, added: Raw | None = None
     ) -> None:
         self.form, self._leaving, self._added = form, leaving, added
-        self._store = state.training and get_memory_rows(state)
+        self._store = get_memory_rows(state) if state.training else None
         self._n_added = added.size if added else 0
         self.size = (self._store.size if self._store else 0) - len(leaving) + self._n_added
 

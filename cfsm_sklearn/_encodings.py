@@ -20,6 +20,8 @@ from cfsm_sklearn._typing import Array, Plain
 
 #: By a row's serial number, and then by a digest of an encoder and its input. None is ever changed.
 Encodings: TypeAlias = Mapping[int, Mapping[bytes, Array]]
+#: About the most in one stored table. ``save`` gives a file of its own to a quarter of this.
+TABLE_BYTES = 4 << 20
 _LEDGER: ContextVar[Ledger | None] = ContextVar("ledger", default=None)
 _SERIALS: ContextVar[Callable[[], Array] | None] = ContextVar("serials", default=None)
 
@@ -99,11 +101,12 @@ def take_rows(rows: Any, places: Array) -> Any:
 
 
 def to_plain(encodings: Encodings) -> list[Plain]:
-    """Return one table for each width and type of vector."""
+    """Return a table for each run of serials and kind of vector, so a save can keep most."""
     groups: dict[Any, list[tuple[int, bytes, Array]]] = {}
     for serial, own in encodings.items():
         for key, vector in own.items():
-            groups.setdefault((vector.shape, vector.dtype), []).append((serial, key, vector))
+            group = vector.shape, vector.dtype, serial * vector.nbytes // TABLE_BYTES
+            groups.setdefault(group, []).append((serial, key, vector))
     tables = (zip(*lines, strict=True) for lines in groups.values())
     return [
         {"serials": np.array(serials), "keys": list(keys), "vectors": np.stack(vectors)}

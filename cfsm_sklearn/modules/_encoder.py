@@ -21,8 +21,8 @@ from cfsm_sklearn import _encodings, _tensors
 from cfsm_sklearn._extras import require
 from cfsm_sklearn._feedback import progress_bar
 from cfsm_sklearn._typing import Array
-from cfsm_sklearn.modules._photos import PhotoNetwork, pool_patches, takes_images
-from cfsm_sklearn.modules._pretrained import Source, digest_tensors
+from cfsm_sklearn.modules._photos import PhotoNetwork, check_images, pool_patches, takes_images
+from cfsm_sklearn.modules._pretrained import Source, describe_code, digest_tensors
 from cfsm_sklearn.modules._sentences import SentenceNetwork, pool_tokens
 
 _POOLINGS = ("auto", "mean", "cls", "flatten")
@@ -190,8 +190,8 @@ class FrozenEncoder(TransformerMixin, BaseEstimator):
         order, parts = np.arange(count), []
         if isinstance(network, SentenceNetwork) and isinstance(rows, list):
             order = np.argsort(_measure_texts(rows), kind="stable")  # which spares padding
-        elif isinstance(network, PhotoNetwork) and isinstance(rows, dict):
-            raise ValueError("An image model takes paths, PIL images or arrays, and not a dict.")
+        elif isinstance(network, PhotoNetwork):
+            check_images(rows)
         with (
             torch.no_grad(),
             _tensors.full_precision(device),
@@ -273,8 +273,7 @@ class _ModuleNetwork(nn.Module):
         tensors = *self.module.parameters(), *self.module.buffers(), *loose
         weights = digest_tensors(one for one in tensors if not nn.parameter.is_lazy(one))
         numbers = [_tensors.numbers_of(layer) for layer in layers]
-        codes = (getattr(layer.forward, "__code__", None) for layer in layers)
-        steps = [(code.co_code, code.co_names, code.co_consts) for code in codes if code]
+        steps = describe_code(layers)
         described = repr([self.pooling, self.normalizes, self.module, numbers, steps, weights])
         return xxhash.xxh3_128_hexdigest(re.sub(r" at 0x\w+", "", described).encode())
 

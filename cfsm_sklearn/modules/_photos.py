@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,10 @@ from cfsm_sklearn.modules._pretrained import Source
 _TOWERS = ("clip", "siglip", "chinese_clip", "altclip", "metaclip_2")
 #: These pool their first token, through a layer that is not in a classifier's files.
 _FIRST_TOKEN = ("vit", "deit")
+
+
+class UnreadableImageError(ValueError, TypeError):
+    """Being both, it keeps a pipeline from encoding the other rows again to find the bad one."""
 
 
 def takes_images(config: Any) -> bool:
@@ -82,14 +88,33 @@ def pool_patches(states: Tensor, mode: str) -> Tensor:
     return states[:, 0]
 
 
+def check_images(rows: Any) -> None:
+    """Read each file's header, so that a missing or foreign one is found before the long work."""
+    if isinstance(rows, dict):
+        raise ValueError("An image model takes paths, PIL images or arrays, and not a dict.")
+    if isinstance(rows, np.ndarray) and rows.ndim == 3 and min(rows.shape[1:]) <= 4:
+        raise ValueError(f"X has the shape of one image, {rows.shape}. Put it in a list.")
+    for row in rows:
+        if isinstance(row, str | os.PathLike):
+            with _open_image(row):
+                pass
+
+
+@contextmanager
+def _open_image(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path) as image:
+            yield image
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        message = f"The image {os.fspath(path)!r} cannot be read: {error}"
+        raise UnreadableImageError(message) from error
+
+
 def read_image(row: Any) -> Image.Image:
     """Return it upright and in RGB."""
     if isinstance(row, str | os.PathLike):
-        try:
-            with Image.open(row) as image:
-                return _to_rgb(image)
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            raise ValueError(f"The image {os.fspath(row)!r} cannot be read: {error}") from error
+        with _open_image(row) as image:
+            return _to_rgb(image)
     if isinstance(row, Image.Image):
         return _to_rgb(row)
     return _from_pixels(_tensors.to_numpy(row) if isinstance(row, Tensor) else np.asarray(row))

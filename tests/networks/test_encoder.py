@@ -111,6 +111,11 @@ def test_a_missing_text_is_named(tmp_path):
         FrozenEncoder(publish_text(tmp_path)).transform(pd.Series(["a", np.nan]))
 
 
+def test_a_missing_folder_is_named(tmp_path):
+    with pytest.raises(OSError, match=r"folder .*moved"):
+        FrozenEncoder(tmp_path / "moved").fit()
+
+
 def load_older(model, **params):
     encoder = FrozenEncoder.__new__(FrozenEncoder)
     state = {"normalize": False, "batch_size": 64, "max_length": 128, "device": "auto"}
@@ -234,6 +239,8 @@ def test_every_form_of_an_image_gives_the_same_features(photos, tmp_path):
     ):
         assert_array_equal(encoder.transform(X), expected)
     assert_allclose(encoder.transform(np.stack([grey] * 2)), expected[[1, 1]], atol=1e-5)
+    with pytest.raises(ValueError, match="one image"):
+        encoder.transform(colour)
     for pixels in (colour.astype(float), colour / 127 - 1, colour.astype(int) * 257):
         with pytest.raises(ValueError, match="integers from 0 to 255, or floats from 0 to 1"):
             encoder.transform([pixels])

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import sys
 
 import numpy as np
 import pandas as pd
@@ -13,24 +14,29 @@ from sklearn.base import clone
 from sklearn.compose import make_column_transformer
 from sklearn.decomposition import PCA
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import FunctionTransformer, StandardScaler
 
 from cfsm_sklearn import CSVRGClassifier, load, make_incremental_pipeline, save
 from cfsm_sklearn.forgetting import certified_release
 from cfsm_sklearn.model_selection import cross_validate
 from cfsm_sklearn.modules import FrozenEncoder
+from cfsm_sklearn.modules._photos import PhotoNetwork
 from tests.helpers import reloaded
 from tests.networks.test_encoder import publish_text, publish_vision
 
 RNG = np.random.default_rng(0)
 IMAGES, Y = RNG.integers(256, size=(30, 3, 8, 8), dtype=np.uint8), np.arange(30) % 3
 TEXTS = [" ".join(RNG.choice(list("abcdefgh"), 6)) for _ in range(30)]
-IDS = np.arange(30)
+IDS, GAIN = np.arange(30), 1
 
 
 class Own(torch.nn.Conv2d):
     def forward(self, x):
-        return super().forward(x).tanh()
+        return squash(super().forward(x))
+
+
+def squash(x):
+    return (GAIN * x).tanh()
 
 
 @pytest.fixture
@@ -134,6 +140,30 @@ def test_an_unreadable_file_is_named_and_changes_nothing(content, photos):
         model.partial_fit(paths[:5], Y[:5])
 
 
+def test_a_missing_file_is_found_before_any_photo_is_encoded(photos, monkeypatch):
+    model, paths = photos
+    model.set_params(frozenencoder__batch_size=2).fit(paths[:5], Y[:5])
+    paths[-1].unlink()
+    monkeypatch.setattr(PhotoNetwork, "encode", lambda *_: pytest.fail("It encoded a photo."))
+    for call in (model.partial_fit, model.fit):
+        with pytest.raises(ValueError, match=r"29\.png"):
+            call(paths, Y)
+
+
+def test_a_save_keeps_the_files_of_encodings_that_have_not_changed(tmp_path):
+    X = np.random.default_rng(0).normal(size=(30, 3)).astype(np.float32)
+    encoder = FrozenEncoder(torch.nn.Linear(3, 80_000, bias=False))
+    model = make_incremental_pipeline(encoder, FunctionTransformer(keep_three), make_head())
+    save(model.fit(X, Y, sample_ids=IDS), tmp_path)
+    before = set(tmp_path.glob("*.array"))
+    save(model.partial_unfit(sample_ids=[0]), tmp_path)
+    assert len(before - set(tmp_path.glob("*.array"))) == 1 < len(before)
+
+
+def keep_three(X):
+    return X[:, :3]
+
+
 def test_a_changed_encoder_is_refused_until_a_refit(encoded, tmp_path):
     model = make_incremental_pipeline(FrozenEncoder(publish_text(tmp_path)), make_head())
     saved = pickle.dumps(model.fit(TEXTS, Y, sample_ids=IDS))
@@ -150,10 +180,18 @@ def test_a_changed_encoder_is_refused_until_a_refit(encoded, tmp_path):
     assert_array_equal(model[-1].coef_, clone(model).fit(TEXTS[2:], Y[2:])[-1].coef_)
 
 
-def test_a_module_whose_code_has_changed_encodes_afresh(monkeypatch):
+@pytest.mark.parametrize(
+    "edit",
+    [
+        (Own, "forward", lambda self, x: -torch.nn.Conv2d.forward(self, x)),
+        (sys.modules[__name__], "squash", lambda x: x.sin()),
+        (sys.modules[__name__], "GAIN", 3),
+    ],
+)
+def test_a_module_whose_code_has_changed_encodes_afresh(edit, monkeypatch):
     model = make_incremental_pipeline(FrozenEncoder(Own(3, 1, 4, 4)), make_head())
     saved = pickle.dumps(model.fit(IMAGES[:20], Y[:20]))
-    monkeypatch.setattr(Own, "forward", lambda self, x: -torch.nn.Conv2d.forward(self, x))
+    monkeypatch.setattr(*edit)
     model = pickle.loads(saved).partial_fit(IMAGES[20:], Y[20:])
     assert_allclose(model[-1].coef_, clone(model).fit(IMAGES, Y)[-1].coef_, atol=1e-5)
 

@@ -50,6 +50,8 @@ def to_sklearn(estimator: Any, state: Fitted) -> BaseEstimator:
         plain = MultiOutputRegressor(clone(blank))
         plain.estimators_ = list(map(partial(_with_weights, blank), coef, intercept))
         plain.n_features_in_ = coef.shape[1]
+    if is_multilabel:  # scikit-learn's own would only number the columns
+        plain.classes_ = estimator.classes_
     if hasattr(estimator, "feature_names_in_"):
         for one in (plain, *getattr(plain, "estimators_", ())):
             one.feature_names_in_ = estimator.feature_names_in_
@@ -107,7 +109,7 @@ def _one_vs_rest(blank: Any, coef: Array, intercept: Array) -> Any:
     plain = OneVsRestClassifier(clone(blank))
     plain.estimators_ = list(map(partial(_with_weights, blank), coef[:, None], intercept[:, None]))
     plain.label_binarizer_ = LabelBinarizer(sparse_output=True).fit(np.eye(len(coef), dtype=int))
-    plain.classes_, plain.n_features_in_ = plain.label_binarizer_.classes_, coef.shape[1]
+    plain.n_features_in_ = coef.shape[1]
     return plain
 
 

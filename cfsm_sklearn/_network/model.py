@@ -95,6 +95,7 @@ class NetworkModel(Network):
     def scores(self, x: Table, targets: Targets) -> Array:
         scores = self.serving.scores(x).astype(np.float64)
         if isinstance(targets, LabelSets):
+            scores[:, targets.vacant] = INACTIVE
             return scores[:, : targets.n_outputs]
         if not isinstance(targets, Labels):
             return self.family.mean(scores)
@@ -109,6 +110,7 @@ class NetworkModel(Network):
             raise AttributeError("Only a linear model has coef_ and intercept_. Use module_.")
         lines = [_tensors.to_numpy(part) for part in self.serving.module_.head.parameters()]
         if isinstance(targets, LabelSets):
+            lines = [part[: targets.n_outputs] for part in lines]
             return lines[0], lines[1] if len(lines) > 1 else np.zeros(len(lines[0]))
         code_of = targets.code_of if isinstance(targets, Labels) else {0: 0}
         active = tuple(code_of[label] for label in self.active)

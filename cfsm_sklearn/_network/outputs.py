@@ -47,7 +47,8 @@ def assign_columns(outputs: Outputs, labels: LabelSets, can_grow: bool) -> Outpu
             f"The module has {len(outputs)} outputs, and there are {labels.n_outputs} labels. Give "
             "it more outputs, or use one of cfsm_sklearn.modules."
         )
-    return (*range(labels.n_outputs), *outputs[labels.n_outputs :])
+    width = max(labels.n_outputs, 2)  # a head of one line would stand for two classes
+    return (*range(width), *outputs[width:])
 
 
 def mixing(old: Outputs, new: Outputs, n_lines: int, linear: bool) -> Array:

@@ -157,7 +157,7 @@ def _for_classes(model: AnyNetwork, problem: Problem) -> tuple[AnyNetwork, Array
     if isinstance(labels, LabelSets):
         outputs = assign_columns(model.outputs, labels, can_grow=isinstance(module, SelfSizing))
         old, new = tuple(range(len(model.outputs))), tuple(range(len(outputs)))
-        active = outputs[: labels.n_outputs] if codes else ()
+        active = outputs[: max(labels.n_outputs, 2)] if codes else ()  # one label is two classes
     elif model.resizes:
         active = tuple(labels.by_code[code] for code in codes)
         outputs = active if model.is_linear else tuple(sorted(labels.code_of))

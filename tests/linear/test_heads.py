@@ -155,6 +155,50 @@ def test_labels_that_come_go_and_are_on_every_row(loss, storage):
     assert_allclose(model.coef_[1:3], tight(loss).fit(X[:200], Y[:200, 1:3]).coef_, atol=1e-4)
 
 
+@pytest.mark.parametrize("forget", ["auto", "retrain"])
+@pytest.mark.parametrize("form", ["sets"])
+def test_a_labels_name_leaves_with_its_last_row(form, forget, tmp_path):
+    def add(text, *tags):
+        y = [set(tags)] if form == "sets" else pd.DataFrame(1, [0], sorted(tags))
+        return model.partial_fit([text], y, sample_ids=[text], if_held="replace")
+
+    model = make_incremental_pipeline(TfidfVectorizer(), tight("log_loss", forget=forget))
+    add("acme renewal", "secret", "billing")
+    add("thank you")
+    add("app crashes", "bug", "misfiled")
+    add("charged twice", "billing")
+    add("app crashes", "bug").partial_unfit(sample_ids=["acme renewal"])
+    assert model.classes_.tolist() == ["billing", "(removed 1)", "bug", "(removed 3)"]
+    save(model, tmp_path)
+    copies = model, model.without_data(), model.to_sklearn()
+    for content in (*map(pickle.dumps, copies), *(p.read_bytes() for p in tmp_path.iterdir())):
+        assert b"secret" not in content
+        assert b"misfiled" not in content
+    model = load(tmp_path)
+    with pytest.raises(ValueError, match="left with its last row"):
+        model.partial_fit(["acme again"], [[0, 1, 0, 0]], sample_ids=["new"])
+    held = add("late parcel", "delivery", "bug").held_rows()
+    assert model.to_sklearn().classes_.tolist() == ["billing", "delivery", "bug", "(removed 3)"]
+    assert held.y["delivery"].tolist() == [0, 0, 0, 1]
+    peer = make_pipeline(TfidfVectorizer(), one_vs_rest("log_loss")).fit(held.X, held.y.iloc[:, :3])
+    scores = model.predict_proba(held.X)
+    assert_allclose(scores, np.pad(peer.predict_proba(held.X), [(0, 0), (0, 1)]), atol=1e-5)
+    assert clone(model).fit(held.X, held.y).classes_.tolist() == ["billing", "delivery", "bug"]
+
+
+@pytest.mark.parametrize("names", [list("zyxw"), [40, 30, 20, 10]])
+def test_a_frame_of_fixed_columns_keeps_their_order_under_a_window(names):
+    X, Y = tagged_rows(90)
+    Y[30:, [0, 2]] = 0
+    frame, model = pd.DataFrame(Y, columns=names), tight("squared_error", max_samples=30)
+    declared = clone(model).fit(X[:30], frame[:30], classes=names).partial_fit(X[30:60], Y[30:60])
+    assert declared.classes_.tolist() == names
+    model.fit(X[:30], frame[:30]).partial_fit(X[30:60], frame[30:60])
+    assert [name in model.classes_ for name in names] == [False, True, False, True]
+    assert model.score(X, frame) == model.score(X, Y) == declared.score(X, Y)
+    assert model.partial_fit(X[60:], frame[60:]).classes_.tolist() == names
+
+
 @pytest.mark.parametrize("loss", LOSSES)
 def test_a_removed_rows_set_of_labels_is_not_stored(loss):
     X, Y = tagged_rows(100)
@@ -212,6 +256,8 @@ def test_a_pipeline_of_tagged_texts(loss, tmp_path):
         ([[0, 1, np.nan, 0]], "value nan"),
         ([[0, 1, 0]], "3 columns, and there are 4"),
         ([1], "0/1 matrix"),
+        ([{1}, None], "Row 1 of y is None"),
+        ([{1, "a"}], "all strings or all integers"),
         (pd.DataFrame({"a": [1]}), "all strings or all integers"),
         (pd.DataFrame([[1, 0]], columns=[1, 1]), "each label once"),
     ],

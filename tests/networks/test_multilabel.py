@@ -35,7 +35,19 @@ def test_a_network_learns_a_label_that_comes_late(params):
     assert model.classes_.tolist() == list("cba")
     assert ((model.predict(X) == Y).mean(axis=0) > 0.9).all()
     assert_array_equal(model.without_data().predict_proba(X) > 0.5, model.predict(X))
-    assert model.partial_unfit(X[~quiet], Y[~quiet]).predict(X)[:, 2].mean() < 0.02
+    assert not model.partial_unfit(X[~quiet], Y[~quiet]).predict(X)[:, 2].any()
+
+
+@pytest.mark.parametrize("module", [MLP, Linear])
+def test_a_network_starts_from_one_label_and_gives_a_vacant_column_to_another(module):
+    tags = np.array([{"a"} if one else set() for one in Y[:, 0]])
+    model = CSVRGClassifier(module, n_steps=150, lr=0.05, forget="descend", random_state=0)
+    assert model.fit(X, tags, sample_ids=[0] * 400).score(X, tags) > 0.9
+    model.partial_fit(X[:50] + 9, [{"b"}] * 50, sample_ids=[1] * 50).partial_unfit(sample_ids=[1])
+    assert not model.predict(X + 9)[:, 1].any()
+    model.partial_fit(X[:50] - 9, [{"c"}] * 50, sample_ids=[2] * 50)
+    assert model.classes_.tolist() == ["a", "c"]
+    assert model.score(X[50:] - 9, [{"c"}] * 350) > 0.9
 
 
 def test_the_linear_module_has_the_linear_models_optimum():
@@ -67,6 +79,6 @@ def test_the_first_y_says_whether_it_is_multi_label():
     assert model.predict(X).tolist() == [[0, 1], [0, 0]]
     with pytest.raises(ValueError, match="outside the declared labels"):
         model.partial_fit(X, frame.assign(typo=1))
-    for y in ([["bug", "urgent"], ["bug"]], pd.Series([{"bug"}, set()]), [["a", "b"], ["b", "c"]]):
-        with pytest.raises(ValueError, match="MultiLabelBinarizer"):
+    for y in ([["bug", "urgent"], ["bug"]], pd.Series([["bug"], []]), [["a", "b"], ["b", "c"]]):
+        with pytest.raises(ValueError, match="a set"):
             model.fit(X, y)

@@ -160,8 +160,10 @@ class Raw(NamedTuple):
             return Raw(form._replace(types=types), self.table).native()
         return self.native()
 
-    def to_target(self, y: Array) -> Any:
+    def to_target(self, y: Any) -> Any:
         """Put these rows' targets in the kind of object that they came in, indexed as they are."""
+        if libraries.is_pandas_dataframe(y):  # of labels, whose names come and go
+            return y.set_axis(self._make_index()) if self.form.has_labels else y
         if self.form.target is None:
             return y
         library, names = self.form.target

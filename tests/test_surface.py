@@ -41,8 +41,10 @@ NAMES = {
     "OnlineMetaClassifier": META,
     "OnlineMetaRegressor": META,
     "distributed.DaskStorage": "client=None, *, replicas=2",
-    "forgetting.RemovalAudit": "lines, score, tolerance, allowed, are_held",
-    "forgetting.audit_removal": "estimator, X_removed, y_removed, X_test, y_test, *, before=None",
+    "forgetting.RemovalAudit": "lines, score, allowed, are_held",
+    "forgetting.audit_removal": (
+        "estimator, X_removed, y_removed, X_test, y_test, *, sample_ids=None, before=None"
+    ),
     "forgetting.certified_release": "estimator, epsilon, delta, random_state=None",
     "inspection.AlphaPath": "alphas, losses, reliable, best",
     "inspection.CoefTable": "subject, parts, kind, level",
@@ -82,7 +84,7 @@ NAMES = {
     "theory.pl_parameters": "L, mu, K, D, epsilon",
 }
 
-PREDICTS = {"predict(X)", "score(X, y, sample_weight=None)", "history_", "module_"}
+PREDICTS = {"predict(X)", "history_", "module_"}
 PREDICTS |= {"n_features_in_", "feature_names_in_"}
 CLASSIFIES = {"predict_proba(X)", "predict_log_proba(X)", "decision_function(X)", "classes_"}
 HOLDS_ROWS = {"n_samples_", "sample_ids_", "history_"}
@@ -93,7 +95,9 @@ LINEAR |= {"gap_bound_", "to_sklearn()"}
 LINEAR |= {"fit(X, y=None, sample_weight=None, *, classes=None, sample_ids=None, timestamps=None)"}
 LINEAR |= {ADDS.format(", timestamps=None, if_held='add'"), REMOVES.format("before=None, ")}
 LINEAR |= {"held_rows(sample_ids=None)", "refit()", "without_data()"}
+LINEAR |= {"score(X, y=None, sample_weight=None)"}
 ADAPTS = {"adapt(X, y)", "without_data()", "adaptation_", "local_regret_", *PREDICTS}
+ADAPTS |= {"score(X, y, sample_weight=None)"}
 MEMBERS = {
     "CSVRGClassifier": PREDICTS | HOLDS_ROWS | LINEAR | CLASSIFIES,
     "CSVRGRegressor": PREDICTS | HOLDS_ROWS | LINEAR,

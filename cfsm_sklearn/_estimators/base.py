@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -14,75 +14,11 @@ from cfsm_sklearn._estimators.holder import RowHolder
 from cfsm_sklearn._estimators.linear import LinearModel
 from cfsm_sklearn._estimators.params import RULES, Rule
 from cfsm_sklearn._estimators.trainable import Given
-from cfsm_sklearn._rows import Storage
 from cfsm_sklearn._typing import Array
 
 
 class CSVRGEstimator(RowHolder):
     _rules: ClassVar[Mapping[str, Rule]] = RULES
-
-    def __init__(
-        self,
-        module: Any = None,
-        *,
-        criterion: Any = None,
-        optimizer: Any = None,
-        alpha: float = 1e-4,
-        C: float | None = None,
-        l1_ratio: float = 0.0,
-        bounds: Any = None,
-        fit_intercept: bool = True,
-        max_samples: int | None = None,
-        max_age: Any = None,
-        half_life: Any = None,
-        solver: Literal["auto", "csvrg-pl", "sgd"] = "auto",
-        tol: float = 1e-4,
-        total_tol: float | None = 0.1,
-        max_epochs: int | None = None,
-        n_steps: int | Callable[[int], int] | None = None,
-        batch_size: int | None = None,
-        lr: float | None = None,
-        lr_schedule: Literal["linear", "constant"] | Callable[[int], float] = "linear",
-        refresh_fraction: float | None = None,
-        forget: Literal["auto", "descend", "scrub", "rollback", "retrain"] = "auto",
-        augment: Callable[[Any], Any] | None = None,
-        device: Any = "auto",
-        cuda_graphs: bool | Literal["auto"] = "auto",
-        callbacks: list[Any] | None = None,
-        storage: Storage | None = None,
-        random_state: int | np.random.RandomState | None = None,
-        verbose: int = 0,
-        **torch_params: Any,
-    ) -> None:
-        self.module = module
-        self.criterion = criterion
-        self.optimizer = optimizer
-        self.alpha = alpha
-        self.C = C
-        self.l1_ratio = l1_ratio
-        self.bounds = bounds
-        self.fit_intercept = fit_intercept
-        self.max_samples = max_samples
-        self.max_age = max_age
-        self.half_life = half_life
-        self.solver = solver
-        self.tol = tol
-        self.total_tol = total_tol
-        self.max_epochs = max_epochs
-        self.n_steps = n_steps
-        self.batch_size = batch_size
-        self.lr = lr
-        self.lr_schedule = lr_schedule
-        self.refresh_fraction = refresh_fraction
-        self.forget = forget
-        self.augment = augment
-        self.device = device
-        self.cuda_graphs = cuda_graphs
-        self.callbacks = callbacks
-        self.storage = storage
-        self.random_state = random_state
-        self.verbose = verbose
-        self._torch_params = torch_params
 
     def fit(
         self,

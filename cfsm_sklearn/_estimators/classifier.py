@@ -92,8 +92,8 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
         the passes that ``fit`` trains for (30, or 3 for a pretrained text model). A network's
         partial calls under "auto" spend in proportion.
     n_steps : int or callable, optional
-        Inner steps a call (the paper's T; 10 for its solvers), or
-        a function of the stage number, from 1.
+        Inner steps a call (the paper's T; 10 for its solvers), or a function of the stage number,
+        from 1.
     batch_size : int, optional
         Rows an inner step (100 for the paper's solvers, and 32 for a network under "auto").
     lr : float, optional
@@ -154,7 +154,7 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
     n_grad_evals_ : int
         One-row gradients since ``fit``. A Hessian product with one row counts as one.
     net_ : skorch.NeuralNet
-        With ``module_``, as of the last call. For the linear model, they are built when asked for.
+        With ``module_``, as of the last call. Only a network has them.
     module_ : torch.nn.Module
     history_ : list of dict
         The last 1,000 calls, in a form that ``pandas.DataFrame`` accepts. Each has ``call`` (its
@@ -219,42 +219,7 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
         verbose: int = 0,
         **torch_params: Any,
     ) -> None:
-        super().__init__(
-            module,
-            criterion=criterion,
-            optimizer=optimizer,
-            alpha=alpha,
-            C=C,
-            l1_ratio=l1_ratio,
-            bounds=bounds,
-            fit_intercept=fit_intercept,
-            max_samples=max_samples,
-            max_age=max_age,
-            half_life=half_life,
-            solver=solver,
-            tol=tol,
-            total_tol=total_tol,
-            max_epochs=max_epochs,
-            n_steps=n_steps,
-            batch_size=batch_size,
-            lr=lr,
-            lr_schedule=lr_schedule,
-            refresh_fraction=refresh_fraction,
-            forget=forget,
-            augment=augment,
-            device=device,
-            cuda_graphs=cuda_graphs,
-            callbacks=callbacks,
-            storage=storage,
-            random_state=random_state,
-            verbose=verbose,
-            **torch_params,
-        )
-        self.early_stopping = early_stopping
-        self.validation_fraction = validation_fraction
-        self.loss = loss
-        self.class_weight = class_weight
-        self.unknown_classes = unknown_classes
+        self._store_params(locals())
 
     def predict(self, X: Any) -> Array:
         """The best of ``classes_`` for each row, or if it is multi-label, a 0 or 1 for each."""

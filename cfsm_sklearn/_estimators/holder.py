@@ -27,12 +27,22 @@ from cfsm_sklearn._estimators.state import Fitted, Training
 from cfsm_sklearn._estimators.trainable import Trainable
 from cfsm_sklearn._estimators.turns import lock_of, lock_to_train
 from cfsm_sklearn._model import Model, Problem
-from cfsm_sklearn._rows import MEMORY, Rows
+from cfsm_sklearn._rows import MEMORY, Rows, Storage
 from cfsm_sklearn._typing import Array, Plain, Table
 
 
 class RowHolder(Trainable, Estimator[Fitted]):
     """An estimator that holds rows. The pipeline, inspection and audits build on these methods."""
+
+    # Those of the subclasses' parameters that are read by name.
+    module: Any
+    criterion: Any
+    loss: str
+    C: float | None
+    half_life: Any
+    tol: float
+    device: Any
+    storage: Storage | None
 
     _no_targets: ClassVar[Targets]
     #: The history in its stored form, once the last row has left.

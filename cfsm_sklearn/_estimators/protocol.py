@@ -108,6 +108,11 @@ class Estimator(BaseEstimator, Generic[State]):
     def _is_tuned_linear(self) -> bool:
         return False
 
+    def _store_params(self, given: dict[str, Any]) -> None:
+        """Keep the arguments of ``__init__`` as they are. ``given`` is its ``locals()``."""
+        self._torch_params = given["torch_params"]
+        self.__dict__.update((k, v) for k, v in given.items() if k not in ("self", "torch_params"))
+
     def _to_plain(self, state: State) -> Plain:
         raise NotImplementedError
 

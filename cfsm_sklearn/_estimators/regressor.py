@@ -95,42 +95,7 @@ class CSVRGRegressor(MultiOutputMixin, RegressorMixin, CSVRGEstimator):
         verbose: int = 0,
         **torch_params: Any,
     ) -> None:
-        super().__init__(
-            module,
-            criterion=criterion,
-            optimizer=optimizer,
-            alpha=alpha,
-            C=C,
-            l1_ratio=l1_ratio,
-            bounds=bounds,
-            fit_intercept=fit_intercept,
-            max_samples=max_samples,
-            max_age=max_age,
-            half_life=half_life,
-            solver=solver,
-            tol=tol,
-            total_tol=total_tol,
-            max_epochs=max_epochs,
-            n_steps=n_steps,
-            batch_size=batch_size,
-            lr=lr,
-            lr_schedule=lr_schedule,
-            refresh_fraction=refresh_fraction,
-            forget=forget,
-            augment=augment,
-            device=device,
-            cuda_graphs=cuda_graphs,
-            callbacks=callbacks,
-            storage=storage,
-            random_state=random_state,
-            verbose=verbose,
-            **torch_params,
-        )
-        self.early_stopping = early_stopping
-        self.validation_fraction = validation_fraction
-        self.loss = loss
-        self.power = power
-        self.huber_delta = huber_delta
+        self._store_params(locals())
 
     def predict(self, X: Any) -> Array:
         """Predictions, with the shape that the first ``y`` had for each row."""

@@ -84,6 +84,9 @@ CASES: dict[str, Callable[[Rng], Sample]] = {
     "Squares, with decay": lambda rng: _fit_values(rng, 500, half_life=50),
     "Uneven variance": lambda rng: _fit_values(rng, 200, uneven=True),
     "Huber, uneven variance": lambda rng: _fit_values(rng, 300, uneven=True, loss="huber"),
+    "Huber, noise far above `huber_delta`": (
+        lambda rng: _fit_values(rng, 300, loss="huber", huber_delta=0.01)
+    ),
     "Poisson, with exposure": lambda rng: _fit_counts(rng, has_exposure=True),
     "Overdispersed counts": lambda rng: _fit_counts(rng, shape=1),
     "Gamma": _fit_amounts,

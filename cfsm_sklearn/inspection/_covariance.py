@@ -16,7 +16,7 @@ from cfsm_sklearn._linear.terms import Terms
 from cfsm_sklearn._typing import Array
 from cfsm_sklearn.inspection._newton import CHUNK
 from cfsm_sklearn.inspection._optimum import MAX_DIRECT, polished
-from cfsm_sklearn.inspection._sandwich import correct_gradients, sum_gradients
+from cfsm_sklearn.inspection._sandwich import Sandwich, correct_gradients, sum_gradients
 from cfsm_sklearn.inspection._subject import Subject
 from cfsm_sklearn.inspection._unpenalised import (
     Unpenalised,
@@ -30,6 +30,8 @@ from cfsm_sklearn.inspection._unpenalised import (
 Method = Literal["classical", "sandwich", "corrected"]
 #: With fewer degrees of freedom than this, an interval is withheld.
 MIN_FREEDOM = 1.5
+#: Rows that all have one target show no noise. A level with one other target has about 1 of these.
+MIN_EVENTS = 0.5
 #: In standard errors: a shift that costs an interval 1% of coverage, and a bias too large to mend.
 NOTABLE, MAX_BIAS = 0.3, 2.0
 
@@ -78,7 +80,7 @@ def estimate_errors(
         )
         fit = fit._replace(inverse=factor(expected, fit.w))
     contrasts = get_contrasts(objective, fit.inverse)
-    meat, freedom = _estimate_meat(subject, fit, contrasts, method, groups)
+    meat, freedom, n_events = _estimate_meat(subject, fit, contrasts, method, groups)
     error = np.sqrt(np.maximum(np.vecdot(contrasts @ meat, contrasts), 0))
     bias = 0 * error
     if subject.labels is not None and robust == "auto":
@@ -93,6 +95,7 @@ def estimate_errors(
         "a step has chosen or made the features by y": subject.supervised_step is not None,
         "class weights shift it": is_intercept & subject.has_class_weights,
         f"too few {'rows' if groups is None else 'ids'} behind it": has_few,
+        "no events: the rows behind it all have one target": n_events < MIN_EVENTS,
         "too few rows of a class for so many features": np.abs(bias) > MAX_BIAS * error,
     }
     note = np.full(w.shape, "", object)
@@ -119,10 +122,11 @@ def _centre(objective: LinearObjective, w: Array) -> Array:
 
 def _estimate_meat(
     subject: Subject, fit: Unpenalised, contrasts: Array, method: Method, groups: Array | None
-) -> tuple[Array, Array]:
-    """Return the covariance of the whitened gradient, and each coefficient's degrees of freedom."""
+) -> Sandwich:
+    """Return the covariance of the whitened gradient, and what is behind each coefficient."""
     has_weight, rank = subject.weight > 0, contrasts.shape[2]
     n_rows, freedom = np.count_nonzero(has_weight), np.full(fit.w.shape, np.inf)
+    many = freedom.copy()
     if (n_left := n_rows - rank) < 1:
         raise ValueError(
             f"There are as many coefficients as the {n_rows} rows, which leaves nothing to "
@@ -131,19 +135,25 @@ def _estimate_meat(
     if method == "classical":
         if fit.objective.loss.is_quadratic:
             freedom[:] = n_left
-        return np.eye(rank) * _estimate_dispersion(subject, fit, n_left), freedom
+        return Sandwich(np.eye(rank) * _estimate_dispersion(subject, fit, n_left), freedom, many)
     numbers = np.where(has_weight, np.arange(len(has_weight)) if groups is None else groups, -1)
     if (count := len(np.unique(numbers[has_weight]))) < 2:
         raise ValueError("Clustered errors need at least two ids, and all these rows have one.")
     if not rank:
-        return np.eye(0), freedom
+        return Sandwich(np.eye(0), freedom, many)
     if method == "corrected":
-        found = correct_gradients(fit, subject.rows, numbers, contrasts.reshape(-1, rank))
-        return found.meat, found.freedom.reshape(fit.w.shape)
+        is_event = has_weight  # a class with no events has no finite estimate
+        if subject.labels is None:
+            y = fit.objective.loss.targets(subject.y)[0]
+            values, counts = np.unique(y[has_weight], return_counts=True)
+            is_event = y != values[counts.argmax()]
+        lines = contrasts.reshape(-1, rank)
+        meat, *behind = correct_gradients(fit, subject.rows, numbers, lines, is_event)
+        return Sandwich(meat, *(one.reshape(fit.w.shape) for one in behind))
     meat = sum_gradients(fit, subject.rows, numbers)
     if groups is not None:
         meat *= count / (count - 1) * (n_rows - 1) / n_left
-    return meat, freedom
+    return Sandwich(meat, freedom, many)
 
 
 def _estimate_dispersion(subject: Subject, fit: Unpenalised, freedom: float) -> float:

@@ -21,11 +21,12 @@ from cfsm_sklearn.inspection._leave_one_out import leave_out
 from cfsm_sklearn.inspection._subject import Subject, inspecting
 from cfsm_sklearn.inspection._tables import Table, by_target, counted, new_axes
 from cfsm_sklearn.model_selection import cross_val_predict
+from cfsm_sklearn.model_selection._steps import is_order_free, list_transformers
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-#: For a pipeline with a step that learns from ``y``.
+#: For a pipeline with a step that may fit its own rows better than new ones, as PCA does.
 N_FOLDS = 10
 
 
@@ -82,7 +83,7 @@ def prediction_interval(
         moves: list[Moves | None] = [None] * n_targets
         if not isinstance(estimator, Pipeline):
             subject.refuse_supervised_steps("Pass the whole pipeline, which can be refitted.")
-        if subject.supervised_step is not None:
+        if not all(map(is_order_free, list_transformers(estimator))):
             left_out = _predict_by_folds(estimator, groups).reshape(-1, n_targets).T
         else:
             parts = leave_out(subject, groups)
@@ -187,7 +188,7 @@ def _read_weights(
 
 
 def _predict_by_folds(pipeline: Any, groups: Array | None) -> Array:
-    """Predict the held rows with every step refitted, since one of them has seen their ``y``."""
+    """Predict the held rows with every step refitted, so that they are as new to it as any."""
     held = pipeline.held_rows()
     groups = np.arange(len(held.y)) if groups is None else groups
     folds = GroupKFold(min(N_FOLDS, groups.max() + 1), shuffle=True, random_state=0)

@@ -31,6 +31,8 @@ class Sandwich(NamedTuple):
     meat: Array
     #: Of Student's t, for each coefficient. It is 0 where the rows cannot show the error.
     freedom: Array
+    #: For each coefficient, about how many of the groups behind it have an event.
+    n_events: Array
 
 
 class _Groups(NamedTuple):
@@ -41,6 +43,8 @@ class _Groups(NamedTuple):
     roots: Array
     #: The mean of the rows' weights, weighted by themselves.
     weights: Array
+    #: The rows' places.
+    members: Array
 
 
 def sum_gradients(fit: Unpenalised, rows: Rows, groups: Array) -> Array:
@@ -49,12 +53,15 @@ def sum_gradients(fit: Unpenalised, rows: Rows, groups: Array) -> Array:
     return sum(part.gradients.T @ part.gradients for part in parts)  # type: ignore[return-value]
 
 
-def correct_gradients(fit: Unpenalised, rows: Rows, groups: Array, contrasts: Array) -> Sandwich:
+def correct_gradients(
+    fit: Unpenalised, rows: Rows, groups: Array, contrasts: Array, is_event: Array
+) -> Sandwich:
     """``groups`` has a number for each row, or -1 for no weight. ``contrasts`` has a line each."""
     rank, count = contrasts.shape[1], len(contrasts)
     contrasts = contrasts / np.linalg.norm(contrasts, axis=1, keepdims=True)
     meat, unseen, moments = np.zeros((rank, rank)), np.zeros(count), np.zeros((2, 2, count))
-    for gradients, roots, weights in _read_groups(fit, rows, groups):
+    events = np.zeros(count)
+    for gradients, roots, weights, members in _read_groups(fit, rows, groups):
         leverages, axes = _diagonalise(roots)
         is_exact = leverages > 1 - EXACT_FIT
         gain = np.where(is_exact, 0, np.abs(1 - leverages) ** -0.5)
@@ -66,11 +73,13 @@ def correct_gradients(fit: Unpenalised, rows: Rows, groups: Array, contrasts: Ar
         unseen += shares[is_exact].sum(axis=0)
         shares[is_exact] = 0
         shares = shares.sum(axis=1)
+        events += is_event[members].any(axis=1) @ shares
         # If a weight is importance and not precision, the row's variance has it squared.
         for moment, share in zip(moments, (shares, shares * weights[:, None]), strict=True):
             moment += share.sum(axis=0), np.square(share).sum(axis=0)
     freedom = (moments[:, 0] ** 2 / moments[:, 1]).min(axis=0) - 1
-    return Sandwich(meat=meat, freedom=np.where(unseen <= MAX_UNSEEN, freedom, 0))
+    freedom = np.where(unseen <= MAX_UNSEEN, freedom, 0)
+    return Sandwich(meat=meat, freedom=freedom, n_events=events * moments[0, 0] / moments[0, 1])
 
 
 def _diagonalise(roots: Array) -> tuple[Array, Array]:
@@ -100,7 +109,9 @@ def _read_groups(fit: Unpenalised, rows: Rows, groups: Array) -> Iterator[_Group
                 if roots.shape[1] > rank:
                     roots = np.linalg.qr(roots, mode="r")
                 totals += weights.sum(axis=1), np.square(weights).sum(axis=1)
-            yield _Groups(gradients=gradients, roots=roots, weights=totals[1] / totals[0])
+            yield _Groups(
+                gradients=gradients, roots=roots, weights=totals[1] / totals[0], members=some
+            )
 
 
 def _whiten(fit: Unpenalised, rows: Rows, members: Array) -> tuple[Array, Array, Array]:

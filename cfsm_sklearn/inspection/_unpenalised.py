@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from scipy.linalg import qr
 from cfsm_sklearn._linear.line_search import line_search
 from cfsm_sklearn._linear.losses import Huber
 from cfsm_sklearn._linear.narrow.basis import find_basis
-from cfsm_sklearn._linear.objective import LinearObjective
+from cfsm_sklearn._linear.objective import Found, LinearObjective
 from cfsm_sklearn._linear.penalty import Penalty
 from cfsm_sklearn._typing import Array
 from cfsm_sklearn.inspection._hessian import Factored, free_weights
@@ -50,6 +51,7 @@ def fit_unpenalised(objective: LinearObjective, start: Array) -> Unpenalised:
     objective = whole.variant(usage=usage)
     if isinstance(objective.loss, Huber):  # far from the optimum, few rows have any curvature
         w = polished(whole, start)
+        objective = _smooth_curvature(objective, objective.loss, w)
         return Unpenalised(objective, w, factor(objective, w), diverges, is_collinear)
     w = objective.baseline()
     inverse = factor(objective, w)
@@ -71,6 +73,32 @@ def fit_unpenalised(objective: LinearObjective, start: Array) -> Unpenalised:
     # Rounding has kept the steps from settling. The last one shows whether that matters.
     diverges |= step**2 > 1e-4 * _get_variances(objective, inverse) * settled / SETTLED
     return Unpenalised(objective, w, inverse, diverges, is_collinear)
+
+
+@dataclass(frozen=True)
+class _SmoothedHuber(Huber):
+    """Huber's gradient for ``inner``, with its curvature spread out to ``delta``, both rescaled."""
+
+    inner: float = 1.0
+
+    def derivatives(self, scores: Array, target: Array) -> tuple[Array, Array]:
+        error, curvature = super().derivatives(scores, target)
+        return error.clip(-self.inner, self.inner) * (self.delta / self.inner), curvature
+
+
+def _smooth_curvature(objective: LinearObjective, loss: Huber, w: Array) -> LinearObjective:
+    """Measure the curvature on enough rows, where few are within ``delta``.
+
+    The fit pulls one row for each weight to 0, so those few overstate it. This is Powell's estimate
+    for the median, with about Hall and Sheather's bandwidth.
+    """
+    found = objective.sweep(lambda terms: Found([[(terms.scores(w) - terms.target)[0]]]))
+    sizes = np.abs(np.concatenate(found.sums[0]))
+    reach = np.quantile(sizes, min(2 / np.cbrt(len(sizes)) + w.size / len(sizes), 0.75))
+    if reach <= loss.delta:
+        return objective
+    fields = vars(loss) | {"delta": float(reach), "inner": loss.delta}
+    return objective.variant(loss=_SmoothedHuber(**fields))
 
 
 def find_offsets(objective: LinearObjective) -> Array:

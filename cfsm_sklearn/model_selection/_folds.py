@@ -19,7 +19,12 @@ from sklearn.utils.metadata_routing import get_routing_for_object
 from cfsm_sklearn._data.times import check_times, is_span, span_in_ticks
 from cfsm_sklearn._pipeline.pipeline import IncrementalPipeline
 from cfsm_sklearn._typing import Array
-from cfsm_sklearn.model_selection._steps import get_last_step, is_order_free, list_transformers
+from cfsm_sklearn.model_selection._steps import (
+    get_last_step,
+    is_order_free,
+    list_transformers,
+    runs_own_code,
+)
 
 #: A fresh fit is quicker than adding and removing this share of the training set.
 MAX_CHANGE = 0.6
@@ -85,9 +90,9 @@ class Mover:
         if last.max_age is not None:
             self._times, unit = check_times(params["timestamps"], None, data.size)
             self._max_age = span_in_ticks(last.max_age, unit, "max_age")
-        #: With no penalty there may be many optima, and earlier rows would choose among them.
-        self._is_unique = last.C is not None or last.alpha != 0
         self._needs_order = not all(map(is_order_free, list_transformers(estimator)))
+        #: Whether the user's code treats each row on its own. None until it has been tried.
+        self._is_by_row = None if any(map(runs_own_code, list_transformers(estimator))) else True
         self._model = clone(estimator)
         last = get_last_step(self._model)
         last.max_samples, last.max_age, last.forget = None, None, "auto"
@@ -155,9 +160,13 @@ class Mover:
         n_seen = np.count_nonzero(self._is_seen[test] & ~is_wanted[test])
         if not 0 < len(coming) + len(going) <= MAX_CHANGE * len(rows):
             return None
-        if n_seen and not self._is_unique:
+        if n_seen and not _forgets_exactly(self._model):
             return None
         if self._needs_order and not np.array_equal(after, rows):
+            return None
+        if self._is_by_row is None:
+            self._is_by_row = not _mixes_rows(self._model, _take(self._data.X, held))
+        if not self._is_by_row:
             return None
         tol = self._tol
         if n_seen:
@@ -169,7 +178,7 @@ class Mover:
             if len(going) > len(coming):
                 self._model.partial_unfit(sample_ids=self._ids[going[len(coming) :]])
         is_proven = self._model.n_samples_ == len(rows) and self._model.gap_bound_ <= tol
-        return after if is_proven else None
+        return after if is_proven and (not n_seen or _forgets_exactly(self._model)) else None
 
     def _add(self, coming: Array, replaced: Array) -> None:
         new_ids = self._next_id + np.arange(len(coming) - len(replaced))
@@ -181,6 +190,28 @@ class Mover:
             if_held="replace" if len(replaced) else "add",
             **self._data.take_params(self._data.params, coming),
         )
+
+
+def _forgets_exactly(estimator: Any) -> bool:
+    """Tell whether the model has one optimum, and goes there by steps with the whole Hessian.
+
+    A small gap is not enough. Where the objective is nearly flat, as along a direction that only
+    the test rows had, any other method leaves the weights as those rows set them.
+    """
+    model = get_last_step(estimator)._fitted().model
+    if not (model.state and model.penalty().l2 and model.penalty().is_smooth):
+        return False
+    expansions = (state and state.expansion for _, state in model.state)
+    return all(one and one.basis is None for one in expansions)  # a basis is for a singular one
+
+
+def _mixes_rows(model: Any, X: Any) -> bool:
+    """Tell whether a row's features depend on the rows that come with it, as a lag's do."""
+    score = getattr(model, "decision_function", model.predict)
+    with suppress(Exception):
+        together, apart = score(X)[1::2], score(_take(X, np.arange(1, _count(X) or 0, 2)))
+        return not np.allclose(together, apart, 0, 1e-6 * np.ptp(together))
+    return True
 
 
 def _renames(last: Any) -> bool:

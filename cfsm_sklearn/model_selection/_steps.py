@@ -46,6 +46,11 @@ def is_order_free(step: Any) -> bool:
     return is_from_library(step) and type(step).__name__ in _ORDER_FREE
 
 
+def runs_own_code(step: Any) -> bool:
+    """Tell whether the step is of the user's own class, or applies the user's function."""
+    return not is_from_library(step) or getattr(step, "func", None) is not None
+
+
 def replace_steps(step: Any, change: Callable[[Any], Any]) -> Any:
     """Copy the containers in ``step``, with ``change`` applied to every other step."""
     field = next((name for kind, name in _PARTS.items() if isinstance(step, kind)), None)

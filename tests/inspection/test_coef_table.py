@@ -127,6 +127,24 @@ def test_a_level_with_no_events_is_withheld_and_the_rest_is_as_without_it(loss, 
     assert_allclose(table.lower[..., 1:3], rest.lower[..., 1:3], rtol=1e-4)
 
 
+@pytest.mark.parametrize("loss", ["squared_error", "huber"])
+@pytest.mark.parametrize("empty", [0, 2])
+def test_a_level_whose_targets_are_all_alike_is_not_found_to_be_sure(loss, empty):
+    level = np.repeat([0, 1, 2] if empty else [2, 1, 0], [400, 200, 12])
+    y = np.where((np.arange(612) % 15 == 0) & (level != empty), 1.5, 0)
+    X = np.c_[level == 1, level == 2] - 0.3
+    notes = coef_table(model_of(loss).fit(X, y)).note
+    assert ["no events" in note for note in notes[1:]] == [not empty, True]
+
+
+def test_hubers_errors_hold_where_the_noise_is_far_above_delta():
+    """The fit is then the median's, whose error for normal noise is the root of pi / 2n."""
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(1000, 4)), rng.normal(0, 1000, (1000, 6))
+    errors = coef_table(model_of("huber").fit(X, y)).std_error
+    assert_allclose(errors.mean(), 1000 * np.sqrt(np.pi / 2000), rtol=0.1)
+
+
 def test_an_offset_stays_fixed():
     X, y = data("poisson")
     model = model_of("poisson", bounds=([1, 0, None], [1, None, None])).fit(X[:, :3], y)

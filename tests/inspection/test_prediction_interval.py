@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from sklearn.decomposition import PCA
 from sklearn.feature_selection import SelectKBest, f_regression
 from sklearn.linear_model import Ridge
 from sklearn.preprocessing import StandardScaler
@@ -103,6 +104,14 @@ def test_a_selector_that_has_seen_y_does_not_narrow_the_range():
     assert 0.85 < cover(result, y[150:]).mean() < 0.96
     assert "for 550 rows" in repr(result)
     result.plot().canvas.draw()
+
+
+def test_components_that_fit_their_own_rows_best_do_not_narrow_the_range():
+    rng = np.random.default_rng(0)
+    factors = rng.normal(size=(700, 10))
+    X = factors @ rng.normal(0, 0.14, (10, 600)) + rng.normal(size=(700, 600))
+    model, y = make_incremental_pipeline(PCA(10), make_model("regression")), factors.sum(axis=1)
+    assert cover(prediction_interval(model.fit(X[:119], y[:119]), X[119:]), y[119:]).mean() > 0.86
 
 
 def test_what_has_no_interval_is_refused():

@@ -16,7 +16,7 @@ from sklearn.kernel_approximation import Nystroem
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import get_scorer
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 from torch import nn
 
 from cfsm_sklearn import CSVRGClassifier, CSVRGRegressor, make_incremental_pipeline
@@ -121,6 +121,31 @@ def test_a_model_that_fits_every_row_exactly_still_forgets_the_test_rows(alpha, 
     theirs = peer.cross_val_predict(CSVRGRegressor(alpha=alpha), x, y, cv=10)
     ours = cross_val_predict(CSVRGRegressor(alpha=alpha), x, y, cv=10)
     assert_allclose(ours, theirs, atol=0.02 * y.std())
+
+
+@pytest.mark.parametrize(
+    ("width", "scale", "options"),
+    [(900, 1, {}), (60, 1e6, {"bounds": (-9, 9)}), (60, 1, {"alpha": 1e-12})],
+)
+def test_a_test_row_is_forgotten_in_a_direction_that_no_other_row_has(width, scale, options):
+    """The other rows are noisy, so the objective is far from 0."""
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(0, scale, (100, width)), rng.normal(size=100)
+    x[np.arange(100) % 5 > 0, 3:] = 0
+    cv = list(peer.KFold(10).split(x))[:3]
+    theirs = peer.cross_validate(CSVRGRegressor(**options), x, y, cv=cv)
+    assert_same(cross_validate(CSVRGRegressor(**options), x, y, cv=cv), theirs, atol=0.01)
+
+
+@pytest.mark.parametrize("name", ["shuffled", "rolling"])
+def test_a_function_that_mixes_rows_is_given_each_training_set_whole(name):
+    for function, moves in (lambda x: np.roll(x, 1, 0) + x, False), (lambda x: x**2, True):
+        step, cv = FunctionTransformer(function), SPLITTERS[name]
+        model = make_incremental_pipeline(step, CSVRGRegressor(C=1))
+        theirs = peer.cross_validate(make_pipeline(step, Ridge()), X, TARGET, cv=cv)
+        assert_same(cross_validate(model, X, TARGET, cv=cv), theirs)
+        calls = cross_validate(model, X, TARGET, cv=cv, scoring=count_calls)["test_score"]
+        assert (calls.max() > 1) == moves
 
 
 def make_table():

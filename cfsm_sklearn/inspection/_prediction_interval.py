@@ -97,7 +97,7 @@ def prediction_interval(
             own = own and own._replace(steps=own.steps[kept])
             ends.append(_find_ends(held, mean, precision, own, scale, level))
         arrays = means, *np.transpose(ends, (1, 2, 0))
-        return PredictionInterval(*map(subject.targets.decode, arrays), level)
+        return PredictionInterval(level, *map(subject.targets.decode, arrays))
 
 
 class _Held(NamedTuple):
@@ -217,7 +217,7 @@ class PredictionInterval(Table):
     ['prediction', 'lower', 'upper']
     """
 
-    def __init__(self, prediction: Array, lower: Array, upper: Array, level: float) -> None:
+    def __init__(self, level: float, prediction: Array, lower: Array, upper: Array) -> None:
         self.prediction, self.lower, self.upper, self._level = prediction, lower, upper, level
         self._index = {"row": np.arange(len(prediction))}
         self._columns = {

@@ -10,7 +10,7 @@ groups share it, by Satterthwaite's rule.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -60,7 +60,7 @@ def correct_gradients(
     rank, count = contrasts.shape[1], len(contrasts)
     contrasts = contrasts / np.linalg.norm(contrasts, axis=1, keepdims=True)
     meat, unseen, moments = np.zeros((rank, rank)), np.zeros(count), np.zeros((2, 2, count))
-    events = np.zeros(count)
+    events, delta = np.zeros(count), getattr(fit.objective.loss, "delta", None)
     for gradients, roots, weights, members in _read_groups(fit, rows, groups):
         leverages, axes = _diagonalise(roots)
         is_exact = leverages > 1 - EXACT_FIT
@@ -73,7 +73,12 @@ def correct_gradients(
         unseen += shares[is_exact].sum(axis=0)
         shares[is_exact] = 0
         shares = shares.sum(axis=1)
-        events += is_event[members].any(axis=1) @ shares
+        has_event = is_event[members].any(axis=1)
+        pulls = shares[has_event]
+        if delta:  # beyond Huber's delta a row has no curvature, so its gradient tells its share
+            slopes = gradients[has_event] @ contrasts.T / delta
+            pulls = np.maximum(pulls, slopes**2 / weights[has_event, None])
+        events += pulls.sum(axis=0)
         # If a weight is importance and not precision, the row's variance has it squared.
         for moment, share in zip(moments, (shares, shares * weights[:, None]), strict=True):
             moment += share.sum(axis=0), np.square(share).sum(axis=0)
@@ -100,7 +105,8 @@ def _read_groups(fit: Unpenalised, rows: Rows, groups: Array) -> Iterator[_Group
         members, count = order[run].reshape(-1, size), max(step // size, 1)
         for first in range(0, len(members), count):
             some = members[first : first + count]
-            gradients, roots = np.zeros((len(some), rank)), np.zeros((len(some), 0, rank))
+            gradients = np.zeros((len(some), rank))
+            roots: Any = np.zeros((len(some), 0, rank))
             totals = np.zeros((2, len(some)))
             for start in range(0, size, step):
                 slopes, lines, weights = _whiten(fit, rows, some[:, start : start + step])

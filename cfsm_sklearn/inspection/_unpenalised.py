@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg import qr
@@ -97,7 +97,7 @@ def _smooth_curvature(objective: LinearObjective, loss: Huber, w: Array) -> Line
     reach = np.quantile(sizes, min(2 / np.cbrt(len(sizes)) + w.size / len(sizes), 0.75))
     if reach <= loss.delta:
         return objective
-    fields = vars(loss) | {"delta": float(reach), "inner": loss.delta}
+    fields: dict[str, Any] = vars(loss) | {"delta": float(reach), "inner": loss.delta}
     return objective.variant(loss=_SmoothedHuber(**fields))
 
 

@@ -31,7 +31,7 @@ def skip_transformers(model: Any, X: Any) -> tuple[Any, Any]:
         return model, X
     steps, front = model._serve()
     last, chain = steps[-1][1], front and front.chain
-    if not chain or hasattr(last, "feature_names_in_"):
+    if not (chain and front and front.form) or hasattr(last, "feature_names_in_"):
         return model, X
     if all(type(one) in _QUICK and not gives_frames(one.step) for one in list_leaves(chain)):
         with suppress(ValueError):  # scikit-learn's own route says what is wrong

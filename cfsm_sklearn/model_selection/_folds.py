@@ -118,7 +118,7 @@ class Mover:
         )
         # A window that is not valid is left to fit, which says why.
         limit = last.max_samples
-        return (limit is None or (isinstance(limit, Integral) and limit > 0)) and (
+        return (limit is None or (isinstance(limit, Integral) and int(limit) > 0)) and (
             last.max_age is None or (is_span(last.max_age) and has_times)
         )
 

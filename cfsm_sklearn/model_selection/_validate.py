@@ -78,7 +78,7 @@ def cross_validate(
     [0.45, 0.4, 0.68]
     """
     if not is_ours(estimator):
-        return model_selection.cross_validate(**locals())  # type: ignore[no-any-return]
+        return model_selection.cross_validate(**locals())
     if not isinstance(error_score, Real) and error_score != "raise":
         raise ValueError(f"error_score must be 'raise' or a number. Got {error_score!r}.")
     scorer = check_scoring(estimator, scoring, raise_exc=error_score == "raise")

@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from numba.core import caching, serialize
+from numba.core.runtime import rtsys
 from xxhash import xxh3_128_digest
 
 
@@ -26,7 +27,9 @@ class _Cache(caching.FunctionCache):
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         try:
-            return super().load_overload(sig, target_context)
+            # Numba would first import all that it can compile, which machine code does not need.
+            rtsys.initialize(target_context)
+            return self._load_overload(sig, target_context)  # type: ignore[attr-defined]
         except Exception:  # a damaged pickle can raise anything
             with suppress(OSError):
                 self.flush()  # so that the new code can take its place

@@ -86,6 +86,23 @@ def check_query(sample_ids: Any, known: IdKind, n_rows: int | None = None) -> Id
     return IdQuery(fields, paired=lists)
 
 
+def check_order(X: Any, **columns: Any) -> None:
+    """Refuse a column with the index of ``X`` in another order. pandas would pair them by label."""
+    if not hasattr(index := getattr(X, "index", None), "is_unique"):
+        return
+    for name, given in columns.items():
+        for column in given.values() if isinstance(given, dict) else [given]:
+            own: Any = getattr(column, "index", None)
+            if own is index or not hasattr(own, "is_unique") or own.equals(index):
+                continue
+            if len(own) == len(index) and own.is_unique and own.isin(index).all():
+                raise ValueError(
+                    f"{name} has the index of X in another order, so they could pair up in two "
+                    "ways. Nothing was changed. Pass it with .loc[X.index] to go by label, or with "
+                    ".set_axis(X.index) to go by position."
+                )
+
+
 def ids_as_given(fields: Fields, kind: IdKind) -> Array | dict[str, Array] | None:
     """From the store's fields of some rows."""
     if isinstance(kind, dict):
@@ -132,6 +149,8 @@ def _checked(column: Any, known: str | None, label: str) -> tuple[Array, str]:
             f"{label} must have one dimension, got shape {shape}. For several ids a row, pass a "
             "frame or a dict of columns."
         )
+    if isinstance(column, np.ma.MaskedArray):
+        column = column.tolist()  # which has None for a masked id
     array = np.asarray(column) if hasattr(column, "__array__") else np.fromiter(column, object)
     if not len(array):
         return np.empty(0, np.int64), known or "integer"

@@ -2,7 +2,7 @@
 
 *Now* is the latest time held, so one mistyped year can empty a window, or take all the weight from
 the other rows. Such a time follows a *jump*: a pause with no rows that is long beside the window,
-and beside every pause before it. A call in which a jump would expire held rows is refused.
+and beside every pause before it. A partial call in which a jump would cost rows is refused.
 """
 
 from __future__ import annotations
@@ -57,15 +57,20 @@ class Earlier(NamedTuple):
     read_times: Callable[[], Array]
 
 
-def check_times(times: Array, earlier: Earlier | None, spans: Spans) -> list[str]:
-    """Refuse a call whose jump would cost rows that are held, or else return its warnings."""
+def check_times(
+    times: Array, earlier: Earlier | None, spans: Spans, may_drop: bool = False
+) -> list[str]:
+    """Refuse a call whose jump would cost rows, or else return its warnings.
+
+    With ``may_drop``, a jump among the first rows may keep the others out.
+    """
     shortest = spans.limit_pause(min((spans.max_age or np.inf) / RATIO, spans.horizon))
     if earlier is None:
-        jump = _find_jump(times, None, shortest, spans)
-        is_harmful = jump and elapsed(times, times.max().item()).min() < -spans.horizon
-        return [f"{jump.describe(spans)} Is it a mistake?"] if jump and is_harmful else []
+        return _check_arrivals(times, shortest, spans, may_drop)
     now = max(earlier.now, times.max().item()) if len(times) else earlier.now
     warnings = _warn_of_lateness(times, earlier, spans)
+    if warnings and len(times) > earlier.size:  # then it is the held times that stand out
+        _check_arrivals(np.append(earlier.read_times(), times), shortest, spans, may_drop)
     if now - earlier.now <= shortest and not earlier.has_new_spans:
         return warnings
     recent, held = times[elapsed(times, earlier.now) > -spans.horizon], earlier.read_times()
@@ -90,6 +95,20 @@ def check_times(times: Array, earlier: Earlier | None, spans: Spans) -> list[str
             "time is right, add the rows from then on in a call of their own."
         )
     return [*warnings, f"{jump.describe(spans)} Is it a mistake?"]
+
+
+def _check_arrivals(times: Array, shortest: float, spans: Spans, may_drop: bool) -> list[str]:
+    """Look for a few times so late that most of the rows would never count."""
+    if (jump := _find_jump(times, None, shortest, spans)) is None:
+        return []
+    span = -elapsed(times, now := times.max().item()).min()
+    if spans.max_age is not None and span > spans.max_age and not may_drop:
+        raise ValueError(
+            f"{jump.describe(spans)} That looks like a mistake, so nothing was changed. If it is "
+            "one, mend or remove the rows with that time. If not, leave out the rows from before "
+            f"{time_as_text(now - spans.max_age, spans.unit)}."
+        )
+    return [f"{jump.describe(spans)} Is it a mistake?"] if span > spans.horizon else []
 
 
 class _Jump(NamedTuple):

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import re
 import time
+from collections import Counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -118,7 +119,9 @@ def adding(
             _check_replacements_enter(twins, new, now - spans.max_age, spans)
         if spans.horizon < np.inf:
             earlier = _describe_earlier(held, replaced, held_now, expired, spans)
-            warnings = jumps.check_times(new.times[~skipped], earlier, spans)
+            # A model that partial_unfit has emptied has been told that the old rows are to go.
+            may_drop = method == "fit" or (held is None and bool(estimator._past))
+            warnings = jumps.check_times(new.times[~skipped], earlier, spans, may_drop)
     if limit is not None:
         counted[np.flatnonzero(counted)[:-limit]] = False
     entering = np.flatnonzero(counted & ~skipped)
@@ -287,6 +290,8 @@ def _twins(held: Training | None, new: Contents, if_held: str) -> _Twins:
     twins = _Twins(field, *held.rows.find_ids(field, new.ids[field], names))
     if len(new.ids) > 1 and len(twins.slots):
         _check_first_id_suffices(twins, new.ids, if_held)
+    if if_held == "replace" and len(twins.slots) > 1:
+        _check_groups_are_whole(twins.fields[field], new.ids[field])
     return twins
 
 
@@ -306,6 +311,19 @@ def _check_first_id_suffices(twins: _Twins, ids: Fields, if_held: str) -> None:
                 f"differ in another: {names} is {line} in one and {by_first[line[0]]} in another. "
                 "Nothing was changed. Put each row's own id first, from the first call on. Or "
                 "remove the held rows with partial_unfit, and then add these."
+            )
+
+
+def _check_groups_are_whole(held_ids: Array, ids: Array) -> None:
+    """Fewer rows than are held under an id may be meant for some of those, or for them all."""
+    held = Counter(held_ids.tolist())
+    if len(held) < len(held_ids):
+        for one, excess in (held - (given := Counter(ids.tolist()))).items():
+            raise ValueError(
+                f"if_held='replace' would put {given[one]:,} in place of the {held[one]:,} rows "
+                f"with the id {one!r}, and so erase {excess:,}. Nothing was changed. To correct "
+                "single rows, give each an id of its own. To replace them all, remove them with "
+                "partial_unfit, and then add these."
             )
 
 

@@ -85,12 +85,14 @@ def find(state: Fitted, requests: Iterable[Request], missing: str) -> Removal:
         slots, (n_absent, n_asked, unit, first) = _matching(rows, query)
         if cutoff is not None:
             slots = slots[rows.select(slots, ["time"])["time"] < cutoff]
+    if n_absent and query is not None and state.id_kind is None:
+        doubt = (
+            "No row was added with sample_ids, so these ids are not held, though their rows may "
+            "be. Nothing was removed. Remove the rows by value, or call fit with their ids."
+        )
+        return Removal(NO_SLOTS, n_absent, doubt)
     if n_absent and missing == "raise":
-        hint = ""
-        if query is not None and state.id_kind is None:
-            hint = " No row was added with sample_ids."
-        elif unit == "rows":
-            hint = " A row must equal a held one exactly, label included."
+        hint = " A row must equal a held one exactly, label included." * (unit == "rows")
         raise ValueError(
             f"{n_absent} of the {n_asked} {unit} to remove {'is' if n_absent == 1 else 'are'} not "
             f"held; the first is {first}.{hint} Nothing was removed. Pass missing='ignore' to "

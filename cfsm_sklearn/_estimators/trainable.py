@@ -16,6 +16,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from cfsm_sklearn._data.blocks import is_lazy
 from cfsm_sklearn._data.datasets import unpack_dataset
+from cfsm_sklearn._data.ids import check_order
 from cfsm_sklearn._data.inputs import has_no_rows
 from cfsm_sklearn._estimators import lazy, plans
 from cfsm_sklearn._estimators.calls import Result
@@ -65,6 +66,7 @@ class Trainable:
                     result = lazy.add(estimator, known, call, X, given[:4], *given[4:6])
                     return self._commit(call, result)
                 X, given = _gather(X, given)
+                check_order(X, sample_ids=given.sample_ids, timestamps=given.timestamps)
                 if method != "fit" and has_no_rows(X) and has_no_rows(given.y):
                     return self._commit(call, None)
             known, rows = self._read(known, X, given.y, given.metadata)
@@ -78,7 +80,7 @@ class Trainable:
             estimator, state = self._begin(call.method)
             X, y = unpack_dataset(X, y)
             is_void = asks_for_nothing(X, y, ids, missing, before)
-            if is_void or (state is None and missing == "ignore"):
+            if is_void or (state is None and (missing == "ignore" or (X is None and ids is None))):
                 return self._commit(call, None)
             state = state or self._holder._fitted()
             if X is None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import re
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -56,6 +57,11 @@ class Folder:
     def create(self) -> None:
         with self._turn:
             self.fs.makedirs(self.root, exist_ok=True)
+
+    def is_file(self) -> bool:
+        """Whether its path is that of a file. Some stores mark a folder with an empty one."""
+        with self._turn:
+            return bool(self.fs.isfile(self.root) and self.fs.size(self.root))
 
     def sizes(self) -> dict[str, int]:
         """Of the files that are here just now, by name."""
@@ -242,8 +248,17 @@ class LocalFolder(Folder):
 
 
 def folder_at(path: str | os.PathLike[str]) -> Folder:
-    if not isinstance(path, str | os.PathLike) or not (text := os.fspath(path)):
+    if not isinstance(path, str | os.PathLike) or not str(path):
         raise ValueError(f"path must be a folder or an fsspec URL, got {path!r}.")
+    # To os.fspath, a path object for a bucket may give only a temporary local copy.
+    text = str(path) if "://" in str(path) else os.fspath(path)
+    scheme = re.match(r"(\w\w+):[/\\](?!/)", text)
+    if scheme and scheme[1] in fsspec.available_protocols():
+        raise ValueError(
+            f"{text!r} could be a local folder, or a URL that has lost a slash, as in a "
+            f"pathlib.Path. Pass the URL as a string that begins with '{scheme[1]}://', or the "
+            "folder's absolute path."
+        )
     # Only a URL is parsed, since fsspec gives "::" a meaning.
     fs, root = fsspec.core.url_to_fs(text) if "://" in text else (LocalFileSystem(), text)
     if isinstance(fs, LocalFileSystem):

@@ -64,10 +64,12 @@ def load(path: str | os.PathLike[str], client: Any = None) -> Any:
     sizes = folder.sizes()
     while True:
         if not (latest_number(sizes) or find_orphans(sizes) or format1.has_files(folder, sizes)):
-            raise FileNotFoundError(
-                f"{folder} has no saved model. load() opens a folder that save() has written, and "
-                "a single file is for pickle, joblib or skops to open."
-            )
+            if folder.is_file():
+                raise NotADirectoryError(
+                    f"{folder} is a file, and load() opens a folder that save() has written. A "
+                    "single file is for pickle, joblib or skops to open."
+                )
+            raise FileNotFoundError(f"{folder} has no saved model.")
         try:
             estimator, name, n_rows = _load_latest(folder, sizes, client)
             break

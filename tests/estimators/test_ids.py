@@ -213,7 +213,10 @@ def test_replacing_under_retrain_gives_the_weights_of_a_fresh_fit():
 def test_a_dask_collection_leaves_the_rows_that_an_array_does(if_held, on_dask, monkeypatch):
     monkeypatch.setattr(store, "TAKE_BYTES", 1)
     (X, y), rng = make_data("multiclass", 500, 3), np.random.default_rng(0)
-    ids, times = rng.integers(400, size=500), np.arange(500) - rng.integers(200, size=500)
+    ids, times = (
+        np.r_[0:200, rng.integers(400, size=300)],
+        np.arange(500) - rng.integers(200, size=500),
+    )
     windows = {"max_samples": 170, "max_age": 260, "half_life": 90}
     lazy, eager = (make_model("multiclass", **windows, storage=one) for one in (on_dask, None))
     for model, form in [(eager, np.asarray), (lazy, lambda x: da.from_array(x, 110))]:
@@ -302,3 +305,37 @@ def test_a_row_that_leaves_takes_its_time_and_every_id_out_of_memory(kind, way):
         model.partial_fit(X[1:2], Y[1:2], sample_ids=new, timestamps=time, if_held="replace")
     for left in (in_memory(model), pickle.dumps(model)):
         assert not [trace for trace in traces if trace in left]
+
+
+def test_a_few_rows_do_not_replace_all_of_a_customers():
+    model, rows = make_model("binary").fit(X, Y, sample_ids=IDS["customer"]), slice(0, 60, 3)
+    with pytest.raises(ValueError, match="put 1 in place of the 20 rows with the id 'a'"):
+        model.partial_fit(X[:1], Y[:1], sample_ids=["a"], if_held="replace")
+    model.partial_fit(X[rows], 1 - Y[rows], sample_ids=["a"] * 20, if_held="replace")
+    assert_array_equal(model.held_rows(["a"]).y, 1 - Y[rows])
+    assert model.n_samples_ == 60
+
+
+@pytest.mark.parametrize("front", [(), (StandardScaler(),)])
+def test_deletions_that_cannot_be_what_was_meant_are_refused(front):
+    model = (
+        make_incremental_pipeline(*front, make_model("binary")) if front else make_model("binary")
+    )
+    for by_value in ((), (X[:1], Y[:1])):
+        with pytest.raises(ValueError, match="No row was added with sample_ids"):
+            model.fit(X, Y).partial_unfit(*by_value, sample_ids=[7], missing="ignore")
+    model.fit(X, Y, sample_ids=ORDERS)
+    with pytest.raises(ValueError, match="row 1 of sample_ids is None"):
+        model.partial_unfit(sample_ids=np.ma.array([1, 2], mask=[False, True]))
+    assert model.n_samples_ == 60
+
+
+def test_ids_and_times_whose_index_is_in_another_order_are_refused():
+    frame, ids = pd.DataFrame(X).sort_values(0), pd.DataFrame(IDS)
+    for given in ({"sample_ids": ids}, {"sample_ids": dict(ids)}, {"timestamps": ids["order"]}):
+        with pytest.raises(ValueError, match="index of X in another order"):
+            make_model("binary").fit(frame, Y, **given)
+    for fitting, row in [(ids.loc[frame.index], X[0]), (ids.set_axis(frame.index), frame.iloc[0])]:
+        model = make_model("binary").fit(frame, Y, sample_ids=fitting)
+        assert_array_equal(model.held_rows({"order": [0]}).X, [row])
+    assert model.fit(frame[:30], Y[:30], sample_ids=ids[:30]).n_samples_ == 30

@@ -68,7 +68,7 @@ class Classifier(RuleBasedStateMachine):
         try:
             getattr(self.model, method)(*args, **options)
         except ValueError as error:
-            if not re.search("looks like a mistake|share it differ|both would go", str(error)):
+            if not re.search("like a mistake|share it differ|both would go|so erase", str(error)):
                 raise
             return False
         return True

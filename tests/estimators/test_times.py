@@ -223,6 +223,24 @@ def test_other_jumps_are_refused(held, max_age, later):
         add(model, slice(1), later)
 
 
+def test_a_mistyped_year_among_the_first_rows_does_not_shut_out_the_others():
+    model, times = make_model("binary", max_age="365D"), DAYS.copy()
+    times[5] = "2042-01-02"
+    with pytest.raises(ValueError, match=r"2042-01-02.* looks like a mistake"):
+        add(model, slice(300), times[:300])
+    with pytest.warns(UserWarning, match="Is it a mistake"):
+        model.fit(X[:300], Y[:300], sample_ids=range(300), timestamps=times[:300])
+    with pytest.raises(ValueError, match=r"2042-01-02.* looks like a mistake"):
+        add(model, slice(300, 400))
+    assert add(model.partial_unfit(sample_ids=[5]), slice(400)).n_samples_ == 400
+
+
+def test_removing_by_time_can_be_repeated_once_no_row_is_left():
+    model = add(make_model("binary"), slice(40))
+    for _ in range(2):
+        assert not hasattr(model.partial_unfit(before="2025-01-01"), "n_samples_")
+
+
 def test_a_jump_that_costs_only_weight_is_refused_among_others_and_warned_of_alone():
     model = add(make_model("binary", half_life="14D"), slice(360))
     with pytest.raises(ValueError, match="call of their own"):

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import uuid
+from pathlib import PurePath
 
 import numpy as np
 import pandas as pd
@@ -306,12 +307,23 @@ def test_mistakes_in_the_arguments_are_named(tmp_path):
         save(fitted(), "")
     with pytest.raises(ValueError, match="overwrite must be"):
         save(fitted(), tmp_path, overwrite="no")
-    with pytest.raises(NotADirectoryError, match="is a file"):
-        save(fitted(), file)
-    for path in (tmp_path, tmp_path / "absent", file):
+    for call in (lambda path: save(fitted(), path), load):
+        with pytest.raises(NotADirectoryError, match="is a file"):
+            call(file)
+        with pytest.raises(ValueError, match="lost a slash"):
+            call(PurePath("memory://bucket") / "model")
+    for path in (tmp_path, tmp_path / "absent"):
         with pytest.raises(FileNotFoundError, match="no saved model"):
             load(path)
     assert sizes(tmp_path) == {"model.pkl": 4}
+
+
+def test_a_path_object_for_a_url_is_not_taken_for_its_local_copy(tmp_path):
+    url = f"memory://{tmp_path.name}"
+    path = type("CloudPath", (), {"__str__": lambda _: url, "__fspath__": lambda _: str(tmp_path)})
+    save(fitted(), path())
+    assert load(url).n_samples_ == 900
+    assert not sizes(tmp_path)
 
 
 def test_a_format_1_folder_loads_into_memory_and_is_erased_by_the_next_save(tmp_path):

@@ -6,6 +6,7 @@ be read in two ways, the naive version works out both, and demands a refusal if 
 
 import copy
 import uuid
+from collections import Counter
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
@@ -128,6 +129,9 @@ class Jobs(RuleBasedStateMachine):
             held = [r for r in self.rows if if_held == "skip" or key(r) not in map(key, rows)]
             new = [r for r in rows if if_held == "replace" or key(r) not in map(key, self.rows)]
             readings.append(held + new)
+        if if_held == "replace":  # or each row replaces just one, and the others stay
+            spare = Counter(row.order for row in self.rows) - Counter(row.order for row in rows)
+            readings.append(readings[0] + [row for row in rows if spare[row.order]])
         self.call(readings, "partial_fit", **arguments(rows), if_held=if_held)
 
     @holds_rows

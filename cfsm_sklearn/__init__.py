@@ -1,12 +1,15 @@
 """scikit-learn estimators whose training data can change."""
 
-from cfsm_sklearn._estimators.classifier import CSVRGClassifier
-from cfsm_sklearn._estimators.regressor import CSVRGRegressor
-from cfsm_sklearn._meta.classifier import OnlineMetaClassifier
-from cfsm_sklearn._meta.regressor import OnlineMetaRegressor
-from cfsm_sklearn._pipeline.pipeline import IncrementalPipeline, make_incremental_pipeline
-from cfsm_sklearn._saving.loading import load
-from cfsm_sklearn._saving.saving import save
+from cfsm_sklearn import _collector
+
+with _collector.pause_collector():
+    from cfsm_sklearn._estimators.classifier import CSVRGClassifier
+    from cfsm_sklearn._estimators.regressor import CSVRGRegressor
+    from cfsm_sklearn._meta.classifier import OnlineMetaClassifier
+    from cfsm_sklearn._meta.regressor import OnlineMetaRegressor
+    from cfsm_sklearn._pipeline.pipeline import IncrementalPipeline, make_incremental_pipeline
+    from cfsm_sklearn._saving.loading import load
+    from cfsm_sklearn._saving.saving import save
 
 __all__ = [
     "CSVRGClassifier",

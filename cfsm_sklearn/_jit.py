@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import wraps
+from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar
+
+from cfsm_sklearn._collector import pause_collector
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -18,10 +20,17 @@ def kernel(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]
     def call(*arguments: Any) -> Any:
         nonlocal compiled
         if compiled is None:
+            import_numba()
             compiled = _compile(function)
         return compiled(*arguments)
 
     return call  # type: ignore[return-value]
+
+
+@cache
+def import_numba() -> None:
+    with pause_collector():
+        import cfsm_sklearn._jit_cache  # noqa: F401
 
 
 def _compile(function: Callable[..., Any]) -> Any:

@@ -1,6 +1,8 @@
 """Numba's cache only saves time."""
 
 import errno
+import subprocess
+import sys
 
 import numba
 import pytest
@@ -50,3 +52,16 @@ def test_no_writable_folder_is_needed(monkeypatch):
 
     monkeypatch.setattr("os.makedirs", refuse)
     assert run() == (42, False)
+
+
+def test_a_new_process_runs_cached_code_without_loading_the_compiler(tmp_path):
+    (tmp_path / "loops.py").write_text(
+        "import gc, sys, numpy\n"
+        "from cfsm_sklearn._jit import kernel\n"
+        "@kernel\n"
+        "def fill(n): return numpy.full(n, 7)\n"
+        "print(fill(2), gc.isenabled(), 'numba.np.linalg' in sys.modules)\n"
+    )
+    command = [sys.executable, str(tmp_path / "loops.py")]
+    printed = [subprocess.check_output(command, text=True).strip() for _ in range(2)]
+    assert printed == ["[7 7] True True", "[7 7] True False"]

@@ -6,6 +6,7 @@ back. Exits with 1 if the model that it ends with is not the one that retraining
 
 from __future__ import annotations
 
+import compileall
 import io
 import pickle
 import subprocess
@@ -27,6 +28,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
+import cfsm_sklearn
 from benchmarks.datasets import local
 from benchmarks.reporting import arguments, table
 from benchmarks.routine import jobs
@@ -71,9 +73,9 @@ def ag_news(folder: Path | None) -> tuple[Any, pd.DataFrame]:
 
 #: Each with the number of nights that are timed, in this process and then as whole processes.
 TABLES = {
-    "adult": (adult, 9, 3),
+    "adult": (adult, 9, 7),
     "adult_million": (adult_million, 3, 1),
-    "ag_news": (ag_news, 3, 1),
+    "ag_news": (ag_news, 3, 5),
 }
 
 
@@ -148,6 +150,8 @@ def main(argv: list[str] | None = None) -> int:
     parser = arguments(__doc__)
     parser.add_argument("--tables", nargs="+", choices=list(TABLES), default=list(TABLES))
     options, lines, passed = parser.parse_args(argv), [], True
+    # As pip does at an install, and did for the libraries that the refit imports.
+    compileall.compile_dir(cfsm_sklearn.__path__[0], quiet=1)
     for name in options.tables:
         read, *counts = TABLES[name]
         with tempfile.TemporaryDirectory() as scratch:

@@ -16,6 +16,7 @@ from xxhash import xxh3_128_digest
 
 def attach_cache(dispatcher: Any) -> None:
     """Give a compiled function a cache, unless no folder for one can be written to."""
+    dispatcher._compilation_chain_init_hook = lambda: None  # a compilation finds plug-ins anyway
     with suppress(RuntimeError, OSError):
         dispatcher._cache = _Cache(dispatcher.py_func)
 

@@ -69,10 +69,9 @@ def beyond_memory(n_rows: int) -> str:
         for X, y, ids in calls(n_rows):
             timed(f"Add {len(y):,} rows", model.partial_fit, X, y, sample_ids=ids)
         for row in range(20):
-            timed("Add one row", model.partial_fit, X[row : row + 1], y[row : row + 1])
-            timed(
-                "Remove one row, by value", model.partial_unfit, X[row : row + 1], y[row : row + 1]
-            )
+            one = X[row : row + 1] + 1, y[row : row + 1]
+            timed("Add one row", model.partial_fit, *one, sample_ids=[n_rows])
+            timed("Remove one row, by value", model.partial_unfit, *one)
         timed("Remove a random 1%, by id", model.partial_unfit, sample_ids=removed)
         timed("A full pass", model.gradient_norm)
         bound = timed("`optimality_gap()`", model.optimality_gap)

@@ -10,6 +10,7 @@ from scipy.special import log_softmax, logsumexp, softmax
 from sklearn.base import is_classifier
 from sklearn.metrics import roc_auc_score
 
+from cfsm_sklearn._data.datasets import unpack_dataset
 from cfsm_sklearn._data.inputs import check_length, has_no_rows
 from cfsm_sklearn._data.targets import Labels, LabelSets, Targets
 from cfsm_sklearn._estimators.base import CSVRGEstimator
@@ -97,6 +98,8 @@ def audit_removal(
         hasattr(before, "predict") and is_classifier(before) == is_classifier(estimator)
     ):
         raise ValueError(f"before must be a fitted estimator of the same kind, got {before!r}.")
+    X_removed, y_removed = unpack_dataset(X_removed, y_removed)
+    X_test, y_test = unpack_dataset(X_test, y_test)
     sets = {
         "removed": (X_removed, _checked(targets, y_removed, "y_removed")),
         "kept": estimator._rows_held(),
@@ -105,6 +108,8 @@ def audit_removal(
     # These come first, so that bad input is refused before the retraining.
     given = {"estimator": estimator} | ({} if before is None else {"before": before})
     outputs = getattr(holder._fitted().model, "outputs", ())
+    if isinstance(targets, Labels):
+        outputs = (*outputs, *np.unique(sets["removed"][1]).tolist())
     outcomes = {name: _outcomes(model, sets, outputs) for name, model in given.items()}
     n_held = estimator._count_held(X_removed, y_removed, sample_ids)
     # Without ids, a few may have twins among the kept rows.
@@ -172,7 +177,7 @@ def _score_classes(model: Any, X: Any, outputs: tuple[Any, ...]) -> tuple[Array,
     """Return log-probabilities, and the sorted labels of their columns.
 
     ``predict`` hides a class that has no rows left, but whoever gets the module can still read it.
-    A retrained module leaves that output unused, and it is read under its label in ``outputs``.
+    So a label in ``outputs`` that the module lacks is read from the free output that it would take.
     """
     last = model[-1] if isinstance(model, IncrementalPipeline) else model
     network: Any = last._fitted().model if isinstance(last, CSVRGEstimator) else None
@@ -182,8 +187,10 @@ def _score_classes(model: Any, X: Any, outputs: tuple[Any, ...]) -> tuple[Array,
         _, x = network.check_rows(X, type(last).__name__, predicting=True)
         place = {label: at for at, label in enumerate(network.outputs) if label is not None}
         free = [at for at, label in enumerate(network.outputs) if label is None]
-        lacking = [label for label in outputs if label is not None and label not in place]
-        place.update(zip(lacking, free, strict=False))
+        lacking = [label for label in dict.fromkeys(outputs) if label not in (None, *place)]
+        place |= {label: int(label) for label in lacking if label in free}
+        free = [at for at in free if at not in place.values()]
+        place.update(zip([one for one in lacking if one not in place], free, strict=False))
         labels = sorted(place)
         scores = network.serving.scores(x).astype(np.float64)[:, [place[label] for label in labels]]
         return log_softmax(scores, axis=1), np.array(labels)
@@ -260,8 +267,12 @@ def _allowed(first: list[RowResults], second: list[RowResults], weight: Array) -
         shares = np.r_[0, np.cumsum(weight[order])] / weight.sum()
         return shares[np.searchsorted(model[2].loss[order], model[0].loss)]
 
+    # Two seeds may happen to agree on each of a few removed rows. The test rows show that too.
+    removed, _, test = (
+        (one.score - other.score) ** 2 for one, other in zip(first, second, strict=True)
+    )
     errors = (
-        np.linalg.norm(first[0].score - second[0].score) / n_removed,
+        np.sqrt(max(removed.mean(), np.average(test, weights=weight)) / n_removed),
         np.sqrt(
             np.mean((placements(first) - placements(second)) ** 2) * (1 / n_removed + 1 / n_test)
         ),

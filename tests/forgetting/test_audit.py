@@ -167,6 +167,19 @@ def test_a_class_that_predict_hides_and_the_module_knows_is_not_forgotten(wrap, 
         assert (audit.to_frame().removed["estimator"] > 90) == (forget == "descend")
 
 
+@pytest.mark.parametrize("labels", [np.array([0, 2, 3]), np.array(["a", "b", "c"])])
+def test_an_output_that_has_lost_its_name_is_still_read(labels):
+    X, y = make_data("multiclass", 200)
+    X[y == 1] += 5
+    torch.manual_seed(0)
+    model = CSVRGClassifier(torch.nn.Linear(5, 4), lr=0.1, max_epochs=5, random_state=0)
+    before = model.fit(X[:100], labels[y[:100]], sample_ids=y[:100]).module_
+    model.partial_unfit(sample_ids=[1]).module_.load_state_dict(before.state_dict())
+    gone = np.flatnonzero(y[:100] == 1)
+    audit = audit_removal(model, X[gone], labels[y[gone]], X[100:], labels[y[100:]])
+    assert audit.to_frame().removed["estimator"] > 90
+
+
 def test_it_takes_a_ridge_classifier_and_refuses_many_labels_a_row():
     X, y = make_data("binary", 200)
     model = make_model("binary", loss="squared_error").fit(X[20:100], y[20:100])

@@ -16,6 +16,7 @@ from torch import nn
 
 from cfsm_sklearn import _tensors
 from cfsm_sklearn._family import Family
+from cfsm_sklearn._feedback import warn
 from cfsm_sklearn._network import start
 from cfsm_sklearn._network.losses import element_losses, linked
 from cfsm_sklearn._network.net import Net
@@ -33,6 +34,8 @@ STALE_SHARE, FAR_OUT = 0.1, 20
 ALIKE = 3
 #: A spread under this share of the centre is only rounding.
 ROUNDING = 1e-12
+#: Under this one, float32 has fewer than about ten values to a spread.
+TOO_FINE = 1e-6
 _FOLLOWED = ("centred", "scaled")
 
 
@@ -91,6 +94,17 @@ def _write(module: nn.Module, names: tuple[str, ...], *values: Array) -> None:
     set_units(module, dict(zip(names, map(torch.tensor, values), strict=True)))
 
 
+def _warn_of_rounding(module: nn.Module, name: str, centre: Array, spread: Array) -> None:
+    is_lost = (spread > 0) & (spread < TOO_FINE * np.abs(centre))
+    if is_lost.any() and _tensors.float_dtype(module) != torch.float64:
+        column = int(is_lost.argmax())
+        warn(
+            f"Column {column} of {name} varies by only {spread[column]:.3g} around "
+            f"{centre[column]:.3g}, and the module's float32 rounds that away. Subtract a constant "
+            "from it, or use float64: for X with our modules, and module.double() for your own."
+        )
+
+
 def _distance(shift: Array, scale: Array, new_shift: Array, new_scale: Array) -> float:
     larger = np.maximum(scale, new_scale)
     each = (np.abs(new_shift - shift) + np.abs(new_scale - scale)) / larger
@@ -139,6 +153,7 @@ def _measure_features(module: nn.Module, rows: Rows) -> float:
     spread = np.sqrt(np.maximum(total.scatter, 0) / np.where(total.nonzero > 0, total.nonzero, 1))
     varies = spread > ROUNDING * np.abs(total.mean)
     factor = np.divide(1, spread, out=np.zeros_like(spread), where=varies)
+    _warn_of_rounding(module, "X", total.mean, spread * varies)
     shift, old_factor = _read(module, FEATURE_BUFFERS) or (total.mean, factor)
     _write(module, FEATURE_BUFFERS, total.mean, factor)
     both = varies & (old_factor > 0)
@@ -154,6 +169,7 @@ def _measure_targets(model: AnyNetwork, net: Net, rows: Rows) -> tuple[AnyNetwor
     shift = linked(typical, model.family)
     if model.family.power is not None:
         spread = np.ones_like(spread)
+    _warn_of_rounding(module, "y", shift, spread)
     scale = np.where(spread > 0, spread, np.where(shift != 0, np.abs(shift), 1))
     loss_factor = _find_loss_factor(net, model.family, shift, scale)
     mode = model.units.targets

@@ -124,3 +124,12 @@ def test_units_and_validation_rows_are_the_same_on_dask(on_dask):
     for model in models:
         model.partial_fit(X[200:], 1e5 * Y[200:]).partial_unfit(X[:9], 1e5 * Y[:9])
     assert_allclose(*(model.predict(X) for model in models), rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["X", "y"])
+def test_a_spread_that_float32_cannot_hold_is_named(name):
+    rows = {"X": np.arange(20)[:, None], "y": np.arange(20.0)}
+    rows[name] = rows[name] + 1_700_000_000
+    with pytest.warns(UserWarning, match=f"Column 0 of {name} .* float32"):
+        CSVRGRegressor(MLP, max_epochs=1).fit(**rows)
+    CSVRGRegressor(MLP, max_epochs=1).fit(rows["X"].astype(float), rows["y"])

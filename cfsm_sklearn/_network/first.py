@@ -5,7 +5,7 @@ The model keeps its own copy, since the instance or the files that it was built 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -48,6 +48,27 @@ class First:
             if path not in self.layers and not is_unbuilt(layer)
         }
         return replace(self, layers=self.layers | new)
+
+    def add_self_updating(self, module: nn.Module, names: Iterable[str]) -> First:
+        """Record frozen parameters that ``forward`` writes to. They are reset as buffers are."""
+        layers = dict(self.layers)
+        for name in names:
+            path, _, attribute = name.rpartition(".")
+            value = module.get_parameter(name).detach().clone()
+            layers[path] = {attribute: value} | layers.get(path, {})
+        return replace(self, layers=layers)
+
+    def measure_unrecorded(self, module: nn.Module) -> dict[str, float]:
+        """Return the length of each parameter with no first value, which shows if it changes."""
+        named = {
+            name: parameter.detach()
+            for name, parameter in module.named_parameters()
+            for path, _, attribute in [name.rpartition(".")]
+            if name not in self.weights and attribute not in self.layers.get(path, ())
+            if parameter.is_floating_point() and not nn.parameter.is_lazy(parameter)
+        }
+        lengths = torch.stack(torch._foreach_norm([*named.values()])).tolist() if named else []
+        return dict(zip(named, lengths, strict=True))
 
     def mix_head(self, mixing: Array) -> First:
         """Follow one of our heads, whose outputs become ``mixing`` times what they were."""
@@ -99,7 +120,7 @@ def _read_layer(layer: nn.Module) -> dict[str, Any]:
 def _reset_layer(layer: nn.Module, first: dict[str, Any], device: torch.device) -> None:
     """Reset its tensors, and the numbers and flags that may say whether they are filled."""
     has_tensors = False
-    for own in (layer._buffers, vars(layer)):
+    for own in (layer._parameters, layer._buffers, vars(layer)):
         for name in first.keys() & set(own.keys()):
             now, value = own[name], first[name]
             if not isinstance(now, Tensor):
@@ -107,7 +128,7 @@ def _reset_layer(layer: nn.Module, first: dict[str, Any], device: torch.device) 
             has_tensors = True
             if not isinstance(value, Tensor):
                 own[name] = value
-            elif own is layer._buffers and value.shape == now.shape:
+            elif own is not vars(layer) and value.shape == now.shape:
                 now.copy_(value)  # a CUDA graph knows its address
             else:
                 own[name] = value.to(device, now.dtype, copy=True)

@@ -29,7 +29,7 @@ EXPIRED_SHARE = 0.1
 def uses_scrub(model: Network, forget: str, solver: str) -> bool:
     """What an earlier call has put off stays owed under every mode that forgets."""
     is_owed = model.lightly_scrubbed > 0 and forget != "descend"
-    return is_owed or forget == "scrub" or forget == solver == "auto"
+    return is_owed or forget == "scrub" or (forget == "auto" and solver in ("auto", "convex"))
 
 
 def is_due(unscrubbed: float, refresh_fraction: float | None) -> bool:

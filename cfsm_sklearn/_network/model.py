@@ -19,7 +19,7 @@ from cfsm_sklearn._model import Problem, Report
 from cfsm_sklearn._network import forgetting, parts, rollback, settings, training
 from cfsm_sklearn._network.columns import Columns, change_columns
 from cfsm_sklearn._network.layout import check_rows
-from cfsm_sklearn._network.outputs import output_of
+from cfsm_sklearn._network.outputs import free_outputs, output_of
 from cfsm_sklearn._network.parts import Recipe
 from cfsm_sklearn._network.state import Network
 from cfsm_sklearn._network.step import Step
@@ -131,7 +131,5 @@ class NetworkModel(Network):
 
     def without_data(self, targets: Targets) -> Self:
         model = self.around(_tensors.copy_module(self.serving.module_)).without_history()
-        outputs = self.outputs
-        if isinstance(targets, Labels):  # a label that has left keeps its output only for training
-            outputs = tuple(label if label in targets.code_of else None for label in outputs)
+        outputs = free_outputs(self.outputs, targets)
         return replace(model, outputs=outputs, checkpoints=(), lightly_scrubbed=0.0, first=None)

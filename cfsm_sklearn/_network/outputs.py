@@ -8,7 +8,7 @@ import numpy as np
 
 from cfsm_sklearn._data.classes import regrouped
 from cfsm_sklearn._data.label_sets import LabelSets
-from cfsm_sklearn._data.targets import Labels
+from cfsm_sklearn._data.targets import Labels, Targets
 from cfsm_sklearn._typing import Array
 
 #: The label of each output, or None where it is free.
@@ -16,7 +16,7 @@ Outputs = tuple[Any, ...]
 
 
 def assigned(outputs: Outputs, labels: Labels, can_grow: bool) -> Outputs:
-    """Give each new label one of a module's fixed outputs. No label ever gives one up."""
+    """Give each new label one of a module's fixed outputs."""
     taken, fresh = list(outputs), all(label is None for label in outputs)
     known = set(outputs)
     new = [label for label in sorted(labels.code_of) if label not in known]
@@ -38,6 +38,13 @@ def assigned(outputs: Outputs, labels: Labels, can_grow: bool) -> Outputs:
             f"{taken[len(outputs)]!r}. Give it more outputs, or use one of cfsm_sklearn.modules."
         )
     return tuple(taken)
+
+
+def free_outputs(outputs: Outputs, targets: Targets) -> Outputs:
+    """Drop the labels that are neither held nor declared, once the weights have forgotten them."""
+    if not isinstance(targets, Labels):
+        return outputs
+    return tuple(label if label in targets.code_of else None for label in outputs)
 
 
 def assign_columns(outputs: Outputs, labels: LabelSets, can_grow: bool) -> Outputs:

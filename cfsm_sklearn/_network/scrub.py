@@ -37,9 +37,9 @@ DEEP_WORK = 0.245
 #: The most of its way from the start that a weight keeps, and the most under ``augment``,
 #: whose rows are memorised less and relearnt more slowly.
 DEEP_KEEP, AUGMENTED_KEEP = 0.3, 0.6
-#: With under this share of its first loss left, on this many rows, a network has learnt its rows by
-#: heart. Its dense layers then keep less, down to nothing, and its filters down to this share.
-FITTED_LOSS, LOSS_ROWS, FITTED_FILTERS = 0.08, 128, 0.5
+#: Under this misfit, on this many rows, a network has learnt its rows by heart. Its dense layers
+#: then keep less, down to nothing, and its filters down to this share.
+FITTED, MISFIT_ROWS, FITTED_FILTERS = 0.08, 128, 0.5
 #: Its longest step over the usual one, where the optimizer and its step size are the defaults.
 DEEP_LR = 1.8
 #: The fewest steps of a deep scrub and of a quick one.
@@ -85,7 +85,8 @@ def is_retraining_as_cheap(objective: NetworkObjective, stage: Stage, unscrubbed
 def _plan_work(objective: NetworkObjective, stage: Stage, unscrubbed: float) -> float:
     """Count the rows that a deep scrub passes through the module: each at least once."""
     added = stage.change and stage.change.added  # which add their own work
-    share = max(DEEP_WORK, unscrubbed) + (added.size if added else 0) / objective.size
+    share = max(DEEP_WORK, unscrubbed, objective.spoilt)
+    share += (added.size if added else 0) / objective.size
     batch_size = min(stage.settings.batch_size or BATCH_SIZE, BATCH_SIZE)
     return max(share * _retraining(objective, stage), MIN_DEEP_STEPS * batch_size, objective.size)
 
@@ -138,29 +139,38 @@ def _choose_kept(
     if not began_at_random(module, first):  # pretrained weights relearn at once
         return {}
     limit = DEEP_KEEP if objective.stepper.augment is None else AUGMENTED_KEEP
-    looseness = min(_measure_loss_left(objective, first, rng) / FITTED_LOSS, 1) ** 2
+    looseness = min(_measure_misfit(objective, first, rng) / FITTED, 1) ** 2
     filters = dict.fromkeys(_find_filters(module), limit * max(looseness, FITTED_FILTERS))
     if removed is None:  # so nothing shows which dense weights hold a backdoor
         return filters
     dense = limit * looseness
     # A weight that the removed rows use more than as many kept rows would keeps less still.
     usual = (objective.size / (objective.size + removed.size)) ** POWER
-    shares = objective.shaped(_kept_shares(objective, removed, work, rng))
+    shares = objective.shaped(_kept_shares(objective, removed, work, rng, is_deep=True))
     most = {name: filters.get(name, dense) for name in first if named[name] in shares}
     return {k: (shares[named[k]] * min(v / usual, 1)).clamp(max=v) for k, v in most.items()}
 
 
-def _measure_loss_left(
+def _measure_misfit(
     objective: NetworkObjective, first: dict[str, Tensor], rng: np.random.Generator
 ) -> float:
-    """Return the loss on some kept rows, over their loss under the first weights."""
-    rows = objective.rows.take(rng.permutation(objective.size)[:LOSS_ROWS])
+    """Return the share of some kept rows' first loss that is left, or that it gets wrong if less.
+
+    Smoothed labels or a strong penalty keep the loss up, however well the rows are memorised.
+    """
+    rows = objective.rows.take(rng.permutation(objective.size)[:MISFIT_ROWS])
     named = objective.net.learnable()
     with computing_with({named[name]: value for name, value in first.items()}):
         at_first = objective.mean_loss(rows)
     now = objective.mean_loss(rows)
     objective.count(2 * rows.size)
-    return max(now / at_first, 0) if now and at_first else 0
+    misfit = max(now / at_first, 0) if now and at_first else 0
+    if objective.output_of is None or objective.output_of.ndim > 1:
+        return misfit
+    x, target, _ = objective.inputs_of(rows)
+    objective.count(rows.size)
+    with torch.no_grad():
+        return min(misfit, float((objective.net.infer(x).argmax(1) != target).float().mean()))
 
 
 def _find_filters(module: nn.Module) -> set[str]:
@@ -186,7 +196,7 @@ def scrub_quickly(
     n_statistics = _statistics_rows(objective, QUICK_STATISTICS)
     work, climbed = share * _retraining(objective, stage), _weighing(objective, removed)
     if climbed.size:
-        _rewind(objective, first, _kept_shares(objective, climbed, work, rng))
+        _rewind(objective, first, _kept_shares(objective, climbed, work, rng, is_deep=False))
     n_climbed = max(batch_size // 4, 1)
     count = int((work - objective.n_evals - n_statistics) / (batch_size + CLIMBING * n_climbed))
     n_together = min(max(climbed.size, MIN_QUICK_STEPS), MANY_ROWS)
@@ -223,16 +233,23 @@ def _step_sizes(objective: NetworkObjective, stage: Stage, count: int, peak: flo
 
 
 def _kept_shares(
-    objective: NetworkObjective, removed: Batch, work: float, rng: np.random.Generator
+    objective: NetworkObjective,
+    removed: Batch,
+    work: float,
+    rng: np.random.Generator,
+    is_deep: bool,
 ) -> Tensor:
     """For each weight, about the kept rows' share in it: none, for a backdoor's."""
     rows, count = objective.rows, min(max(int(work / (8 * PROBE_ROWS)), 2), PROBES)
     draws = rng.integers(removed.size, size=(count, PROBE_ROWS))
     gone = _sensitivity(objective, map(removed.select, draws))
     held = _sensitivity(objective, rows.take_each(rng.integers(rows.size, size=draws.shape)))
-    # A weight that no probed row uses, such as a rare word's, may still serve others.
-    held += gone / draws.size
-    return ((held / (held + gone * (removed.size / rows.size))) ** POWER).nan_to_num(1)
+    # A weight that no probed row uses, such as a rare word's, may still serve others, and a quick
+    # scrub could not teach it again. But if it serves none, no repair would ever overwrite it.
+    if not is_deep:
+        held += gone / draws.size
+    shares = (held / (held + gone * (removed.size / rows.size))) ** POWER
+    return shares.nan_to_num(0 if is_deep else 1)
 
 
 def _sensitivity(objective: NetworkObjective, batches: Iterable[Batch]) -> Tensor:

@@ -21,7 +21,7 @@ from cfsm_sklearn._network.averaging import SETTLED, Average, Decay
 from cfsm_sklearn._network.hooks import Hooks
 from cfsm_sklearn._network.net import of_module
 from cfsm_sklearn._network.objective import NetworkObjective
-from cfsm_sklearn._network.outputs import assign_columns, assigned, mixing
+from cfsm_sklearn._network.outputs import assign_columns, assigned, free_outputs, mixing
 from cfsm_sklearn._network.parts import Recipe, Tuning
 from cfsm_sklearn._network.state import AnyNetwork, Network
 from cfsm_sklearn._network.step import Step
@@ -50,7 +50,7 @@ class Call(NamedTuple):
     progress: Callable[[int], Any] | None
     #: The validation rows, which ``advance`` takes out of the problem.
     held_out: HeldOut | None = None
-    #: The share of what the network had learnt that a change of units has spoilt.
+    #: The share of the rows that must be learnt again, as after a change of units.
     spoilt: float = 0.0
 
 
@@ -66,6 +66,7 @@ def advance(model: AnyNetwork, call: Call, trains: bool = True) -> tuple[AnyNetw
     ):  # the anchor's sum has no validation row in it
         model = replace(model, validation_fraction=fraction, anchor=None)
     device, is_new = start.device_of(estimator), model.serving is None
+    was_idle = not is_new and model.has_nothing_to_learn  # so the rows held have had no steps
     # Apart from the solver's generator, so that it draws the rows that the linear path would.
     rng = np.random.default_rng([stage.seed, stage.number, 1])
     with _tensors.seeded(int(rng.integers(2**62)), device):
@@ -84,6 +85,7 @@ def advance(model: AnyNetwork, call: Call, trains: bool = True) -> tuple[AnyNetw
             )
             model = replace(model, lightly_scrubbed=unscrubbed)
             depth = forgetting.choose_depth(unscrubbed, problem, stage)
+            depth = None if (depth, setup.solver) == ("quick", "convex") else depth
         if depth:
             model = model.without_history()
         elif stage.removes:  # the average of a window goes on, and a removal ends it
@@ -98,7 +100,7 @@ def advance(model: AnyNetwork, call: Call, trains: bool = True) -> tuple[AnyNetw
         withdraws = setup.solver == "auto" and stage.change and stage.change.withdrawn
         is_forced = bool(depth or withdraws or has_new_loss)
         model, spoilt = units.follow_rows(model, trainer.net, problem.rows, stage.change, is_forced)
-        call = call._replace(spoilt=spoilt)
+        call = call._replace(spoilt=max(spoilt, was_idle))
         if depth:
             model, report = _forget(model, trainer, call, rng, depth)
         elif learns:
@@ -120,9 +122,10 @@ def _forget(
     assert first is not None
     with forgetting.reaching_frozen(net, first):
         objective = objective_of(model, trainer.step, problem, rng, bool(trainer.setup.callbacks))
-        objective.default_epochs = trainer.default_epochs
-        is_cheap = depth == "deep" and scrub.is_retraining_as_cheap(
-            objective, stage, model.lightly_scrubbed
+        objective.default_epochs, objective.spoilt = trainer.default_epochs, call.spoilt
+        is_cheap = depth == "deep" and (
+            model.solver == "convex"
+            or scrub.is_retraining_as_cheap(objective, stage, model.lightly_scrubbed)
         )
         if model.has_nothing_to_learn or is_cheap:
             first.reset_weights(net.learnable())
@@ -136,7 +139,9 @@ def _forget(
             model, report = _trained(model, trainer, objective, call, run)
     net.optimizer_.state.clear()  # a climb has put the removed rows' gradients in it
     if depth == "deep":
-        return replace(model, lightly_scrubbed=0.0), report._replace(anchor_moved=True)
+        outputs = free_outputs(model.outputs, problem.targets)
+        model = replace(model, lightly_scrubbed=0.0, outputs=outputs)
+        report = report._replace(anchor_moved=True)
     return model, report
 
 
@@ -265,6 +270,7 @@ def _trained(
             if model.n_averaged and not stage.change.withdrawn:  # the call may change nothing
                 objective.validation.check()
     moved, anchor = False, None
+    frozen = first.measure_unrecorded(net.module_) if (first := model.first) else {}
     with hooks.watching_signals():
         # A partial call is one epoch. It begins here, so that a callback can freeze parameters
         # before the anchor is trusted. ``fit`` runs its own epochs.
@@ -281,6 +287,9 @@ def _trained(
         if not stage.change:
             objective.check_finite()
         hooks.train_hook("on_train_end")
+    if first and (written := first.measure_unrecorded(net.module_).items() - frozen.items()):
+        before = _tensors.set_mode(_tensors.copy_module(model.serving.module_), training=True)
+        model = replace(model, first=first.add_self_updating(before, frozen.keys() & dict(written)))
     average = objective.average
     offsets, n_averaged = (average.finish(), average.n_steps) if average else ({}, SETTLED)
     if objective.validation is not None and objective.validation.restore_best():

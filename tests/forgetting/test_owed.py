@@ -12,7 +12,7 @@ from skorch.callbacks import Freezer
 from torch import nn
 
 from cfsm_sklearn import make_incremental_pipeline
-from cfsm_sklearn.modules import MLP
+from cfsm_sklearn.modules import MLP, Linear
 from tests.helpers import make_data, make_model, reloaded
 
 X, Y = make_data("multiclass", 140)
@@ -91,6 +91,44 @@ def test_weights_that_trained_before_they_were_frozen_are_scrubbed_and_stay_froz
     model = reloaded(model).set_params(callbacks=None).partial_unfit(sample_ids=range(5))
     assert is_retrained(model, 5, 100)
     assert not model.module_[0].weight.requires_grad
+
+
+class WithTeacher(nn.Module):
+    """It predicts by a frozen average of its weights, which ``forward`` keeps."""
+
+    def __init__(self):
+        super().__init__()
+        self.student = nn.Linear(5, 3).double()
+        self.teacher = copy.deepcopy(self.student).requires_grad_(False)
+
+    def forward(self, x):
+        if self.training:
+            self.teacher.weight.data.lerp_(self.student.weight.data, 0.1)
+        return (self.student if self.training else self.teacher)(x)
+
+
+def test_a_frozen_weight_that_the_module_updates_itself_is_scrubbed():
+    assert is_retrained(reloaded(fit(WithTeacher)).partial_unfit(sample_ids=range(5)), 5, 100)
+
+
+def test_the_linear_module_forgets_when_the_call_returns_or_the_copy_is_shipped():
+    assert is_retrained(fit(Linear).partial_unfit(sample_ids=[0]), 1, 100)
+    assert is_retrained(add(fit(Linear, max_samples=100), 100, 101).without_data(), 1, 101)
+
+
+def test_a_scrub_frees_the_output_and_the_name_of_a_class_that_has_left():
+    names = np.array(["alice", "bobby", "carol"])[Y]
+    model = make_model("multiclass", module=make_network, max_epochs=2)
+    model.fit(X, names, sample_ids=Y).partial_unfit(sample_ids=[1])
+    assert b"bobby" not in pickle.dumps(model)
+    model.partial_fit(X[:1], ["david"], sample_ids=[3])
+    assert model.classes_.tolist() == ["alice", "carol", "david"]
+
+
+def test_rows_that_came_while_there_was_one_class_get_their_steps_with_the_second():
+    model = make_model("multiclass", module=MLP, max_epochs=30).partial_fit(X, np.zeros(140))
+    assert model.n_grad_evals_ == 0
+    assert model.partial_fit(X[:2] + 3, [1, 1]).n_grad_evals_ >= 30 * 142
 
 
 def test_a_weight_that_never_trained_is_not_stored_twice_and_keeps_an_edit():

@@ -69,10 +69,10 @@ def test_dense_weights_do_not_depend_on_rows_whose_scrub_was_put_off(module, sho
     for contents in (1, 2):
         rows, y = make_data("multiclass", 100)
         rows[:9], y[:9] = make_data("multiclass", 9, seed=contents)
-        model = make_model("multiclass", module=module, max_epochs=8, refresh_fraction=0.08)
+        model = make_model("multiclass", module=module, max_epochs=20, refresh_fraction=0.08)
         model.fit(rows, y, sample_ids=range(100)).partial_unfit(sample_ids=range(4))
         model.partial_unfit(sample_ids=range(4, 9))
-        assert model.history_[-1]["n_grad_evals"] <= 0.25 * 8 * 91
+        assert model.history_[-1]["n_grad_evals"] <= 0.25 * 20 * 91
         ends.append(model.module_.state_dict())
     torch.testing.assert_close(*ends, rtol=0, atol=0)
 
@@ -116,6 +116,13 @@ def test_scrub_undoes_wrong_targets_in_a_regressor():
     assert model.predict(X[:40]).mean() == pytest.approx(retrained.predict(X[:40]).mean(), abs=3)
 
 
+def test_a_network_whose_units_a_removed_outlier_had_set_is_retrained(short_scrubs):
+    rows, y = make_data("regression", 100)
+    model = CSVRGRegressor(MLP, max_epochs=8, random_state=0).fit(rows, np.r_[1e9, y[1:]])
+    model.partial_unfit(rows[:1], [1e9])
+    np.testing.assert_allclose(model.predict(rows), clone(model).fit(rows[1:], y[1:]).predict(rows))
+
+
 @pytest.mark.parametrize("solver", ["auto", "csvrg-pl", "sgd"])
 def test_statistics_optimizer_state_and_anchor_forget(solver, short_scrubs):
     def network():
@@ -139,7 +146,7 @@ def test_statistics_optimizer_state_and_anchor_forget(solver, short_scrubs):
 
 @pytest.mark.parametrize(
     ("params", "mode"),
-    [({}, "scrub"), ({"solver": "sgd"}, "descend"), ({"module": Linear}, "descend")],
+    [({}, "scrub"), ({"solver": "sgd"}, "descend"), ({"module": Linear}, "scrub")],
 )
 def test_what_auto_means(params, mode):
     X, y = make_data("multiclass", 60)
@@ -184,7 +191,13 @@ def test_how_far_a_deep_scrub_goes_back(scale, params, kept, short_scrubs):
     assert left.max().item() == pytest.approx(kept, abs=1e-3)
 
 
-@pytest.mark.parametrize(("params", "low", "high"), [({}, 0.29, 0.301), ({"lr": 0.5}, 0, 0.1)])
+SMOOTHED = {"lr": 0.1, "criterion": nn.CrossEntropyLoss(label_smoothing=0.2)}
+
+
+@pytest.mark.parametrize(
+    ("params", "low", "high"),
+    [({"lr": 1e-3}, 0.29, 0.301), ({"lr": 0.5}, 0, 0.1), (SMOOTHED, 0, 0.1)],
+)
 def test_a_dense_layer_keeps_less_the_closer_it_fits(params, low, high, short_scrubs):
     torch.manual_seed(0)
     module = nn.Linear(64, 10)
@@ -193,6 +206,17 @@ def test_a_dense_layer_keeps_less_the_closer_it_fits(params, low, high, short_sc
     model.set_params(lr=1e-12).partial_unfit(X[:10], Y[:10])
     left = (model.module_.weight - module.weight)[way.abs() > 1e-3] / way[way.abs() > 1e-3]
     assert low <= left.max() <= high
+
+
+def test_a_weight_that_only_the_removed_rows_use_keeps_nothing(short_scrubs):
+    rng, module = np.random.default_rng(0), nn.Sequential(nn.Embedding(20, 1), nn.Flatten())
+    users, ratings = np.arange(600)[:, None] % 20, rng.normal(size=600)
+    model = CSVRGRegressor(module, alpha=0, max_epochs=4, random_state=0)
+    model.fit(users, ratings, sample_ids=users[:, 0]).set_params(lr=1e-12)
+    way = model.module_[0].weight - module[0].weight
+    left = (model.partial_unfit(sample_ids=[7]).module_[0].weight - module[0].weight) / way
+    assert left[7] == 0
+    assert left.median() > 0.2
 
 
 def test_a_deep_scrub_keeps_less_of_a_weight_that_the_removed_rows_use_more(short_scrubs):

@@ -7,7 +7,7 @@ up to the last assignment can be rolled back. After that only memory is freed.
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -18,13 +18,21 @@ from cfsm_sklearn._rows import Rows
 Assignment: TypeAlias = tuple[object, dict[str, Any]]
 
 
-def commit(old: Rows | None, new: Rows | None, assignments: Sequence[Assignment]) -> None:
-    """All or nothing. ``old`` and ``new`` are the rows held before and after."""
+def commit(
+    old: Rows | None,
+    new: Rows | None,
+    assignments: Sequence[Assignment],
+    reports: Sequence[Callable[[], None]] = (),
+) -> None:
+    """All or nothing. ``old`` and ``new`` are the rows held before and after.
+
+    ``reports`` run once it has taken effect, when an error or an interrupt is no longer raised.
+    """
     saved = [vars(owner).copy() for owner, _ in assignments]
     endings = [] if new is None else [new.confirm]
     if old is not None:
         endings.append(partial(old.give_way_to, new))
-    endings += [saved.clear, endings.clear]  # which lets go of the old state
+    endings += [*reports, saved.clear, endings.clear]  # which lets go of the old state
     is_committed = False
     try:
         if new is not None:

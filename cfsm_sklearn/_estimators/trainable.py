@@ -9,6 +9,7 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -121,9 +122,10 @@ class Trainable:
                 state = evolved(state, training=evolved(state.training, history=history))
         new = state.training if state else None
         attributes = {"_state": state, "_past": past}
-        commit(old and old.rows, new.rows if new else None, self._assign(call.method, attributes))
+        assignments, reports = self._assign(call.method, attributes), []
         if _LOGGER.isEnabledFor(logging.INFO):
-            self._log(history.last, result.refitted)
+            reports.append(partial(self._log, history.last, result.refitted))
+        commit(old and old.rows, new.rows if new else None, assignments, reports)
         return self
 
     def _log(self, record: Record, refitted: tuple[str, ...]) -> None:

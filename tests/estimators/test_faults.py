@@ -92,7 +92,10 @@ def make(request):
 
 @pytest.mark.filterwarnings("ignore:.*(after the call had taken effect|too old to count)")
 @pytest.mark.parametrize("name", CALLS)
-def test_a_fault_at_any_line_undoes_the_call_or_lets_it_return_and_the_next_call_works(make, name):
+def test_a_fault_at_any_line_undoes_the_call_or_lets_it_return_and_the_next_call_works(
+    make, name, caplog
+):
+    caplog.set_level("INFO", "cfsm_sklearn")
     call, places = CALLS[name], []
     outcomes = [(seen(model), then_goes_on(model)) for model in (make(), call(make()))]
     run_with_hook(call, make(), places.append)  # second, now that any cache has been filled

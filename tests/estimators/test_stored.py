@@ -100,11 +100,15 @@ def test_a_rows_time_weight_and_every_id_are_erased_with_it(way):
 def test_a_pickle_keeps_no_sums_from_before_a_removal(kind, solver):
     X, y = make_data(kind, 3000)
     model = make_model(kind, solver=solver).fit(X[:2990], y[:2990])
-    sums = "parts" if solver == "auto" else "state"
-    assert model.__getstate__()["_state"]["model"][sums] is not None
+    assert model.__getstate__()["_state"]["model"]["state"] is not None
     model.partial_unfit(X[:1], y[:1]).partial_fit(X[2990:2995], y[2990:2995])
     saved = model.__getstate__()["_state"]
-    assert saved["model"][sums] is saved["training"]["tally"] is None
+    assert (
+        saved["model"]["state"]
+        is saved["model"]["tally"]
+        is saved["training"]["statistics"]
+        is None
+    )
     loaded = reloaded(model).partial_fit(X[2995:], y[2995:])
     assert true_gap(loaded, X[1:], y[1:]) <= (1e-4 if solver == "auto" else 1e-2)
 

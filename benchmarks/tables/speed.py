@@ -45,9 +45,10 @@ def measure_speed(data: Dataset, with_pairs: bool, n_calls: int) -> list[str]:
     run_calls(models.make_additive(data, pairs), X[:600], y[:600], 400, 4)  # loads compiled code
 
     converted = models.convert_for_rivals(X)[:held]
-    trees = min(time_call(models.make_trees(data).fit, converted, y[:held]) for _ in range(2))
-    model = models.make_additive(data, pairs)
+    model, rival = models.make_additive(data, pairs), models.make_trees(data)
+    before = time_call(rival.fit, converted, y[:held])
     fit, *calls = run_calls(model, X, y, held, n_calls)
+    trees = min(before, time_call(rival.fit, converted, y[:held]))
     mean, median = np.mean(calls), np.median(calls)
     sizes = [f"{held:,}", f"{model[-1].n_features_in_:,}", f"{trees:.2f} s", f"{fit / trees:.1f}"]
     return [*sizes, f"{1000 * mean:.0f} ms", f"{trees / mean:.1f}", f"{trees / median:.1f}"]

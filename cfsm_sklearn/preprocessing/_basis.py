@@ -62,7 +62,7 @@ class Basis:
         index, value = np.concatenate(indices), np.concatenate(values)
         index += np.repeat(np.array(self._starts[:-1], np.int32), heights)[:, None]
         value *= np.repeat([term.scale for term in self.terms], heights)[:, None]
-        ends = np.arange(0, value.size + 1, len(value), np.int32)
+        ends = np.arange(0, value.size + 1, len(value), dtype=np.int32)
         arrays = value.T.ravel(), index.T.ravel(), ends
         features = sparse.csr_array(arrays, shape=(len(ends) - 1, self.width))
         features.eliminate_zeros()

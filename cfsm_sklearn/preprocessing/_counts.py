@@ -13,9 +13,10 @@ from cfsm_sklearn.preprocessing._reading import Categories, Values
 
 
 class NumberCounts(NamedTuple):
-    #: Distinct and sorted. Every count is above 0.
+    #: Distinct and sorted. Some row has each.
     values: Array
-    counts: Array
+    #: The number of rows below each value, and then of them all.
+    below: Array
     n_missing: int
 
     @property
@@ -24,8 +25,12 @@ class NumberCounts(NamedTuple):
 
     def add(self, other: Self, sign: int) -> NumberCounts:
         """Return the counts with those of other rows added, or taken away if ``sign`` is -1."""
-        values, counts = _merge(self.values, self.counts, other.values, sign * other.counts)
-        return NumberCounts(values, counts, self.n_missing + sign * other.n_missing)
+        room, changes = len(self.values) + len(other.values), sign * np.diff(other.below)
+        values, below = np.empty(room), np.empty(room + 1, np.int64)
+        size = _merge(self.values, self.below, other.values, changes, values, below)
+        return NumberCounts(
+            values[:size], below[: size + 1], self.n_missing + sign * other.n_missing
+        )
 
 
 class LevelCounts(NamedTuple):
@@ -54,25 +59,29 @@ def count_values(values: Values) -> Counts:
         for level, count in zip(values.levels, np.bincount(values.codes).tolist(), strict=True):
             counts[level] += count  # NaN and null are two codes for one level
         return LevelCounts(dict(counts))
-    present = values[~np.isnan(values)]
-    return NumberCounts(*np.unique(present, return_counts=True), len(values) - len(present))
+    present = np.sort(values[~np.isnan(values)])
+    is_first = np.ones(len(present) + 1, bool)
+    is_first[1:-1] = present[1:] != present[:-1]
+    below = np.flatnonzero(is_first)
+    return NumberCounts(present[below[:-1]], below, len(values) - len(present))
 
 
 @kernel
-def _merge(values: Array, counts: Array, more: Array, changes: Array) -> tuple[Array, Array]:
-    merged, sums = np.empty(len(values) + len(more)), np.empty(len(values) + len(more), np.int64)
-    size = place = 0
-    for value, change in zip(more, changes):  # noqa: B905, since Numba's zip has no strict
-        while place < len(values) and values[place] < value:
-            merged[size], sums[size] = values[place], counts[place]
-            size, place = size + 1, place + 1
-        if place < len(values) and values[place] == value:
-            change += counts[place]
-            place += 1
-        if change:
-            merged[size], sums[size] = value, change
-            size += 1
-    for rest in range(place, len(values)):
-        merged[size], sums[size] = values[rest], counts[rest]
-        size += 1
-    return merged[:size], sums[:size]
+def _merge(
+    values: Array, below: Array, more: Array, changes: Array, out: Array, sums: Array
+) -> int:
+    """Write the distinct values, and the rows below each. Return how many there are."""
+    size = place = shift = sums[0] = 0
+    for k in range(len(more) + 1):
+        stop = np.searchsorted(values, more[k]) if k < len(more) else len(values)
+        for step in range(np.uint64(stop - place)):  # unsigned, so that the loop is vectorised
+            old, new = np.uint64(place) + step, np.uint64(size) + step
+            out[new], sums[new + np.uint64(1)] = values[old], below[old + np.uint64(1)] + shift
+        size, place = size + stop - place, stop
+        if k < len(more):
+            place += place < len(values) and values[place] == more[k]
+            shift += changes[k]
+            if below[place] + shift > sums[size]:
+                out[size], sums[size + 1] = more[k], below[place] + shift
+                size += 1
+    return size

@@ -26,16 +26,18 @@ TAIL = (1 / 500, 1 / 100)
 MIDDLE = np.array([0.4, 0.6])
 
 
-def choose_knots(values: Array, counts: Array, resolutions: Sequence[int]) -> list[Array]:
+def choose_knots(values: Array, below: Array, resolutions: Sequence[int]) -> list[Array]:
     """Return sorted knots for each resolution, which is about its number of intervals.
 
-    ``values`` are distinct and sorted, and ``counts`` has the number of rows with each.
+    ``values`` are distinct and sorted, and ``below[i]`` counts the rows under ``values[i]``.
     """
     if len(values) < 2:
         return [np.empty(0) for _ in resolutions]
-    cap = max(int(counts.sum() * MAX_SHARE), 2 * MIN_ROWS)
-    below = np.zeros(len(values) + 1, np.int64)
-    np.cumsum(np.minimum(counts, cap), out=below[1:])
+    cap = max(int(below[-1] * MAX_SHARE), 2 * MIN_ROWS)
+    # A value with more rows than that is at one of these ranks.
+    ends = below.searchsorted(np.arange(0, below[-1], cap), "right")
+    if (below[ends] - below[ends - 1] > cap).any():
+        below = np.append(0, np.minimum(np.diff(below), cap).cumsum())
     total = int(below[-1])
     fewest = min(MIN_ROWS - 1, total // 4)
     outer, inner = (int(total * share) for share in TAIL)
@@ -52,10 +54,10 @@ def choose_knots(values: Array, counts: Array, resolutions: Sequence[int]) -> li
     return [np.concatenate(([first], inner, [last])) for inner in chosen]
 
 
-def choose_middle(values: Array, counts: Array) -> float:
+def choose_middle(values: Array, below: Array) -> float:
     """Return a round number near the median."""
-    ends = counts.cumsum()
-    return _find_roundest(*values[ends.searchsorted((ends[-1] * MIDDLE).astype(int), "right")])
+    ranks = (below[-1] * MIDDLE).astype(int)
+    return _find_roundest(*values[below.searchsorted(ranks, "right") - 1].tolist())
 
 
 def _choose_ends(values: Array, below: Array, outer: int, inner: int) -> tuple[float, float]:
@@ -80,9 +82,8 @@ def _find_roundest(low: float, high: float) -> float:
 def _list_candidates(values: Array, below: Array, need: float) -> tuple[Array, Array, Array]:
     """List, in order, the possible knots that ``need`` rows support, with two counts for each.
 
-    ``below[i]`` counts the rows under ``values[i]``. A midpoint's support is the count of its
-    cell's smaller half. A frequent value is a knot too, on the support of its own rows, and then
-    replaces the midpoint next to it, whose rival it is.
+    A midpoint's support is the count of its cell's smaller half. A frequent value is a knot too,
+    on the support of its own rows, and then replaces the midpoint next to it, whose rival it is.
     """
     size = 3 * int(below[-1] / need) + 4
     places, support, rival = np.empty(size), np.empty(size), np.zeros(size)

@@ -44,7 +44,7 @@ def make_axes(counts: Mapping[str, Counts], columns: Sequence[Column]) -> Axes:
     # Until a cycle has come round, it cannot be told from a trend. It would take half of the trend,
     # and give that up on the day that it starts again.
     for name in (column.name for column in columns if column.kind == "dates"):
-        knots = getattr(axes[name].get(BASE), "knots", ())
+        knots: Sequence[float] = getattr(axes[name].get(BASE), "knots", ())
         span = knots[-1] - knots[0] if len(knots) else 0
         axes.update({f"{name}.{part}": {} for part, days in PERIODS.items() if span < days})
     return axes
@@ -53,15 +53,15 @@ def make_axes(counts: Mapping[str, Counts], columns: Sequence[Column]) -> Axes:
 def _make_hats(counts: NumberCounts) -> dict[int, Axis]:
     if counts.is_blank:
         return {}
-    finest = max(int(counts.counts.sum()) // ROWS_AN_INTERVAL, BASE)
+    finest = max(int(counts.below[-1]) // ROWS_AN_INTERVAL, BASE)
     resolutions = [resolution for resolution in sorted({*CURVE, *SURFACE}) if resolution <= finest]
     if len(counts.values) <= 2:
         resolutions = [BASE]
-    knots = choose_knots(counts.values, counts.counts, resolutions)
+    knots = choose_knots(counts.values, counts.below, resolutions)
     has_missing = counts.n_missing >= MIN_ROWS
     if not len(knots[0]):
         return {BASE: Hats(knots[0], None)} if has_missing else {}
-    middle = choose_middle(counts.values, counts.counts)
+    middle = choose_middle(counts.values, counts.below)
     return {
         resolution: Hats(places, None if has_missing and resolution == BASE else middle)
         for resolution, places in zip(resolutions, knots, strict=True)

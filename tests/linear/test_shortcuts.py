@@ -16,6 +16,7 @@ from cfsm_sklearn._linear.narrow import solver as narrow
 from cfsm_sklearn._linear.narrow.expansion import Expansion
 from cfsm_sklearn._linear.progress import Solution, Stop
 from cfsm_sklearn._linear.wide import solver as wide
+from cfsm_sklearn._linear.wide.preconditioner import Preconditioner
 from cfsm_sklearn._rows import memory, segments, threads
 from tests.helpers import KINDS, flat_weights, make_data, make_model, reloaded, true_gap
 from tests.linear.test_streams import rare_features, worst_gap
@@ -193,6 +194,17 @@ def test_the_correlations_are_in_single_precision_only_where_that_loses_nothing(
     assert model._state.model.state[0].state.memory.kept.inverse_correlations.dtype == dtype
     exact = Ridge(alpha=600 * 1e-9, solver="svd").fit(X, y)
     np.testing.assert_allclose(model.predict(X) / unit, exact.predict(X), atol=1e-4)
+
+
+def test_a_mended_preconditioner_is_the_one_that_bfgs_gives():
+    rng = np.random.default_rng(0)
+    first, second = (np.cov(rng.normal(size=(6, 20))) for _ in range(2))
+    base = Preconditioner(np.zeros((1, 6)), rng.uniform(1, 2, (1, 6)), first)
+    steps, expected = rng.normal(size=(4, 6)), base.solve(np.eye(6), False)
+    for step, change in zip(steps, steps @ second, strict=True):
+        away = np.eye(6) - np.outer(step, change) / (step @ change)
+        expected = away @ expected @ away.T + np.outer(step, step) / (step @ change)
+    np.testing.assert_allclose(base.mend(steps, steps @ second).solve(np.eye(6), False), expected)
 
 
 def test_a_pass_keeps_to_blass_threads_and_puts_their_count_back():

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import lapack
+from scipy.linalg import blas, lapack
 
+from cfsm_sklearn._jit import kernel
 from cfsm_sklearn._linear import cost
 from cfsm_sklearn._linear.columns import take_columns
 from cfsm_sklearn._linear.design import design_of
@@ -72,13 +73,33 @@ class Preconditioner(NamedTuple):
             centred[:, :-1] -= gradient[:, -1:] * self.mean
         return centred
 
+    def mend(self, steps: Array, changes: Array) -> Preconditioner:
+        """Fold one output's steps, and its gradient's changes, into the correlations as BFGS would.
+
+        So what a call has learnt of the Hessian, as after a change of columns, serves the next.
+        """
+        matrix, count = self.inverse_correlations, self.mean.shape[1]
+        assert matrix is not None
+        root = np.sqrt(self.inverse[:, :count])
+        steps, changes = steps[:, :count] / root, self.centre(changes)[:, :count] * root
+        inner, images = steps @ changes.T, _multiply(changes, matrix)
+        first = np.linalg.solve(np.triu(inner), steps)
+        second = (np.diag(inner.diagonal()) + changes @ images.T) @ first / 2 - images
+        mended = np.vstack([first, second], dtype=matrix.dtype).T @ np.vstack(
+            [second, first], dtype=matrix.dtype
+        )
+        mended += matrix
+        return self._replace(inverse_correlations=mended)
+
     def take(self, source: Array) -> Preconditioner:
         """Change the columns. A new one is taken to be typical, and unrelated to the others."""
         count, new = self.mean.shape[1], np.flatnonzero(source < 0)
         inverse, matrix = take_columns(self.inverse, source, count), self.inverse_correlations
         inverse[:, new] = np.median(self.inverse[:, :count], axis=1, keepdims=True)
         if matrix is not None:
-            matrix = take_columns(take_columns(matrix, source, count, axis=0), source, count)
+            old, matrix = matrix, np.empty((len(source), len(source)), matrix.dtype)
+            _take_square(old, source.clip(0).astype(np.uint32), matrix)
+            matrix[new] = matrix[:, new] = 0
             matrix[new, new] = 1
         return Preconditioner(
             take_columns(self.mean, source, count), inverse, matrix, self.n_sampled
@@ -112,10 +133,12 @@ def can_correlate(objective: LinearObjective) -> bool:
     return fits and objective.penalty.is_smooth
 
 
-def plan_sample(objective: LinearObjective, last: Preconditioner | None, n_passes: float) -> float:
+def plan_sample(
+    objective: LinearObjective, last: Preconditioner | None, n_passes: float, n_ahead: float
+) -> float:
     """Return the rows to measure a covariance on, once the passes since ``last`` have cost as much.
 
-    Until then, return 0.
+    Until then, return 0. For the first, the ``n_ahead`` that this call may yet need count too.
     """
     one_pass, most = cost.price_pass(objective), GROWTH * objective.size
 
@@ -123,12 +146,13 @@ def plan_sample(objective: LinearObjective, last: Preconditioner | None, n_passe
         gram = cost.price_gram(objective, min(n_rows, objective.size))
         return gram + 1.5 * cost.price_factor(objective.n_features) + one_pass
 
+    n_rows: float
     if last is None:
         n_rows, n_passes = ROWS_PER_FEATURE * objective.width, n_passes + SURE_SAVING
     else:
-        n_rows = GROWTH * last.n_sampled
+        n_rows, n_ahead = GROWTH * last.n_sampled, 0
         n_passes /= PATIENCE if last.n_sampled >= objective.size else 2
-    if price(n_rows) > n_passes * one_pass:
+    if price(n_rows) > (n_passes + n_ahead) * one_pass:
         return 0
     while n_rows < most and price(2 * n_rows) <= n_passes * one_pass:
         n_rows *= 2
@@ -160,7 +184,8 @@ def measure_correlations(
         gram = design_of(stacked(gram), False).grams(np.concatenate(weights[0])[None])[0]
     total, ridge = len(first) * objective.total_weight, objective.penalty.ridge[:count]
     floor = 1e-13 * gram.diagonal()[:count] / total
-    covariance = gram[:count, :count] - _divide_means(objective, sampled).T @ sampled[:, :count]
+    covariance = gram[:count, :count]
+    covariance -= np.dot(_divide_means(objective, sampled).T, sampled[:, :count])
     variance = np.maximum(covariance.diagonal() / total, 0) + floor + ridge
     inverse = _invert(variance)
     covariance *= (root := np.sqrt(inverse / total))
@@ -205,7 +230,20 @@ def _invert_correlations(matrix: Array) -> Array:
 def _multiply(lines: Array, matrix: Array) -> Array:
     """Multiply in the matrix's precision, whatever the lines' size."""
     scale = np.abs(lines).max() or 1.0
-    return np.multiply((lines / scale).astype(matrix.dtype) @ matrix, scale, dtype=np.float64)
+    lines = (lines / scale).astype(matrix.dtype)
+    if len(lines) == 1:  # it then reads only half of the matrix
+        product = blas.get_blas_funcs("symv", (matrix,))(1, matrix.T, lines[0])[None]
+    else:
+        product = lines @ matrix
+    return np.multiply(product, scale, dtype=np.float64)
+
+
+@kernel
+def _take_square(matrix: Array, places: Array, out: Array) -> None:
+    for i in range(len(places)):
+        line = matrix[places[i]]
+        for j in range(len(places)):
+            out[i, j] = line[places[j]]
 
 
 def _invert(diagonal: Array) -> Array:

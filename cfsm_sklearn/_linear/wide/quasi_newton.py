@@ -21,13 +21,15 @@ from cfsm_sklearn._linear.wide.preconditioner import Preconditioner
 from cfsm_sklearn._typing import Array
 
 #: The range of the number of steps that are remembered. Using them costs less than a pass.
-MIN_PAIRS, MAX_PAIRS = 3, 15
+MIN_PAIRS, MAX_PAIRS = 3, 30
 #: Steps in a row that may fail to halve the squared gradient, and proofs that may fail.
 PATIENCE, MAX_FAILURES = 30, 4
 #: Along a step that gains less than this share of the null loss, a quadratic is a fair guide.
 NEAR = 0.01
 #: A step is likely to shrink the squared gradient by this factor.
 LIKELY_GAIN = 10
+#: So many steps show the rate of progress, or that the preconditioner is worth mending.
+MANY_STEPS = 8
 
 
 class Pair(NamedTuple):
@@ -42,25 +44,30 @@ class Descent(NamedTuple):
     last: Certificate
     #: The factor that the preconditioner is best multiplied by.
     scale: float
+    #: The preconditioner, if the steps have improved it.
+    mended: Preconditioner | None = None
 
 
 def descend(
     objective: LinearObjective,
     start: Certificate,
     scale: float,
-    precondition: Callable[[Array], Preconditioner],
+    precondition: Callable[[Array, float], Preconditioner],
     goal: Goal,
 ) -> Descent:
-    """Take at least one step from ``start``, so that every change of the rows takes effect."""
+    """Take at least one step from ``start``, so that every change of the rows takes effect.
+
+    ``precondition`` is given the weights, and a forecast of the passes that are still to come.
+    """
     room = objective.n_entries // (8 * objective.width)
     pairs: deque[Pair] = deque(maxlen=min(max(room, MIN_PAIRS), MAX_PAIRS))
     here, ceiling, is_gauged = start, objective.ceiling(), objective.loss.is_shift_invariant
     best, n_idle, n_failures, hope = math.inf, 0, 0, goal.gap
-    preconditioner = precondition(here.w)
-    estimate = _estimate_gap(objective, preconditioner, here.gradient)
+    preconditioner = precondition(here.w, 0)
+    estimates = [estimate := _estimate_gap(objective, preconditioner, here.gradient)]
     while n_idle < PATIENCE and n_failures < MAX_FAILURES and objective.n_evals < goal.budget:
         step = _find_step(here.gradient, pairs, preconditioner, scale, is_gauged)
-        slope = np.vdot(step, here.gradient)
+        slope = float(np.vdot(step, here.gradient))
         has_outlier = here is start and not -slope < 2 * ceiling
         if has_outlier and (w := better_start(objective, here.w)) is not here.w:
             here = measure_gradient(objective, w)
@@ -70,7 +77,7 @@ def descend(
         evaluate = certify if estimate < LIKELY_GAIN * hope else measure_gradient
         there = evaluate(objective, here.w + step)
         if there.gap <= goal.gap:
-            return Descent(there, scale)
+            return _conclude(objective, there, scale, preconditioner, pairs)
         there = _shorten(objective, here, there, is_near=-slope < NEAR * ceiling)
         step, change = there.w - here.w, there.gradient - here.gradient
         if not (curvature := float(np.vdot(step, change))) > 0:
@@ -79,11 +86,15 @@ def descend(
         here, estimate = there, _estimate_gap(objective, preconditioner, there.gradient)
         if estimate <= hope:
             if (proof := certify(objective, here.w)).gap <= goal.gap:
-                return Descent(proof, scale)
+                return _conclude(objective, proof, scale, preconditioner, pairs)
             n_failures, hope = n_failures + 1, estimate / 2
         best, n_idle = (estimate, 0) if estimate < best / 2 else (best, n_idle + 1)
-        preconditioner = precondition(here.w)
-        scale = curvature / np.vdot(change, preconditioner.solve(change, is_gauged))
+        estimates.append(min(estimate, estimates[-1]))
+        preconditioner = precondition(here.w, _forecast_steps(estimates, hope))
+        if _has_true_scale(objective, preconditioner):
+            scale = 1.0
+        else:
+            scale = curvature / np.vdot(change, preconditioner.solve(change, is_gauged))
     return Descent(here._replace(gap=math.inf), 1.0)
 
 
@@ -101,6 +112,33 @@ def measure_gradient(objective: LinearObjective, w: Array) -> Certificate:
 def add_penalty(objective: LinearObjective, w: Array, losses_gradient: Array) -> Certificate:
     gradient = losses_gradient / objective.total_weight + objective.penalty.ridge * w
     return Certificate(w, math.inf, gradient, losses_gradient, decrease=0.0)
+
+
+def _has_true_scale(objective: LinearObjective, base: Preconditioner) -> bool:
+    """Whether it is the inverse Hessian, but for its sample and a few columns that have changed."""
+    is_single = objective.loss.is_quadratic and objective.loss.n_outputs == 1
+    return is_single and base.inverse_correlations is not None
+
+
+def _conclude(
+    objective: LinearObjective,
+    last: Certificate,
+    scale: float,
+    base: Preconditioner,
+    pairs: deque[Pair],
+) -> Descent:
+    if len(pairs) < MANY_STEPS or not _has_true_scale(objective, base):
+        return Descent(last, scale)
+    steps, changes, _ = zip(*pairs, strict=True)
+    return Descent(last, scale, base.mend(np.vstack(steps), np.vstack(changes)))
+
+
+def _forecast_steps(estimates: list[float], goal: float) -> float:
+    """Return the steps to the goal at the last few steps' rate, or 0 if that is not yet known."""
+    if len(estimates) <= MANY_STEPS or not 0 < goal < estimates[-1] < estimates[-1 - MANY_STEPS]:
+        return 0
+    earlier, now = estimates[-1 - MANY_STEPS], estimates[-1]
+    return MANY_STEPS * math.log(now / goal) / math.log(earlier / now)
 
 
 def _find_step(

@@ -63,17 +63,23 @@ class _Iteration:
             start = add_penalty(objective, w, self.memory.gradient)
         if penalty.is_smooth and penalty.l2 and objective.loss.is_self_concordant:
             start = start or measure_gradient(objective, better_start(objective, w))
-            last, scale = descend(
+            last, scale, mended = descend(
                 objective, start, self.memory.scale, self._precondition, self.goal
             )
-            w, self.memory = last.w, self.memory._replace(scale=scale)
-            certificate = last if last.gap <= goal else self._start_afresh()
+            w, self.memory = (
+                last.w,
+                self.memory._replace(scale=scale, kept=mended or self.memory.kept),
+            )
+            if last.gap <= goal:
+                certificate = last
+            else:
+                self._start_afresh()
         elif start is not None:
             w, certificate = self._from_memory(w, start.gradient)
         if certificate is not None and certificate.gap <= goal:
             return self._outcome(Solution(certificate.w, certificate.gap, Stop.PROVEN), certificate)
-        if (start := better_start(objective, w)) is not w or certificate is None:
-            w, certificate = start, certify(objective, start)
+        if (better := better_start(objective, w)) is not w or certificate is None:
+            w, certificate = better, certify(objective, better)
         stop, decrease = None, math.inf
         is_far = not w[:, : objective.n_features].any()
         while stop is None:
@@ -142,14 +148,14 @@ class _Iteration:
             self._start_afresh()
         return step, target, decrease
 
-    def _precondition(self, w: Array) -> Preconditioner:
+    def _precondition(self, w: Array, n_ahead: float = 0) -> Preconditioner:
         """Return the kept preconditioner or the diagonal, after renewing what has earned it."""
         objective, memory = self.outliers.rest if self.outliers else self.objective, self.memory
         n_evals, kept = self.objective.n_evals, memory.kept
         n_passes = memory.n_passes + (n_evals - self.n_counted) / objective.size
         if not preconditioners.can_correlate(objective):
             kept = None
-        elif n_rows := preconditioners.plan_sample(objective, kept, n_passes):
+        elif n_rows := preconditioners.plan_sample(objective, kept, n_passes, n_ahead):
             kept, n_passes = preconditioners.measure_correlations(objective, w, n_rows), 0.0
         moments = None if kept else memory.moments
         is_old = n_evals - self.n_at_diagonal > DIAGONAL_LIFE * objective.size

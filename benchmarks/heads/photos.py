@@ -78,24 +78,24 @@ def run_method(estimator: Any, train: tuple[Any, Any], test: tuple[Any, Any]) ->
     return [*added, removal, f"{model.score(*test):.1%}"]
 
 
-def compare(train: tuple[Any, Any], test: tuple[Any, Any], n_random: int) -> str:
-    squares, logistic = CSVRGClassifier(loss="squared_error", C=1), CSVRGClassifier(C=30)
+def compare(train: tuple[Any, Any], test: tuple[Any, Any], widths: list[int]) -> str:
+    squares, logistic = CSVRGClassifier(loss="squared_error", C=3), CSVRGClassifier(C=30)
     methods = {
         "`squared_error`": squares,
-        "`RidgeClassifier`, refitted": RidgeClassifier(),
+        "`RidgeClassifier`, refitted": RidgeClassifier(alpha=1 / 3),
         "`log_loss`": logistic,
         "`LogisticRegression`, refitted": LogisticRegression(C=30, max_iter=1000),
         "`NearestCentroid`, refitted": NearestCentroid(),
         "`SGDClassifier.partial_fit`": SGDClassifier("log_loss", random_state=0),
     }
     for model in (squares, logistic):  # so that compiling is not timed
-        clone(model).fit(*test).partial_fit(*test).partial_unfit(*test)
+        warm = clone(model).fit(*test, sample_ids=test[1])
+        warm.partial_fit(*test, sample_ids=test[1]).partial_unfit(sample_ids=[0])
     lines = [[name, *run_method(model, train, test)] for name, model in methods.items()]
-    lift = RBFSampler(gamma=1, n_components=n_random, random_state=0).fit(train[0])
-    lifted = [(lift.transform(X), y) for X, y in (train, test)]
-    lines.append(
-        [f"`squared_error` on {n_random:,} random features", *run_method(squares, *lifted)]
-    )
+    for width in widths:
+        lift = RBFSampler(gamma=0.5, n_components=width, random_state=0).fit(train[0])
+        lifted = [(lift.transform(X), y) for X, y in (train, test)]
+        lines.append([f"`squared_error`, {width:,} random features", *run_method(squares, *lifted)])
     header = ["Accuracy", "Last ten classes", "All ten calls", "Removal", "Accuracy after"]
     return table([f"{len(train[1]):,} images", *header], lines)
 
@@ -104,7 +104,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = arguments(__doc__)
     parser.add_argument("--model", default=QUICK, help="such as facebook/dinov2-small")
     parser.add_argument("--per-class", type=int, default=50, help="training images of each class")
-    parser.add_argument("--random-features", type=int, default=2048)
+    parser.add_argument("--random-features", type=int, nargs="*", default=[2048])
     options = parser.parse_args(argv)
     counts = {"train": options.per_class, "test": 10}
     train, test = (encode(options.model, options.data, *one, options.out) for one in counts.items())

@@ -161,10 +161,6 @@ class LabelSets:
             "is_used": self.is_used,
         }
 
-    @classmethod
-    def from_plain(cls, plain: Plain) -> LabelSets:
-        return cls(**plain | {name: tuple(plain[name]) for name in ("names", "declared")})
-
     def _admit(self, names: tuple[Any, ...], declared: tuple[Any, ...], dtype: str) -> LabelSets:
         held, given = set(self.names), dict.fromkeys((*declared, *names))
         new = [name for name in given if name not in held and not _is_placeholder(name)]

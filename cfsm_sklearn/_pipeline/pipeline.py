@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal, Self
 
-from sklearn.base import clone
+from sklearn.base import clone, is_classifier
 from sklearn.compose import TransformedTargetRegressor
 from sklearn.exceptions import NotFittedError
 from sklearn.pipeline import make_pipeline
@@ -172,7 +172,9 @@ class IncrementalPipeline(ServingPipeline, Trainable):
         self, state: Fitted, X: Any, y: Any, metadata: Mapping[str, Any]
     ) -> tuple[Fitted, form.Raw]:
         if state.front is None:
-            raw = form.encode(X, metadata, y)
+            # The labels of a multi-label frame must be kept only where they leave with their rows.
+            has_labels = is_classifier(self) and len(getattr(y, "columns", ())) > 1
+            raw = form.encode(X, metadata, None if has_labels else y)
         else:
             known = state.front.form
             alike = None if metadata else read_alike(known, X)

@@ -156,7 +156,7 @@ def test_labels_that_come_go_and_are_on_every_row(loss, storage):
 
 
 @pytest.mark.parametrize("forget", ["auto", "retrain"])
-@pytest.mark.parametrize("form", ["sets"])
+@pytest.mark.parametrize("form", ["sets", "frames"])
 def test_a_labels_name_leaves_with_its_last_row(form, forget, tmp_path):
     def add(text, *tags):
         y = [set(tags)] if form == "sets" else pd.DataFrame(1, [0], sorted(tags))

@@ -29,7 +29,7 @@ def test_the_benchmarks_heads_match_their_refits(monkeypatch):
     rng, y = np.random.default_rng(0), np.arange(200) % 20
     centres = rng.normal(size=(20, 8))
     train, test = ((centres[y] / 3 + rng.normal(size=(200, 8)) / 6, y) for _ in range(2))
-    lines = [line.split(" | ") for line in photos.compare(train, test, 16).splitlines()[2:]]
+    lines = [line.split(" | ") for line in photos.compare(train, test, [16]).splitlines()[2:]]
     assert lines[0][1::4] == lines[1][1::4]
     assert float(speed.time_classes(200, 8, 5, are_new=True)[-1]) < 1e-9
     texts = [f"word{label} other{label % 3}" for label in np.tile(y, 3)]

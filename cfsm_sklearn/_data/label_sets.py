@@ -43,6 +43,8 @@ class LabelSets:
     table: Array = field(default_factory=lambda: np.zeros((0, 0), bool))
     #: Whether each code is in use. The stage that removes its last row still reads its line.
     is_used: Array = field(default_factory=lambda: np.zeros(0, bool))
+    #: Whether the first ``y`` had its labels in sorted order, as sets and ``get_dummies`` do.
+    began_sorted: bool = False
 
     @property
     def n_codes(self) -> int:
@@ -97,7 +99,8 @@ class LabelSets:
                     f"y has {given.shape[1]} columns, and there are {len(names)} labels. To bring "
                     "a new label, pass a frame, or name each column of y with classes=."
                 )
-        if is_training and (lost := [*filter(_is_placeholder, compress(names, given.any(axis=0)))]):
+        marked = [names[place] for place in np.flatnonzero(given.any(axis=0)).tolist()]
+        if is_training and (lost := [name for name in marked if _is_placeholder(name)]):
             raise ValueError(
                 f"y has a 1 under {lost[0]!r}, whose label left with its last row. Pass a frame, "
                 "or name each column of y with classes=."
@@ -138,6 +141,14 @@ class LabelSets:
         """Keep only the labels, since a rare set of them may point to one row."""
         return replace(self, table=np.zeros((0, self.n_outputs), bool), is_used=np.zeros(0, bool))
 
+    def without_history(self) -> tuple[LabelSets, list[int]]:
+        """Drop the placeholders, and the order of arrival. Also return each label's old column."""
+        columns = [place for place in range(self.n_outputs) if place not in self.vacant]
+        if self.began_sorted and not self.declared:
+            columns.sort(key=self.names.__getitem__)
+        names = tuple(self.names[place] for place in columns)
+        return LabelSets(names, self.declared, self.dtype).without_data(), columns
+
     def split_labels(self, statistics: TargetStatistics) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Return the columns of the labels that some rows of positive weight have, and all do."""
         sets = self.table[statistics.weighted_count > 0]
@@ -159,6 +170,7 @@ class LabelSets:
             "dtype": self.dtype,
             "table": self.table & self.is_used[:, None],
             "is_used": self.is_used,
+            "began_sorted": self.began_sorted,
         }
 
     def _admit(self, names: tuple[Any, ...], declared: tuple[Any, ...], dtype: str) -> LabelSets:
@@ -170,9 +182,11 @@ class LabelSets:
             return self
         taken = dict(enumerate(self.names))
         taken.update(zip(chain(self.vacant, count(len(taken))), new, strict=False))
+        known = _check_names(taken.values(), "y")
         return replace(
             self,
-            names=_check_names(taken.values(), "y"),
+            names=known,
+            began_sorted=self.began_sorted if self.names else new == sorted(new),
             declared=tuple(dict.fromkeys((*self.declared, *declared))),
             dtype=self.dtype if self.names else dtype,
             table=np.pad(self.table, [(0, 0), (0, len(taken) - self.n_outputs)]),
@@ -200,6 +214,14 @@ def is_multilabel(y: Any, classes: Any) -> bool:
         return len(columns) > 1 or all(isinstance(k, str) and k in list(classes) for k in columns)
     y = y if hasattr(y, "shape") else np.asarray(y, object)
     return _has_sets(y) or (len(y.shape) == 2 and y.shape[1] > 1)
+
+
+def spread_sets(y: Any) -> Any:
+    """Turn sets of labels into a 0/1 table, so that all parts of it have the same columns."""
+    if not _has_sets(y if hasattr(y, "shape") else np.asarray(y, object)):
+        return y
+    labels, codes = LabelSets().learn(y)
+    return labels.decode(codes)
 
 
 def _is_placeholder(name: Any) -> bool:

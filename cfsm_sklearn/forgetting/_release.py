@@ -15,6 +15,7 @@ from scipy.special import erfcx, log_ndtr
 from sklearn.base import clone, is_classifier
 from sklearn.utils import check_random_state
 
+from cfsm_sklearn._data.label_sets import LabelSets
 from cfsm_sklearn._data.targets import Labels, Values
 from cfsm_sklearn._estimators.base import CSVRGEstimator
 from cfsm_sklearn._estimators.calls import current_problem
@@ -197,8 +198,18 @@ def _unit(problem: Problem) -> float:
 def _without_history(model: LinearModel, problem: Problem) -> Fitted:
     """Class codes follow the order in which labels came and went, so they are given out anew."""
     labels = problem.targets
-    if not isinstance(labels, Labels):
-        return Fitted(model, labels.without_data(), None)
+    if isinstance(labels, Values):
+        return Fitted(model, labels, None)
+    if isinstance(labels, LabelSets):
+        kept, columns = labels.without_history()
+        lines = [model.active.index(old) for old in columns if old in model.active]
+        model = replace(
+            model,
+            weights=model.weights[lines or [0]],
+            active=tuple(new for new, old in enumerate(columns) if old in model.active),
+            universal=tuple(new for new, old in enumerate(columns) if old in model.universal),
+        )
+        return Fitted(model, kept, None)
     # So does their type: one removed row labelled 2.0 has made them all floats.
     names = [name if isinstance(name, str) else int(name) for name in labels.classes.tolist()]
     fresh, _ = Labels().learn([], np.array(names, bool if labels.dtype == "|b1" else None))

@@ -74,7 +74,7 @@ def cross_val_predict(
     if not folds:
         raise ValueError("cv gave no splits. A generator can be used only once.")
     parts = [fold.values for fold in folds]
-    if method != "predict" and np.prod(np.shape(y)[1:]) == 1:
+    if method != "predict" and np.prod(np.shape(task.data.y)[1:]) == 1:
         classes = np.unique(np.concatenate([np.unique(y), *(fold.classes for fold in folds)]))
         parts = [_fill_classes(fold, classes, method) for fold in folds]
     values, rows = np.concatenate(parts), np.concatenate([fold.rows for fold in folds])

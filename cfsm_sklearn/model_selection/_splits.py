@@ -16,6 +16,7 @@ from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, proces
 from sklearn.utils.parallel import Parallel, delayed
 
 from cfsm_sklearn._data.blocks import is_lazy
+from cfsm_sklearn._data.label_sets import spread_sets
 from cfsm_sklearn._estimators.base import CSVRGEstimator
 from cfsm_sklearn._typing import Array
 from cfsm_sklearn.model_selection._encodings import has_encoder, share_encoders
@@ -50,7 +51,7 @@ def prepare_task(
         raise ValueError(f"{caller} needs y.")
     if is_lazy(data.X):
         raise TypeError(f"{caller} needs the rows in this process. Pass X.compute().")
-    X, y = indexable(data.X, data.y)
+    X, y = indexable(data.X, spread_sets(data.y))
     cv = check_cv(cv, y, classifier=is_classifier(estimator))
     fit_params, split_params, score_params = data.params, {"groups": groups}, {}
     if get_config()["enable_metadata_routing"]:

@@ -283,7 +283,7 @@ class _ModuleNetwork(nn.Module):
             is_text = getattr(self.module, "main_input_name", "") == "input_ids"
             for name in ("image_embeds", "text_embeds", *["pooler_output"] * (not is_text)):
                 if output.get(name) is not None:
-                    return output[name]  # type: ignore[no-any-return]
+                    return output[name]
             pooling, states = "mean", output["last_hidden_state"]
         if pooling in ("auto", "flatten") or states.ndim < 3:
             return states

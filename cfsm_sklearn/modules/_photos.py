@@ -75,7 +75,7 @@ class PhotoNetwork(nn.Module):
         if self.pooling == "auto":
             if getattr(output, "pooler_output", None) is None:
                 Source(self.name).refuse("no pooled output")
-            return output.pooler_output.flatten(1)  # type: ignore[no-any-return]
+            return output.pooler_output.flatten(1)
         return pool_patches(output.last_hidden_state, self.pooling)
 
 

@@ -98,7 +98,7 @@ class SentenceNetwork(nn.Module):
         mask = tokens.setdefault("attention_mask", (tokens["input_ids"] != self._pad_id).long())
         states = self.transformer(**tokens).last_hidden_state
         pooled = torch.hstack([pool_tokens(states, mask, mode) for mode in self.modes])
-        return self.layers(pooled)  # type: ignore[no-any-return]
+        return self.layers(pooled)
 
     @property
     def _pad_id(self) -> int:

@@ -17,6 +17,7 @@ from sklearn.pipeline import make_pipeline
 from cfsm_sklearn import CSVRGClassifier, load, make_incremental_pipeline, save
 from cfsm_sklearn._linear import stage
 from cfsm_sklearn.forgetting import certified_release
+from cfsm_sklearn.model_selection import cross_val_predict
 from tests.helpers import reloaded
 
 LOSSES = ["log_loss", "squared_error"]
@@ -184,6 +185,33 @@ def test_a_labels_name_leaves_with_its_last_row(form, forget, tmp_path):
     scores = model.predict_proba(held.X)
     assert_allclose(scores, np.pad(peer.predict_proba(held.X), [(0, 0), (0, 1)]), atol=1e-5)
     assert clone(model).fit(held.X, held.y).classes_.tolist() == ["billing", "delivery", "bug"]
+
+
+def tagged_with_sets():
+    X, Y = tagged_rows(100)
+    Y[:50, 0], Y[:, 3] = 0, 1
+    return X, Y, [set(np.array(list("abcd"))[row == 1].tolist()) for row in Y]
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_a_release_shows_nothing_of_how_labels_came_and_went(loss):
+    X, _, tags = tagged_with_sets()
+    model = tight(loss).fit(X[:1], [{"c", "gone", "left"}], sample_ids=[0])
+    model.partial_fit(X, tags, sample_ids=[1] * 100).partial_unfit(sample_ids=[0])
+    pair = model, tight(loss).fit(X, tags)
+    ours, theirs = (certified_release(one, epsilon=1, delta=1e-6) for one in pair)
+    assert ours.classes_.tolist() == theirs.classes_.tolist() == list("abcd")
+    assert_allclose(ours.decision_function(X), pair[1].decision_function(X), atol=0.02)
+
+
+def test_every_fold_has_the_same_columns_for_sets_of_labels():
+    X, Y, tags = tagged_with_sets()
+    tags[55] = tags[55] | {"ab"}
+    Y = np.insert(Y, 1, np.arange(100) == 55, axis=1)
+    found = cross_val_predict(tight("log_loss"), X, tags, cv=10, method="predict_proba")
+    for test in np.split(np.arange(100), 10):
+        fresh = tight("log_loss").fit(np.delete(X, test, 0), np.delete(Y, test, 0))
+        assert_allclose(found[test], fresh.predict_proba(X[test]), atol=1e-4)
 
 
 @pytest.mark.parametrize("names", [list("zyxw"), [40, 30, 20, 10]])

@@ -42,7 +42,9 @@ def describe(name: str, refit: float, calls: tuple[float, float], difference: fl
     return [name, f"{1000 * refit:,.0f} ms", *times, f"{difference:.0e}"]
 
 
-def time_classes(n_rows: int, width: int, n_classes: int, are_new: bool) -> list[str]:
+def time_classes(
+    n_rows: int, width: int, n_classes: int, are_new: bool, class_weight: str | None = None
+) -> list[str]:
     """Gaussian classes. The peer's time is its best of three."""
     rng = np.random.default_rng(0)
     centres = rng.normal(size=(n_classes + 8, width)) / 4
@@ -55,10 +57,12 @@ def time_classes(n_rows: int, width: int, n_classes: int, are_new: bool) -> list
         draw(np.full(BATCH, n_classes + k) if are_new else rng.integers(n_classes, size=BATCH))
         for k in range(8)
     ]
-    model = CSVRGClassifier(loss="squared_error", C=1).fit(X, y, sample_ids=[0] * n_rows)
-    calls, peer = time_calls(model, batches), RidgeClassifier()
+    model = CSVRGClassifier(loss="squared_error", C=1, class_weight=class_weight)
+    calls = time_calls(model.fit(X, y, sample_ids=[0] * n_rows), batches)
+    peer = RidgeClassifier(class_weight=class_weight)
     refit = min(measure(peer.fit, X, y) for _ in range(3))
     name = f"{width} features, {n_classes:,} classes" + ", one class a call" * are_new
+    name += f", {class_weight}" if class_weight else ""
     return describe(name, refit, calls, np.abs(model.coef_ - peer.coef_).max())
 
 
@@ -97,6 +101,7 @@ def main(argv: list[str] | None = None) -> None:
     if options.part == "classes":
         shapes = [(512, 100, False), (512, 100, True), (768, 1000, True)]
         lines, last = [time_classes(options.rows, *shape) for shape in shapes], "coefficient"
+        lines.append(time_classes(options.rows, 512, 100, False, "balanced"))
     else:
         texts, Y = load_tagged(options.data, options.rows + 4 * BATCH)
         lines, last = [time_tags(texts, Y, loss) for loss in ("log_loss", "squared_error")], "tags"

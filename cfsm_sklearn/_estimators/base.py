@@ -53,7 +53,7 @@ class CSVRGEstimator(RowHolder):
         ----------
         X : array, sparse matrix or data frame of shape (n_samples, n_features)
             The estimator keeps a copy. With ``storage``, Dask's are read one block at a time.
-        y : array-like of shape (n_samples,), or (n_samples, n_targets) for the regressor
+        y : array-like of shape (n_samples,), or (n_samples, n_outputs) for several
         classes : array-like, optional
             Classifier only: labels to keep in ``classes_`` even while no row has them.
         sample_weight : array-like of shape (n_samples,), optional

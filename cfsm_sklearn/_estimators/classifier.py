@@ -36,8 +36,8 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
     ``LogisticRegression(C=1 / (alpha * total_weight))`` trained on the rows that it then holds.
     It keeps a copy of those rows, so ship :meth:`without_data` rather than the estimator itself.
 
-    A 0/1 matrix as ``y`` makes it multi-label, with one output for each column. The linear model is
-    then ``OneVsRestClassifier``'s. A frame's columns go by name, so a later one may bring a label.
+    A ``y`` of sets, or a 0/1 matrix, makes it multi-label. The linear model is then
+    ``OneVsRestClassifier``'s. Sets and a frame's columns go by name, so they may bring a new label.
 
     Parameters
     ----------
@@ -138,7 +138,8 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
     Attributes
     ----------
     classes_ : ndarray of shape (n_classes,)
-        The labels declared or held, sorted. For a multi-label ``y``, its columns as they came.
+        The labels declared or held, sorted. For a multi-label ``y``, in the order in which they
+        came, with a placeholder where one has left with its last row.
     coef_ : ndarray of shape (n_classes, n_features), or (1, n_features) for two classes
     intercept_ : ndarray of shape (n_classes,), or (1,) for two classes
     n_features_in_ : int
@@ -225,12 +226,12 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
         """The best of ``classes_`` for each row, or if it is multi-label, a 0 or 1 for each."""
         return self._predicted(X, _choose_labels)
 
-    @available_if(_has_probabilities)
+    @available_if(_has_probabilities)  # type: ignore[untyped-decorator]
     def predict_proba(self, X: Any) -> Array:
         """The probability of each of ``classes_``, shape (n_samples, n_classes)."""
         return self._predicted(X, _compute_proba)
 
-    @available_if(_has_probabilities)
+    @available_if(_has_probabilities)  # type: ignore[untyped-decorator]
     def predict_log_proba(self, X: Any) -> Array:
         """The log of :meth:`predict_proba`, which is finite even where that rounds to 0."""
         return self._predicted(X, _compute_log_proba)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from cfsm_sklearn._encodings import Encodings
 from cfsm_sklearn._pipeline.edits import Snapshot
@@ -34,6 +35,8 @@ class Front:
     defers: bool = False
     #: What keeps the transformers from being fitted.
     why: str | None = None
+    #: Those that a model of format 2 was stored with. They hold in the units of the features.
+    stored_bounds: Any = None
     #: What any ``FrozenEncoder`` in the steps gave for the rows.
     encodings: Encodings = field(default_factory=dict)
 

@@ -28,8 +28,9 @@ from cfsm_sklearn._estimators.rewriting import (
 from cfsm_sklearn._estimators.state import Fitted
 from cfsm_sklearn._frozen import evolved
 from cfsm_sklearn._pipeline import bounds
+from cfsm_sklearn._pipeline.cloning import are_alike
 from cfsm_sklearn._pipeline.following.data import to_matrix
-from cfsm_sklearn._pipeline.following.flow import Call, Flow
+from cfsm_sklearn._pipeline.following.flow import Call, Flow, Selection
 from cfsm_sklearn._pipeline.raw.form import Raw
 from cfsm_sklearn._pipeline.raw.held import RawRows
 from cfsm_sklearn._pipeline.steps import Steps, name_features, transform_rows
@@ -58,14 +59,14 @@ class LastStep:
     def remaining(self) -> Contents:
         return self.plan.remaining(self.state)
 
-    def read_stored(self) -> Table:
-        """Read the features of the held rows that stay. They must not be changed."""
-        if "stored" not in vars(self):
-            rows = get_memory_rows(self.state)
-            if len(self.plan.leaving):
-                rows = rows.without(self.plan.leaving)
-            self.stored = self.state.model.as_given(rows.values("x"))
-        return self.stored
+    def read_stored(self, selection: Selection) -> Table:
+        """Read the features of those of these rows that were held. They must not be changed."""
+        rows = get_memory_rows(self.state)
+        if selection.is_stored:
+            x = rows.columns["x"].take(rows.slots_of(selection.serials))
+        else:
+            x = (rows.without(self.plan.leaving) if len(self.plan.leaving) else rows).values("x")
+        return self.state.model.as_given(x)
 
     def hold(self, X: Any, scaling: Scaling | None) -> None:
         """Hold ``X`` in place of the features from before the call, which are ``X`` scaled."""
@@ -240,9 +241,12 @@ class LastStep:
         if given is not None and not self.plan.call.method.startswith("partial_unfit"):
             assert result.state is not None
             model: Any = result.state.model
-            if self.state.front and self.plan.call.method != "refit":
-                bounds.check_places_hold(given, self.state.front.steps, steps)
-            bounds.check_bounds(given, steps, model.features.labels, model.regularisation.bounds)
+            front, table = self.state.front, model.regularisation.bounds
+            if front and self.plan.call.method != "refit":
+                bounds.check_places_hold(given, front.steps, steps)
+            if front and front.stored_bounds is not None and are_alike(given, front.stored_bounds):
+                table = None
+            bounds.check_bounds(given, steps, model.features.labels, table)
         return result
 
 

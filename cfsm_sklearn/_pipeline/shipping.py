@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
+from sklearn.base import clone
 from sklearn.pipeline import Pipeline
 
+from cfsm_sklearn._pipeline.cloning import are_alike
 from cfsm_sklearn._pipeline.following.choice import choose_chain
-from cfsm_sklearn._pipeline.following.others import Refitted, Stateless
+from cfsm_sklearn._pipeline.following.others import Refitted, Stateless, get_caches
 from cfsm_sklearn._pipeline.following.tree import list_leaves
 from cfsm_sklearn._pipeline.raw.held import RawRows
 from cfsm_sklearn._pipeline.steps import Steps
@@ -29,7 +31,9 @@ def check_holds_no_rows(front: Steps, rows: RawRows, method: str) -> None:
     suspects = {
         id(leaf.step)
         for leaf in leaves
-        if type(leaf) is Refitted or (type(leaf) is Stateless and hasattr(leaf.step, "estimator"))
+        if type(leaf) is Refitted
+        or (type(leaf) is Stateless and hasattr(leaf.step, "estimator"))
+        or get_caches(leaf.step)
     }
 
     def visit(step: Any, X: Any) -> Any:
@@ -48,6 +52,8 @@ def check_holds_no_rows(front: Steps, rows: RawRows, method: str) -> None:
 
 
 def _has_rows(step: Any, X: Any, n_rows: int) -> bool:
+    if (caches := get_caches(step)) and not are_alike(caches, get_caches(clone(step))):
+        return True
     keys, width = _hash_table(X), getattr(step, "n_features_in_", None)
     for value in _list_contents(step, set()):
         length = value.shape[0] if getattr(value, "shape", ()) else len(value)

@@ -7,10 +7,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from sklearn import config_context, get_config
-from sklearn.base import BaseEstimator, clone
+from sklearn.base import BaseEstimator
 from sklearn.pipeline import Pipeline
 
 from cfsm_sklearn._pipeline import routing
+from cfsm_sklearn._pipeline.cloning import clone_as_given, note_overwritten
 from cfsm_sklearn._pipeline.raw.form import Raw
 from cfsm_sklearn._typing import Array
 
@@ -31,7 +32,7 @@ def is_step(step: Any) -> bool:
 
 
 def clone_steps(steps: Steps) -> Steps:
-    return [(name, clone(step) if is_step(step) else step) for name, step in steps]
+    return [(name, clone_as_given(step) if is_step(step) else step) for name, step in steps]
 
 
 def fit_steps(
@@ -51,6 +52,7 @@ def fit_steps(
         if getattr(X, "shape", ())[1:] == (0,):
             raise ValueError("The transformers give no features.")
         has_features = True
+        note_overwritten(Pipeline(front), Pipeline(plain.steps[:-1]))
         plain.steps[-1] = name, train(plain.steps[:-1], X)
 
     plain.steps.append((name, _Final(fit_last)))

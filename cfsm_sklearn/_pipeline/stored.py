@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -58,6 +59,7 @@ def to_plain(steps: Steps, holder: Any) -> Plain:
         "form": front.form and _write_form(front.form),
         # A save keeps other threads from training until it has ended. A pickle copies the rows now.
         "holder": saved if is_for_a_folder() else (type(saved), saved.__getstate__()),
+        "stored_bounds": front.stored_bounds,
         "lacks_features": lacks_features,
         "is_current": is_current,
         "encodings": _encodings.to_plain(front.encodings),
@@ -80,6 +82,7 @@ def from_plain(steps: Steps, plain: Plain) -> Plain:
         steps=(plain["serving"] or steps)[:-1],
         form=form,
         is_verified=False,
+        stored_bounds=plain.get("stored_bounds", copy.deepcopy(holder.bounds)),
         encodings=_encodings.from_plain(plain.get("encodings", [])),
         **{name: plain[name] for name in _COUNTS},
     )

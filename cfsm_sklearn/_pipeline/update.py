@@ -18,11 +18,12 @@ from cfsm_sklearn._frozen import evolved
 from cfsm_sklearn._pipeline import routing
 from cfsm_sklearn._pipeline.edits import Snapshot, are_same
 from cfsm_sklearn._pipeline.following.choice import choose_chain
-from cfsm_sklearn._pipeline.following.flow import Call, Selection, start_flow
+from cfsm_sklearn._pipeline.following.flow import Call, Reader, Selection, start_flow
+from cfsm_sklearn._pipeline.following.scaler import Scaler
 from cfsm_sklearn._pipeline.following.tree import Chain, list_leaves
 from cfsm_sklearn._pipeline.front import Front
 from cfsm_sklearn._pipeline.last_step import LastStep
-from cfsm_sklearn._pipeline.raw.form import Raw
+from cfsm_sklearn._pipeline.raw.form import Raw, check_lacks_nothing
 from cfsm_sklearn._pipeline.raw.held import RawRows, widen
 from cfsm_sklearn._pipeline.steps import CannotFitError, Steps, fit_steps, is_step, transform_rows
 from cfsm_sklearn._pipeline.values import BadValueError, check_values
@@ -70,6 +71,10 @@ class Update:
         known = front and front.form
         self.has_same_types = bool(known and (form is known or form.dtypes == known.dtypes))
         self.is_checked = self.is_renumbered = False
+        if form is not known or not self.has_same_steps:
+            check_lacks_nothing(
+                form, pipeline.steps[0][1], None if self.has_same_steps else self.rows.all
+            )
 
     def run(self) -> Result:
         with keep_encodings(self.front.encodings if self.front else {}) as ledger:
@@ -118,11 +123,10 @@ class Update:
         chain, defers = front.chain, can_defer(self.estimator)
         call, is_table = self._describe_call(), self.state.model.features is not None
         try:
-            if chain is None or defers != front.defers:
+            if chain is None or (defers != front.defers and _has_scaler(chain)):
                 chain = self._start_following(front.steps, defers)
-            chain, flow = chain.follow(
-                start_flow(), call, self.last.read_stored if is_table else None
-            )
+            stored = Reader(self.last.read_stored).__getitem__ if is_table else None
+            chain, flow = chain.follow(start_flow(), call, stored)
             with name_rows(lambda: call.sample.serials):  # which it may transform to name columns
                 features = self.last.read_flow(chain.step.steps, flow, call)
         except BadValueError:
@@ -211,7 +215,7 @@ class Update:
         """Whether the user's code in the steps may differ from that which made the features."""
         if not (self.has_same_steps and self.snapshot.code and front.snapshot):
             return False
-        return not (front.is_verified and are_same(self.snapshot.code, front.snapshot.code))
+        return not (front.is_verified and self.snapshot.has_code_of(front.snapshot))
 
     def _has_same_features(self, front: Front) -> bool:
         leaves = list_leaves(choose_chain(Pipeline(front.steps), defers=False))
@@ -274,7 +278,14 @@ class Update:
         """Put ``front`` into the new state."""
         assert result.state is not None
         if not front.why:
-            front = evolved(front, snapshot=Snapshot.take(front.steps), is_verified=True)
+            snapshot = Snapshot.take(front.steps)
+            if snapshot.code:
+                snapshot = snapshot.ignore_counters(
+                    self.snapshot, self.front and self.front.snapshot
+                )
+            front = evolved(front, snapshot=snapshot, is_verified=True)
+        if self.front and self.front.stored_bounds is not None:
+            front = evolved(front, stored_bounds=self.front.stored_bounds)
         return result._replace(state=evolved(result.state, front=front))
 
     @cached_property
@@ -300,6 +311,10 @@ class Update:
         return {
             key: metadata[key] for key in routing.find_consumed(front, "fit_transform", metadata)
         }
+
+
+def _has_scaler(chain: Chain) -> bool:
+    return any(isinstance(leaf, Scaler) for leaf in list_leaves(chain))
 
 
 def can_defer(estimator: Any) -> bool:

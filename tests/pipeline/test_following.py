@@ -35,6 +35,7 @@ from sklearn.preprocessing import (
 )
 
 from cfsm_sklearn import CSVRGRegressor, load, make_incremental_pipeline, save
+from cfsm_sklearn._pipeline.following import moments
 from tests.helpers import reloaded
 
 ALPHA = 0.05
@@ -344,12 +345,14 @@ class Squares(TransformerMixin, BaseEstimator):
 @pytest.mark.parametrize("after", [[], [StandardScaler()]])
 def test_a_step_that_learns_nothing_sees_each_row_once(after, fraction, monkeypatch):
     monkeypatch.setattr(Squares, "n_rows", 0)
-    X = np.random.default_rng(0).normal(size=(100, 2))
+    X = np.random.default_rng(0).normal(size=(200, 2))
     model = make_incremental_pipeline(Squares(), *after, CSVRGRegressor(), refit_fraction=fraction)
-    for start in range(0, 100, 20):
+    # The first call after a fit tries the step, and may make the features again unscaled.
+    model.fit(X[:80], X[:80, 0] ** 2).partial_fit(X[80:120], X[80:120, 0] ** 2)
+    Squares.n_rows = 0
+    for start in range(120, 200, 20):
         model.partial_fit(X[start : start + 20], X[start : start + 20, 0] ** 2)
-    # The first call after a fit checks its rows, and makes the features again unscaled.
-    assert Squares.n_rows == 100 + 40 * bool(after and fraction)
+    assert Squares.n_rows == 80
     assert model.score(X, X[:, 0] ** 2) > 0.999
 
 
@@ -404,3 +407,19 @@ def test_the_last_gap_leaves_as_the_value_that_it_was_filled_with(strategy):
     model.partial_fit(np.full((4, 1), 2.0), range(4), sample_ids=range(6, 10), if_held="replace")
     model.partial_unfit(sample_ids=[0, 1, 2, 5])
     assert model[1].categories_[0].tolist() == [2]
+
+
+@pytest.mark.parametrize("reach", [1, 4, 1024])
+def test_running_medians_are_right_or_say_that_they_are_lost(reach, monkeypatch):
+    monkeypatch.setattr(moments, "_REACH", reach)
+    rng, n_exact = np.random.default_rng(reach), 0
+    X = np.c_[rng.normal(size=600), rng.integers(0, 4, 600), rng.integers(0, 60, 600), np.ones(600)]
+    X[rng.random(X.shape) < 0.2] = np.nan
+    start, stop, summary = 0, 50, moments.Medians.measure(X[:50])
+    for n_added, n_removed in rng.integers(0, [5, 3], (200, 2)):
+        summary = summary.update(X[stop : (stop := stop + n_added)], 1)
+        summary = summary.update(X[start : (start := start + n_removed)], -1)
+        n_exact += summary.is_exact
+        summary = summary if summary.is_exact else moments.Medians.measure(X[start:stop])
+        assert summary.values.tolist() == np.nanmedian(X[start:stop], axis=0).tolist()
+    assert n_exact > 50

@@ -81,7 +81,7 @@ ON_NUMBERS = [
     make_pipeline(pre.MaxAbsScaler(), pre.PolynomialFeatures(include_bias=False)),
     pre.Normalizer(),
     pre.Binarizer(threshold=10.25),
-    pre.FunctionTransformer(soften),
+    make_union(pre.FunctionTransformer(soften), pre.FunctionTransformer(pre.minmax_scale)),
     PCA(2),
     make_pipeline(pre.StandardScaler(), Nystroem(n_components=4, random_state=0)),
     make_pipeline(pre.StandardScaler(), RBFSampler(n_components=4, random_state=0)),
@@ -125,6 +125,8 @@ def draw_steps(rng, seed):
         ("words", pick(ON_TEXT, seed // 2) if seed % 2 else "drop", "note"),
         ("sizes", pick(SCALERS) if rng.random() < 0.7 else "passthrough", ["size"]),
     ]
+    if seed % 4 == 1:
+        branches.append(("ages", pick(IMPUTERS[:3]), ["age"]))
     if seed % 3 == 0:
         additive = AdditiveFeatures(pairs=[("size", "town")], categorical_features=["floor"])
         branches.append(("curves", additive, ["size", "age", "town", "floor", "note"]))

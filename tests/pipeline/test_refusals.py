@@ -1,13 +1,14 @@
 """Bad values, bounds that cannot hold, and copies that would give rows away."""
 
 import pickle
+from threading import Lock
 
 import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
-from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.base import BaseEstimator, TransformerMixin, clone
 from sklearn.compose import make_column_transformer
 from sklearn.decomposition import PCA, KernelPCA
 from sklearn.feature_extraction.text import CountVectorizer
@@ -185,3 +186,19 @@ def test_a_step_that_stores_rows_is_shipped_only_when_allowed(step, ship):
 def test_a_step_that_keeps_only_statistics_is_shipped(step, ship):
     model = make_incremental_pipeline(step, CSVRGRegressor()).fit(TABLE[["a", "b"]], Y)
     assert TABLE["a"][5].tobytes() not in pickle.dumps(ship(model))
+
+
+@pytest.mark.parametrize("n_plain", [0, 4])
+def test_a_cell_that_cannot_be_pickled_is_refused_only_where_a_step_reads_it(n_plain):
+    X = pd.DataFrame({"size": np.arange(8.0), "handle": ["a"] * n_plain + [Lock()] * (8 - n_plain)})
+    X = X.astype({"handle": object})
+    unread = make_column_transformer((StandardScaler(), ["size"]))
+    model = make_incremental_pipeline(unread, CSVRGRegressor()).fit(X[:4], X["size"][:4])
+    model.partial_fit(X[4:], X["size"][4:]).partial_unfit(X[6:7], [6.0])
+    assert pickle.loads(pickle.dumps(model)).predict(X) == pytest.approx(X["size"], abs=0.01)
+
+    read = clone(unread).set_params(remainder=FunctionTransformer(pd.isna))
+    with pytest.raises(ValueError, match="cannot be copied and held, in column 'handle'"):
+        model.set_params(columntransformer=read).refit()
+    with pytest.raises(ValueError, match="cannot be copied and held, in column 'handle'"):
+        clone(model).fit(X[:4], X["size"][:4]).partial_fit(X[4:], X["size"][4:])

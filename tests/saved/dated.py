@@ -31,7 +31,7 @@ def rows(name):
 def models():
     numeric = make_pipeline(SimpleImputer(strategy="median"), StandardScaler())
     table = make_column_transformer((OneHotEncoder(), ["town"]), (numeric, ["power"]))
-    poisson = {"loss": "poisson", "alpha": 0.01, "l1_ratio": 0.5, "bounds": (0, None)}
+    poisson = {"loss": "poisson", "alpha": 0.01, "l1_ratio": 0.5, "bounds": (-0.5, 0.5)}
     window = {"max_age": "35D", "half_life": "20D", "tol": 1e-10}
     return {
         "claims": make_incremental_pipeline(table, CSVRGRegressor(**poisson, **window)),

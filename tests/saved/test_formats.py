@@ -6,6 +6,8 @@ import re
 
 import pytest
 from numpy.testing import assert_allclose
+from sklearn.base import clone
+from sklearn.pipeline import make_pipeline
 
 from cfsm_sklearn import load
 from tests.helpers import true_gap
@@ -53,6 +55,19 @@ def test_a_shipped_model_predicts_as_it_did(number):
     assert_allclose(predictions("image-network", model), expected, atol=1e-5)
 
 
+def check_stored_bounds_hold(model):
+    model = pickle.loads(pickle.dumps(dated.added("claims", model, dated.SAVED, 50).refit()))
+    dated.added("claims", model, 50, 60).partial_unfit(sample_ids={"customer": ["customer-11"]})
+    held, (X, _) = model.held_rows(), dated.rows("claims")
+    assert held.sample_ids["row"].tolist() == [*range(24, 33), *range(36, 60)]
+    peer = make_pipeline(*(clone(step) for _, step in model.steps))
+    peer.fit(held.X, held.y, csvrgregressor__timestamps=held.timestamps)
+    assert abs(model[-1].coef_).max() == pytest.approx(0.5)
+    assert_allclose(model.predict(X), peer.predict(X), atol=1e-3)
+    with pytest.raises(ValueError, match="bound's unit is not clear"):
+        model.set_params(csvrgregressor__bounds=(-0.4, 0.5)).refit()
+
+
 @pytest.mark.parametrize("name", dated.models())
 @pytest.mark.parametrize("is_folder", [True, False])
 def test_a_model_with_times_goes_on_as_one_that_was_never_saved(is_folder, name):
@@ -61,10 +76,8 @@ def test_a_model_with_times_goes_on_as_one_that_was_never_saved(is_folder, name)
     expected = json.loads(path.with_name("predictions.json").read_text())[name]
     assert_allclose(dated.predictions(name, model), expected, atol=1e-5)
 
-    if name == "claims":  # its bounds are on a scaled column, which takes the changelog's step
-        with pytest.raises(ValueError, match="bound's unit is not clear"):
-            dated.added(name, model, dated.SAVED, 60)
-        model.set_params(csvrgregressor__bounds=(0, None))
+    if name == "claims":  # its bounds are on a scaled column, which only a stored model may have
+        return check_stored_bounds_hold(model)
     unsaved = dated.added(name, dated.models()[name], 0, dated.SAVED)
     for one in (model, unsaved):
         dated.added(name, one, dated.SAVED, 60)

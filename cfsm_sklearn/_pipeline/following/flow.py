@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from operator import methodcaller
 from typing import Any, NamedTuple, Protocol
 
@@ -14,11 +14,14 @@ from cfsm_sklearn._estimators.rewriting import ColumnMap, Scaling
 from cfsm_sklearn._pipeline.following.data import Data
 from cfsm_sklearn._pipeline.raw.form import Raw
 from cfsm_sklearn._rows.base import NO_SLOTS
-from cfsm_sklearn._typing import Array
+from cfsm_sklearn._typing import Array, Table
 
 
 class Selection:
     """Some of the rows, in the order in which they came. They are read only if they are needed."""
+
+    #: Whether they all were held before the call, so that the row store has their features.
+    is_stored = False
 
     def __init__(
         self, size: int, list_serials: Callable[[], Array], read: Callable[[], Raw]
@@ -28,6 +31,10 @@ class Selection:
     @cached_property
     def serials(self) -> Array:
         return self._list_serials()
+
+
+#: Reads a follower's output from before the call out of the row store, for those rows that stay.
+Stored = Callable[[Selection], Table] | None
 
 
 class Reader(dict[Selection, Data]):
@@ -125,15 +132,18 @@ class Call:
         """A few rows that are cheap to transform, to learn the form of a step's output from."""
         if self.is_still:
             return self.held
-        return self.added or self.select(self.held.serials[:1])
+        return self.added or self._make_selection(self.held.serials[:1])
 
     def select(self, serials: Array) -> Selection:
-        read_at, key = self.read_at, serials.tobytes()
-        assert read_at is not None
-        if key not in self._selections:
-            rows = Selection(len(serials), lambda: serials, lambda: read_at(serials))
-            self._selections[key] = rows
+        """Select rows that stay. The same ones give the same object, so they are read once."""
+        if (key := serials.tobytes()) not in self._selections:
+            self._selections[key] = self._make_selection(serials)
+            self._selections[key].is_stored = True
         return self._selections[key]
+
+    def _make_selection(self, serials: Array) -> Selection:
+        assert self.read_at is not None
+        return Selection(len(serials), lambda: serials, partial(self.read_at, serials))
 
     def locate(self, rows: Selection) -> Array:
         """Find the positions of these rows among those held after the call."""

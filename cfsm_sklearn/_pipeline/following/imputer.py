@@ -17,10 +17,11 @@ from cfsm_sklearn._pipeline.following.data import (
     Data,
     gives_frames,
     split_columns,
+    to_dense,
     to_native,
     to_numbers,
 )
-from cfsm_sklearn._pipeline.following.flow import Call, Flow
+from cfsm_sklearn._pipeline.following.flow import Call, Flow, Stored
 from cfsm_sklearn._pipeline.following.moments import Medians, Moments
 from cfsm_sklearn._pipeline.raw import columns
 from cfsm_sklearn._pipeline.raw.columns import Column, ColumnType
@@ -34,21 +35,24 @@ class Gaps(NamedTuple):
 
     serials: Array
     is_missing: Array
+    #: That of the numbers.
+    dtype: Any
 
     @classmethod
     def find(cls, serials: Array, X: Array) -> Gaps:
         is_missing = np.isnan(X)
         has_gap = is_missing.any(axis=1)
-        return cls(serials[has_gap], is_missing[has_gap])
+        return cls(serials[has_gap], is_missing[has_gap], X.dtype)
 
     def update(self, numbers: Flow, call: Call) -> Gaps:
-        serials, is_missing = self
+        serials, is_missing, dtype = self
         if call.removed and len(serials):
             stays = ~among(serials, call.removed.serials)
             serials, is_missing = serials[stays], is_missing[stays]
         if call.added and len((new := Gaps.find(call.added.serials, numbers.after[call.added]))[0]):
-            return Gaps(np.append(serials, new.serials), np.vstack([is_missing, new.is_missing]))
-        return Gaps(serials, is_missing)
+            serials = np.concatenate([serials, new.serials])
+            is_missing = np.concatenate([is_missing, new.is_missing])
+        return Gaps(serials, is_missing, dtype)
 
 
 @dataclass(frozen=True)
@@ -59,49 +63,46 @@ class NumberImputer:
     summary: Moments | Medians | None = None
     gaps: Gaps | None = None
 
-    def follow(self, flow: Flow, call: Call) -> tuple[NumberImputer, Flow]:
+    def follow(self, flow: Flow, call: Call, stored: Stored = None) -> tuple[NumberImputer, Flow]:
         numbers = flow.apply(to_numbers)
-        new = self if call.is_still else self._update(flow, numbers, call)
+        new, is_refitted = (self, False) if call.is_still else self._update(flow, numbers, call)
         old, step = self.step, new.step
         source = flow if gives_frames(old) else numbers
         output = source.apply(partial(_fill_numbers, old), partial(_fill_numbers, step))
         if step is old:
             return new, output
-        moved = _map_columns(old, step, flow.columns)
+        moved = _map_columns(old, step, flow.columns) if is_refitted else None
         if moved is not None or new.gaps is None:
             return new, output._replace(edited=None, columns=moved)
         is_filled_anew = new.gaps.is_missing[:, old.statistics_ != step.statistics_].any(axis=1)
-        edited = new.gaps.serials[is_filled_anew]
         if call.added:
-            edited = edited[edited < call.added.serials[0]]
-        return new, output._replace(edited=call.unite(flow.edited, edited))
+            is_filled_anew &= new.gaps.serials < call.added.serials[0]
+        edited = call.unite(flow.edited, new.gaps.serials[is_filled_anew])
+        if stored and edited is not None and len(edited) and not (flow.is_edited or is_refitted):
+            # The features held have these rows' numbers, and are far quicker to read than raw rows.
+            rows, is_missing = call.select(edited), new.gaps.is_missing[is_filled_anew]
+            X = np.where(is_missing, np.nan, to_dense(stored(rows))[:, : is_missing.shape[1]])
+            numbers.before[rows] = numbers.after[rows] = X.astype(new.gaps.dtype, copy=False)
+        return new, output._replace(edited=edited)
 
-    def _update(self, flow: Flow, numbers: Flow, call: Call) -> NumberImputer:
-        old, summary, gaps, fill = self.step, self.summary, self.gaps, None
-        if summary and gaps and not flow.is_edited:
+    def _update(self, flow: Flow, numbers: Flow, call: Call) -> tuple[NumberImputer, bool]:
+        """Also say whether the step was fitted again, and so may have other columns."""
+        old, summary, gaps = self.step, None, self.gaps
+        if self.summary and gaps and not flow.is_edited:
+            summary, gaps = self.summary, gaps.update(numbers, call)
             for X, sign in numbers.list_changes(call):
                 summary = summary.update(X, sign)
-            gaps, fill = gaps.update(numbers, call), _find_fill(summary)
-        if fill is None or gaps is None:
+        if not (summary and gaps and summary.is_exact):
             X = numbers.after[call.held]
             if not isinstance(X, np.ndarray):
-                return NumberImputer(_fit_again(old, flow.after[call.held]))
+                return NumberImputer(_fit_again(old, flow.after[call.held])), True
             summary = (Moments if old.strategy == "mean" else Medians).measure(X)
             gaps = Gaps.find(call.held.serials, X)
-            fill = summary.mean if isinstance(summary, Moments) else summary.find_medians()
-        n_missing = gaps.is_missing.sum(axis=0)
-        if flow.columns or not _has_same_columns(old, call.held.size - n_missing, n_missing):
-            return NumberImputer(_fit_again(old, flow.after[call.held]), summary, gaps)
-        step = old
-        if (fill != old.statistics_).any():
-            step = evolved(old, statistics_=fill)
-        return NumberImputer(step, summary, gaps)
-
-
-def _find_fill(summary: Moments | Medians) -> Array | None:
-    if isinstance(summary, Medians):
-        return summary.find_medians()
-    return summary.mean if summary.is_exact else None
+        fill = summary.mean if isinstance(summary, Moments) else summary.values
+        if flow.columns or not _has_same_columns(old, ~np.isnan(fill), gaps.is_missing.any(axis=0)):
+            return NumberImputer(_fit_again(old, flow.after[call.held]), summary, gaps), True
+        step = evolved(old, statistics_=fill) if (fill != old.statistics_).any() else old
+        return NumberImputer(step, summary, gaps), False
 
 
 def _fill_numbers(step: Any, X: Data) -> Table:

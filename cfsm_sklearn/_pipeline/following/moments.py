@@ -10,61 +10,66 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cfsm_sklearn._jit import kernel
 from cfsm_sklearn._typing import Array
 
 #: A variance is summed again once it is this far below the squares that have passed through it.
 _CANCELLED = 1e-3
 #: How many values on each side of a median are kept.
-_REACH = 512
+_REACH = 1024
+#: The count of a summary that cannot answer, whatever rows come later.
+_LOST = -(2**62)
 
 
 class Moments(NamedTuple):
     #: Near the mean, so that the squares of the offsets from it do not cancel.
     origin: Array
-    n_values: Array
-    first: Array
-    second: Array
-    #: ``second``, had removed rows been added instead of subtracted.
-    gross: Array
+    #: Five lines: the number of values; the sums of their offsets and of their squares; the last
+    #: again, had removed rows been added instead of subtracted; and the mean.
+    sums: Array
+    variance: Array
+    #: Whether rounding has cost at most three digits.
+    is_exact: bool = True
 
     @classmethod
     def measure(cls, X: Array) -> Moments:
-        zeros = np.zeros(X.shape[1])
-        moments = cls(zeros, zeros.astype(np.int64), zeros, zeros, zeros)
-        if len(X):  # a value of the column, so that a constant one has offsets of exactly 0
-            first_values = X[np.isnan(X).argmin(axis=0), np.arange(X.shape[1])]
-            moments = moments._replace(origin=np.nan_to_num(first_values).astype(float))
-        mean = np.nan_to_num(moments.update(X, 1).mean)
-        return moments._replace(origin=mean).update(X, 1)
+        sums, variance = np.zeros((5, X.shape[1])), np.empty(X.shape[1])
+        # A value of the column, so that a constant one has offsets of exactly 0.
+        origin = np.nan_to_num(X[np.isnan(X).argmin(axis=0), np.arange(X.shape[1])]).astype(float)
+        origin = np.nan_to_num(cls(origin, sums, variance).update(X, 1).mean)
+        return cls(origin, sums, variance).update(X, 1)
 
     def update(self, X: Array, sign: int) -> Moments:
-        offsets = X - self.origin
-        missing = np.isnan(offsets)
-        offsets[missing] = 0
-        squares = np.einsum("ij,ij->j", offsets, offsets)
-        return Moments(
-            origin=self.origin,
-            n_values=self.n_values + sign * (len(X) - missing.sum(axis=0)),
-            first=self.first + sign * offsets.sum(axis=0),
-            second=self.second + sign * squares,
-            gross=self.gross + squares,
-        )
+        new = self.sums.copy(), np.empty(len(self.origin))
+        is_exact = _add_moments(np.array(X.T, np.float64, order="C"), sign, self.origin, *new)
+        return Moments(self.origin, *new, is_exact)
+
+    @property
+    def n_values(self) -> Array:
+        return self.sums[0].astype(np.int64)
 
     @property
     def mean(self) -> Array:
         """NaN for a column with no values."""
-        return self.origin + self.first / np.where(self.n_values, self.n_values, np.nan)
+        return self.sums[4].copy()
 
-    @property
-    def variance(self) -> Array:
-        count = np.where(self.n_values, self.n_values, np.nan)
-        return (self.second - self.first * (self.first / count)) / count
 
-    @property
-    def is_exact(self) -> bool:
-        """Whether rounding has cost at most three digits."""
-        is_precise = self.variance * self.n_values >= _CANCELLED * self.gross
-        return bool((is_precise | (self.gross == 0)).all())
+@kernel
+def _add_moments(lines: Array, sign: int, origin: Array, sums: Array, variance: Array) -> bool:
+    is_exact = True
+    for j in range(len(lines)):
+        count = first = second = 0.0
+        for value in lines[j]:
+            offset = value - origin[j] if value == value else 0.0
+            count, first, second = count + (value == value), first + offset, second + offset**2
+        sums[3, j] += second
+        count = sums[0, j] = sums[0, j] + sign * count
+        first = sums[1, j] = sums[1, j] + sign * first
+        second = sums[2, j] = sums[2, j] + sign * second
+        shift = first / count if count else np.nan
+        sums[4, j], variance[j] = origin[j] + shift, (second - first * shift) / count
+        is_exact &= variance[j] * count >= _CANCELLED * sums[3, j] or sums[3, j] == 0
+    return is_exact
 
 
 class Extremes(NamedTuple):
@@ -82,7 +87,7 @@ class Extremes(NamedTuple):
         low, high = self.values
         is_beyond = ((low > X) | (high < X) | (np.isnan(low) & ~np.isnan(X))).any()
         if is_beyond:
-            return Extremes(self.values, np.full_like(self.counts, -(2**62)))
+            return Extremes(self.values, np.full_like(self.counts, _LOST))
         return Extremes(self.values, self.counts + sign * (self.values[:, None] == X).sum(axis=1))
 
     @property
@@ -94,52 +99,79 @@ class Extremes(NamedTuple):
 class Medians(NamedTuple):
     """For each column, the values in a range around its median, and counts of the others."""
 
-    low: Array
-    high: Array
-    #: Four lines: how many values are below ``low``, at it, at a different ``high``, and above.
+    #: One line a column: the two ends of the range.
+    ends: Array
+    #: How many values are below the range, at its start, inside, at a different end, and above.
     counts: Array
-    #: One sorted line a column, of the values strictly inside the range. It ends in infinities.
+    #: Each line begins with the values strictly inside the range, in order.
     inside: Array
+    #: NaN for a column with no values, and infinite where the median has left its range.
+    values: Array
 
     @classmethod
     def measure(cls, X: Array) -> Medians:
-        ordered, count = np.sort(X.T), (~np.isnan(X)).sum(axis=0)  # NaN comes last
-        ranks = np.clip([count // 2 - _REACH, count // 2 + _REACH], 0, np.maximum(count - 1, 0))
-        low, high = np.nan_to_num(ordered[np.arange(len(count)), ranks]).astype(float)
-        empty = cls(low, high, np.zeros((4, len(count)), np.int64), np.empty((len(count), 0)))
-        return empty.update(X, 1)
+        lines, count = _sort_columns(X), (~np.isnan(X)).sum(axis=0)[:, None]
+        ranks = np.clip(count // 2 + [-_REACH, _REACH], 0, np.maximum(count - 1, 0))
+        ends, width = np.nan_to_num(np.take_along_axis(lines, ranks, 1)), len(lines)
+        blank = cls(ends, np.zeros((width, 5), np.int64), np.empty((width, 0)), np.empty(width))
+        return blank._merge(lines, 1)
 
     def update(self, X: Array, sign: int) -> Medians:
-        low, high, inside = self.low, self.high, self.inside
-        is_over_low, is_under_high = low < X, high > X
-        places = np.array([low > X, low == X, (high == X) & is_over_low, high < X])
-        is_inside = is_over_low & is_under_high
-        if is_inside.any():
-            lines = np.sort(np.where(is_inside, X, np.inf).T)[:, : is_inside.sum(axis=0).max()]
-            inside = np.hstack([inside, lines]) if sign > 0 else _strike(inside, lines)
-            inside.sort(kind="stable")  # which merges the sorted runs
-            inside = inside[:, : np.isfinite(inside).sum(axis=1).max()]
-        return Medians(low, high, self.counts + sign * places.sum(axis=1), inside)
+        return self._merge(_sort_columns(X), sign)
 
-    def find_medians(self) -> Array | None:
-        """Give None if one has left its range. A column with no values has NaN."""
-        below, at_low, at_high, _ = self.counts
-        n_inside = np.isfinite(self.inside).sum(axis=1)
-        count = self.counts.sum(axis=0) + n_inside
-        ranks = np.array([(count - 1) // 2, count // 2]) - below - at_low
-        has_left = (ranks[0] < -at_low) | (ranks[1] >= n_inside + at_high)
-        if (has_left & (count > 0)).any() or self.inside.shape[1] > 8 * _REACH:
-            return None
-        lines = np.column_stack([self.low, self.inside, self.high])
-        places = np.where(ranks < n_inside, np.maximum(ranks + 1, 0), -1)
-        return np.where(count > 0, lines[np.arange(len(count)), places].sum(axis=0) / 2, np.nan)
+    @property
+    def is_exact(self) -> bool:
+        return not np.isinf(self.values).any()
+
+    def _merge(self, lines: Array, sign: int) -> Medians:
+        room = min(self.inside.shape[1] + max(sign, 0) * lines.shape[1], 4 * _REACH)
+        new = self.counts.copy(), np.empty((len(lines), room)), np.empty(len(lines))
+        _merge_lines(lines, sign, self.ends, self.inside, *new)
+        return Medians(self.ends, *new)
 
 
-def _strike(inside: Array, lines: Array) -> Array:
-    """Replace by infinity one occurrence of each value of the sorted ``lines``."""
-    inside = inside.copy()
-    for own, gone in zip(inside, lines, strict=True):
-        gone = gone[gone < np.inf]
-        repeats = np.arange(len(gone)) - gone.searchsorted(gone)
-        own[own.searchsorted(gone) + repeats] = np.inf
-    return inside
+def _sort_columns(X: Array) -> Array:
+    """Give one line a column, with NaN last."""
+    lines = np.array(X.T, np.float64, order="C")
+    lines.sort()
+    return lines
+
+
+@kernel
+def _merge_lines(
+    lines: Array, sign: int, ends: Array, old: Array, counts: Array, inside: Array, medians: Array
+) -> None:
+    for j in range(len(lines)):
+        low, high, count, n_read, n_written = ends[j, 0], ends[j, 1], counts[j], 0, 0
+        n_old = count[2]
+        for value in lines[j]:
+            if not low < value < high:
+                if value == value:
+                    count[
+                        0 if value < low else 1 if value == low else 4 if value > high else 3
+                    ] += sign
+            elif count[2] + sign > inside.shape[1] or count[0] < 0:
+                count[0] = _LOST
+            else:
+                while n_read < n_old and old[j, n_read] < value:
+                    inside[j, n_written] = old[j, n_read]
+                    n_read, n_written = n_read + 1, n_written + 1
+                if sign > 0:
+                    inside[j, n_written] = value
+                    n_written += 1
+                elif n_read < n_old:
+                    n_read += 1
+                else:
+                    count[0] = _LOST
+                count[2] = n_written + n_old - n_read
+        for place in range(n_old - n_read):
+            inside[j, n_written + place] = old[j, n_read + place]
+        total = count[0] + count[1] + count[2] + count[3] + count[4]
+        medians[j] = 0 if total else np.nan
+        for rank in ((total - 1) // 2, total // 2):
+            place = rank - count[0] - count[1]
+            if total and (rank < count[0] or place >= count[2] + count[3] or total < 0):
+                medians[j] = np.inf
+            elif total:
+                medians[j] += low if place < 0 else inside[j, place] if place < count[2] else high
+        medians[j] /= 2

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import repeat
 from numbers import Integral
 from operator import is_
@@ -13,6 +13,7 @@ import numpy as np
 from sklearn.base import clone
 
 from cfsm_sklearn._estimators.rewriting import ColumnMap
+from cfsm_sklearn._frozen import evolved
 from cfsm_sklearn._pipeline.following.data import (
     Data,
     get_sparse_class,
@@ -35,6 +36,12 @@ def _key(category: Any) -> Any:
     """NaN does not equal itself, so a missing value goes by its kind."""
     kind = columns.missing_kind(category)
     return (kind,) if kind else category
+
+
+@lru_cache(16)
+def _make_blank(kind: type, shape: tuple[int, int]) -> Any:
+    """SciPy's checks of a new matrix take longer than encoding a hundred rows."""
+    return evolved(kind(shape), indptr=None)
 
 
 class Layout:
@@ -100,7 +107,8 @@ class Layout:
             return X
         ends = np.zeros(len(places) + 1, np.int32)
         np.cumsum(is_set.sum(axis=1), out=ends[1:])
-        return get_sparse_class()((np.ones(len(indices), step.dtype), indices, ends), shape)
+        blank = _make_blank(get_sparse_class(), shape)
+        return evolved(blank, data=np.ones(len(indices), step.dtype), indices=indices, indptr=ends)
 
     def count(self, coded: Array) -> Array:
         return np.bincount((coded.T + self.starts[:-1]).ravel("K"), minlength=self.starts[-1])

@@ -25,16 +25,14 @@ from cfsm_sklearn._pipeline.following.data import (
     to_matrix,
     to_native,
 )
-from cfsm_sklearn._pipeline.following.flow import Call, Flow, Follower, Reader, Selection
+from cfsm_sklearn._pipeline.following.flow import Call, Flow, Follower, Reader, Selection, Stored
+from cfsm_sklearn._pipeline.following.imputer import NumberImputer
 from cfsm_sklearn._pipeline.following.others import Identity, Passthrough, Refitted, transform_flow
 from cfsm_sklearn._pipeline.following.scaler import Scaler
 from cfsm_sklearn._pipeline.raw.form import Raw
 from cfsm_sklearn._rows.base import NO_SLOTS
 from cfsm_sklearn._rows.batch import stacked
 from cfsm_sklearn._typing import Array, Table
-
-#: Reads a follower's output from before the call, for the rows that stay, out of the row store.
-Stored = Callable[[], Table] | None
 
 
 @dataclass(frozen=True)
@@ -62,6 +60,8 @@ class Branch(NamedTuple):
     weight: float | None
     #: The number of columns in its output. A union's are not known before the first call.
     width: int | None
+    #: Whether that is sparse, once a call has seen it.
+    is_sparse: bool | None = None
 
     def select(self, data: Data) -> Data:
         if isinstance(data, Raw) and data.form.kind in ("frame", "table"):
@@ -99,9 +99,11 @@ class Branches:
                 if flow.columns:
                     inputs = inputs._replace(columns=flow.columns.take(branch.positions))
             follower, output = follow_part(branch.follower, inputs, call, own)
-            if output.columns or width is None:
-                width = to_matrix(output.after[call.sample]).shape[1]
-            parts[name], outputs[name] = branch._replace(follower=follower, width=width), output
+            is_sparse = branch.is_sparse
+            if output.is_new or is_sparse is None:
+                X = to_matrix(output.after[call.sample])
+                width, is_sparse = X.shape[1], sparse.issparse(X)
+            parts[name], outputs[name] = Branch(follower, *branch[1:4], width, is_sparse), output
             edited = call.unite(edited, output.edited)
 
         field = "transformer_list" if is_union else "transformers_"
@@ -120,6 +122,8 @@ class Branches:
         )
         if not (is_union or call.is_still):
             new = new._record_outputs(list(outputs.values()), output, call)
+            if new.step.sparse_output_ != self.step.sparse_output_:
+                output = output._replace(edited=None)  # a later step may treat it otherwise
         if self.is_read and gives_frames(new.step):
             frames = transform_flow(self.step, new.step, flow, call)
             output = output._replace(before=frames.before, after=frames.after)
@@ -161,8 +165,8 @@ class Branches:
             spans = dict(zip(self.parts, map(slice, ends, ends[1:]), strict=False))
             step.output_indices_ = step.output_indices_ | spans
         size, n_dense, counted = call.held.size, sum(widths), []
-        for output, width in zip(outputs, widths, strict=True):
-            if sparse.issparse(output.after[call.sample]):
+        for output, branch, width in zip(outputs, self.parts.values(), widths, strict=True):
+            if branch.is_sparse:
                 n_dense -= width
                 counted.append(output)
         room = (step.sparse_threshold * sum(widths) - n_dense) * size
@@ -182,18 +186,20 @@ class Branches:
 
 def follow_part(part: Follower, flow: Flow, call: Call, stored: Stored) -> tuple[Follower, Flow]:
     """Follow it. Where the store has its output, only the rows that changed go through it."""
-    if isinstance(part, Chain | Branches):
+    if isinstance(part, Chain | Branches | NumberImputer):
         part, output = part.follow(flow, call, stored)
     else:
         part, output = part.follow(flow, call)
-    if stored is None or output.edited is None or isinstance(part, Chain | Identity | Passthrough):
+    if stored is None or output.edited is None or isinstance(part, Chain):
         return part, output
 
     def read(rows: Selection) -> Data:
-        if rows is not call.held:
+        if rows.is_stored and not output.is_edited:
+            return stored(rows)
+        if rows is not call.held or isinstance(part, Identity | Passthrough):
             return output.after[rows]
         assert output.edited is not None
-        X, sample = stored(), to_matrix(output.after[call.sample])
+        X, sample = stored(rows), to_matrix(output.after[call.sample])
         if output.columns:
             X = output.columns.move(X)
         X = _to_sparse(X) if sparse.issparse(sample) else to_dense(X)
@@ -253,8 +259,8 @@ def _join_scalings(parts: dict[str, Branch], outputs: dict[str, Flow]) -> Scalin
     return joint
 
 
-def _read_columns(stored: Callable[[], Table], span: slice) -> Table:
-    return stored()[:, span]
+def _read_columns(stored: Callable[[Selection], Table], span: slice, rows: Selection) -> Table:
+    return stored(rows)[:, span]
 
 
 def _to_floats(X: Any) -> Any:

@@ -11,6 +11,7 @@ import decimal
 import pickle
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -55,6 +56,8 @@ class ColumnType(NamedTuple):
     ordered: bool = False
     #: The value that a sparse column leaves out.
     fill: Any = None
+    #: Whether a cell could not be pickled, and is held as missing. Then no step may read it.
+    lacks_cells: bool = False
 
     @property
     def missing_value(self) -> Any:
@@ -123,8 +126,19 @@ def from_cells(cells: list[Any]) -> Column:
         values = pa.array(cells, pa.large_string() if kinds <= {str} else None) if plain else None
     except ARROW_ERRORS:  # an integer beyond 64 bits, or a lone surrogate
         values = None
-    values = pickle_cells(cells) if values is None else values
+    try:
+        values = pickle_cells(cells) if values is None else values
+    except ValueError:
+        kind = ColumnType(PICKLED, "object", "object", missing or "None", lacks_cells=True)
+        return Column(pickle_cells([*map(_keep_if_picklable, cells)]), kind)
     return Column(values, ColumnType(values.type, "object", "object", missing))
+
+
+def _keep_if_picklable(cell: Any) -> Any:
+    with suppress(ValueError):
+        pickle_cells([cell])
+        return cell
+    return None
 
 
 def from_arrow(values: Values, name: str) -> Column:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, cast
 
 import narwhals.dependencies as libraries
@@ -12,6 +12,7 @@ import pyarrow as pa
 from scipy import sparse
 from sklearn.compose import ColumnTransformer
 from sklearn.pipeline import FeatureUnion, Pipeline
+from sklearn.utils._indexing import _get_column_indices
 
 from cfsm_sklearn._data.inputs import local
 from cfsm_sklearn._pipeline.raw import columns, promotion
@@ -287,15 +288,37 @@ def joining(held: Form, X: Any, metadata: Mapping[str, Array], first_step: Any) 
     return Raw.of(held, joined)
 
 
-def is_unread(column: int, first_step: Any) -> bool:
+def is_unread(column: int, first_step: Any, X: Any = None) -> bool:
+    """A step that is not fitted may read any column, unless its input ``X`` is given."""
     while isinstance(first_step, Pipeline):
         first_step = first_step.steps[0][1]
     if isinstance(first_step, FeatureUnion):
-        return all(is_unread(column, part) for _, part in first_step.transformer_list)
-    if not (isinstance(first_step, ColumnTransformer) and hasattr(first_step, "transformers_")):
+        return all(is_unread(column, part, X) for _, part in first_step.transformer_list)
+    if not isinstance(first_step, ColumnTransformer):
         return False
-    read = (name for name, step, _ in first_step.transformers_ if step != "drop")
-    return not any(column in first_step._transformer_to_input_indices[name] for name in read)
+    if X is None:
+        parts = getattr(first_step, "transformers_", None)
+        read = (name for name, step, _ in parts or () if step != "drop")
+        places = (first_step._transformer_to_input_indices[name] for name in read)
+        return bool(parts) and not any(column in own for own in places)
+    readers = [
+        step
+        for _, step, key in first_step.transformers
+        if column in _get_column_indices(X, key(X) if callable(key) else key)
+    ]
+    return all(step == "drop" for step in readers or [first_step.remainder])
+
+
+def check_lacks_nothing(form: Form, first_step: Any, read_all: Callable[[], Raw] | None) -> None:
+    """Refuse a column that lacks a cell, if a step reads it. Unfitted steps need ``read_all``."""
+    for field in (field for field, kind in form.types.items() if kind.lacks_cells):
+        X = read_all().to_input() if read_all else None
+        if not (field.isdigit() and is_unread(int(field), first_step, X)):
+            name = form.names[int(field)] if form.names and field.isdigit() else field
+            raise ValueError(
+                f"X has a value that cannot be copied and held, in column {name!r}. A column "
+                "that a step reads must have values that can be pickled."
+            )
 
 
 def mismatch(name: Any, given: Column, held: ColumnType) -> str:

@@ -20,6 +20,9 @@ from cfsm_sklearn._pipeline.raw.form import Raw
 from cfsm_sklearn._typing import Array
 
 _MISSING = np.uint64(0x7FF8DEADBEEF0001)
+_NO_TEXT = int(_MISSING)
+#: Up to this many texts are hashed one by one, which is quicker than Arrow is to start.
+_FEW = 128
 
 
 def keys_of(raw: Raw) -> Array:
@@ -66,8 +69,11 @@ def _column_bits(column: Column) -> Array:
         whole = values.cast(pa.int64(), safe=False).fill_null(int(_MISSING))
         return whole.to_numpy().view(np.uint64)
     if columns.is_text(arrow):
+        if len(values) <= _FEW:
+            hashes = (_NO_TEXT if one is None else hash(one) for one in values.to_pylist())
+            return np.fromiter(hashes, np.int64, len(values)).view(np.uint64)
         codes, found = columns.factorize(column)
-        return np.array([*map(hash, found), int(_MISSING)], np.int64).view(np.uint64)[codes]
+        return np.array([*map(hash, found), _NO_TEXT], np.int64).view(np.uint64)[codes]
     cells = column.cells() if arrow == PICKLED else values.to_pylist()
     digests = (hashlib.blake2b(ascii(_canonical(one)).encode(), digest_size=8) for one in cells)
     return np.frombuffer(b"".join(digest.digest() for digest in digests), np.uint64)

@@ -26,7 +26,8 @@ from cfsm_sklearn._typing import Array
 
 def first(column: Column) -> Column:
     """A first batch's column, with the type that is to be held."""
-    return column._replace(type=column.type._replace(blank=is_blank(column.values)))
+    blank = is_blank(column.values) and not column.type.lacks_cells
+    return column._replace(type=column.type._replace(blank=blank))
 
 
 def joining(held: ColumnType, column: Column) -> Column | None:
@@ -56,6 +57,7 @@ def joining(held: ColumnType, column: Column) -> Column | None:
 def mixed(held: ColumnType, column: Column) -> Column:
     """In a type that holds unlike values, such as numbers and text, side by side as objects."""
     kind = ColumnType(PICKLED, "object", "object", held.missing or column.type.missing or "nan")
+    kind = kind._replace(lacks_cells=held.lacks_cells or column.type.lacks_cells)
     return Column(pickle_cells(column.cells()), kind)
 
 
@@ -125,6 +127,8 @@ def _as_written(column: Column, to: pa.DataType) -> Values | None:
 
 def _noted(held: ColumnType, given: ColumnType, values: Values) -> Column:
     """With what these values add to the type: a first missing value, or a category."""
+    if given.lacks_cells and not held.lacks_cells:
+        held = held._replace(lacks_cells=True, blank=False)
     if values.null_count and held.missing is None:
         held = _with_missing(held, given.missing)
     if held.ordered and given.ordered and given.arrow == held.arrow:

@@ -80,7 +80,8 @@ class Conformer:
             X = X.copy(deep=False)
         for place in changed:
             column = self._like(X.columns[place], columns.from_pandas(X.iloc[:, place]), first_step)
-            X.isetitem(place, columns.to_pandas(column))
+            if not column.type.lacks_cells:
+                X.isetitem(place, columns.to_pandas(column))
         return X
 
     def _converted(self, X: Any, held: Form, first_step: Any) -> Any:
@@ -97,7 +98,7 @@ class Conformer:
         assert self._held is not None
         kind, given = self._types[name], column.type
         is_like = given.container == "category" and given.name == kind.name
-        if kind.blank or (is_like and _has_same_codes(kind, given.categories)):
+        if kind.blank or given.lacks_cells or (is_like and _has_same_codes(kind, given.categories)):
             return column
         joined = promotion.joining(kind, column)
         if joined is None and not form.is_unread(self._held.names.index(name), first_step):

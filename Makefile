@@ -64,12 +64,14 @@ accuracy: .venv/installed
 
 gaps: .venv/installed
 	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.linear.gaps $(BENCH)
+	OMP_NUM_THREADS=1 .venv/bin/python -m pytest -q -n 2 tests/pipeline/test_properties.py --pipelines 500
 
 continual: .venv/installed
 	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.networks.streams $(BENCH)
 
 pipelines: .venv/installed
-	.venv/bin/python -m benchmarks.pipelines.streams speed $(BENCH)
+	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.pipelines.streams speed $(BENCH)
+	.venv/bin/python -m benchmarks.pipelines.calls $(BENCH)
 	.venv/bin/python -m benchmarks.pipelines.streams memory $(BENCH)
 	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.pipelines.streams agreement $(BENCH)
 
@@ -105,6 +107,6 @@ gpu-check: .venv/installed
 # The demo is linear, so it is spared the gigabytes that torch takes.
 .venv-demo/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-demo
-	.venv-demo/bin/python -m pip install -q scikit-learn fsspec narwhals numba pyarrow xxhash
+	.venv-demo/bin/python -m pip install -q scikit-learn fsspec narwhals numba pandas pyarrow xxhash
 	.venv-demo/bin/python -m pip install -q --no-deps -e .
 	touch $@

@@ -7,6 +7,7 @@ Every row is added in calls of 100, and then the older half is removed by value 
 
 from __future__ import annotations
 
+import gc
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -155,8 +156,11 @@ def _quantiles(errors: np.ndarray) -> np.ndarray:
 
 
 def speed(stream: Stream, count: int = 10) -> tuple[list[str], bool]:
-    warm_up = stream.model().partial_fit(stream.X.iloc[::20], stream.y[::20])  # compiles kernels
-    warm_up.partial_unfit(stream.X.iloc[:1], stream.y[:1])
+    # Loading the compiled loops, and collecting what that leaves, is paid once in a process.
+    part = stream._replace(X=stream.X.iloc[::16], y=stream.y[::16])
+    list(part.calls(part.model()))
+    part.plain(slice(None), False)
+    gc.collect()
     # The two models and the refits take turns, so that a change in the machine's speed hits all.
     runs = [stream.calls(model) for model in (stream.model(total_tol=None), stream.model())]
     checkpoints, ours, theirs = stream.checkpoints(count), [], []

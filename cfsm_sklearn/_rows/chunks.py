@@ -46,8 +46,9 @@ class TableColumn:
         return self.append(np.arange(size, size + values.num_rows), values)
 
     def append(self, slots: Array, values: pa.Table) -> TableColumn:
-        limit = min(max(CHUNK_BYTES * len(slots) // max(values.nbytes, 1), 1), CHUNK_ROWS)
-        chunks = list(self.chunks)
+        chunks, limit = list(self.chunks), CHUNK_ROWS
+        if values.get_total_buffer_size() > CHUNK_BYTES:  # ``nbytes`` is slow
+            limit = min(max(CHUNK_BYTES * len(slots) // max(values.nbytes, 1), 1), limit)
         for start in range(0, len(slots), limit):
             _push(chunks, Chunk(slots[start : start + limit], values.slice(start, limit)), True)
         return TableColumn(chunks)
@@ -59,7 +60,7 @@ class TableColumn:
                 stays = np.isin(chunk.slots, own, assume_unique=True, invert=True)
                 chunk = Chunk(chunk.slots[stays], chunk.table.filter(stays))
             if len(chunk.slots):
-                _push(chunks, chunk, len(own) > 0)
+                _push(chunks, chunk, len(own) > 0 and _has_unused_values(chunk.table))
         return TableColumn(chunks)
 
     def take(self, slots: Array | slice) -> pa.Table:
@@ -120,7 +121,7 @@ class TableColumn:
         if isinstance(slots, slice):
             slots = np.arange(slots.start, slots.stop)
         tables = [
-            table if len(own) == len(held) else table.take(held.searchsorted(own))
+            table if len(own) == len(held) else _take(table, held.searchsorted(own))
             for (held, table), own in self._group(slots)
             if len(own)
         ]
@@ -132,6 +133,22 @@ def pickle_cells(cells: Sequence[Any]) -> pa.Array:
         return pa.array([None if one is None else pickle.dumps(one, 5) for one in cells], PICKLED)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise ValueError(f"X has a value that cannot be copied and held: {error}") from error
+
+
+def _take(table: pa.Table, places: Array) -> pa.Table:
+    """Rows that came together, as those that a window drops, take no copy."""
+    is_run = places[-1] - places[0] == len(places) - 1
+    return table.slice(places[0], len(places)) if is_run else table.take(places)
+
+
+def _has_unused_values(table: pa.Table) -> bool:
+    """A filter copies the rows that stay, but shares each dictionary."""
+    coded = (one for one in table.columns if type(one.type) is pa.DictionaryType)
+    return any(
+        len(part.indices.unique().drop_null()) < len(part.dictionary)
+        for column in coded
+        for part in column.chunks
+    )
 
 
 def _push(chunks: list[Chunk], new: Chunk, needs_copy: bool) -> None:
@@ -152,11 +169,10 @@ def _push(chunks: list[Chunk], new: Chunk, needs_copy: bool) -> None:
 def _pack(tables: Sequence[pa.Table]) -> pa.Table:
     """The result depends on the values alone, so that a save can tell an unchanged file."""
     if sum(table.num_rows for table in tables) < _SAMPLE:
-        table = pa.concat_tables(map(_decode, tables))
-        arrays = [pa.concat_arrays(column.chunks) for column in table.columns]
-    else:
-        columns = zip(*(table.columns for table in tables), strict=True)
-        arrays = [_encode([part for one in column for part in one.chunks]) for column in columns]
+        parts = [*map(_decode, tables)]  # the empty one makes Arrow copy a lone part too
+        return pa.concat_tables([*parts, parts[0].slice(0, 0)]).combine_chunks()
+    columns = zip(*(table.columns for table in tables), strict=True)
+    arrays = [_encode([part for one in column for part in one.chunks]) for column in columns]
     return pa.Table.from_arrays(arrays, tables[0].column_names)
 
 

@@ -30,7 +30,7 @@ class _Cache(caching.FunctionCache):
         try:
             # Numba would first import all that it can compile, which machine code does not need.
             rtsys.initialize(target_context)
-            return self._load_overload(sig, target_context)  # type: ignore[attr-defined]
+            return self._load_overload(sig, target_context)
         except Exception:  # a damaged pickle can raise anything
             with suppress(OSError):
                 self.flush()  # so that the new code can take its place

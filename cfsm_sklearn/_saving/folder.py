@@ -12,8 +12,6 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
-import fsspec
-from fsspec.implementations.local import LocalFileSystem
 from xxhash import xxh3_128_hexdigest
 
 Result = TypeVar("Result")
@@ -121,8 +119,7 @@ class Folder:
             for name in names:
                 errors.pop(name, None)
                 try:
-                    with self._turn:
-                        self.fs.rm_file(self.path(name))
+                    self._delete(name)
                 except OSError as error:
                     if error.errno != errno.ESTALE and not isinstance(error, FileNotFoundError):
                         errors[name] = error  # and otherwise another writer was quicker
@@ -148,6 +145,10 @@ class Folder:
     def _put(self, name: str, content: Any) -> None:
         with self._turn:
             self.fs.pipe_file(self.path(name), bytes(content))
+
+    def _delete(self, name: str) -> None:
+        with self._turn:
+            self.fs.rm_file(self.path(name))
 
     def _move(self, source: str, name: str) -> None:
         with self._turn:
@@ -194,7 +195,13 @@ class ObjectFolder(Folder):
 
 
 class LocalFolder(Folder):
-    _turn = nullcontext()
+    """It does without fsspec, whose import a short job would notice."""
+
+    def __init__(self, root: str) -> None:
+        super().__init__(None, os.path.realpath(os.path.expanduser(root)))
+
+    def is_file(self) -> bool:
+        return os.path.isfile(self.root)
 
     def __str__(self) -> str:
         return self.root
@@ -235,6 +242,9 @@ class LocalFolder(Folder):
             file.flush()
             os.fsync(file.fileno())
 
+    def _delete(self, name: str) -> None:
+        os.remove(self.path(name))
+
     def _move(self, source: str, name: str) -> None:
         # A link, unlike a rename, fails if the name is taken, on POSIX and on Windows alike.
         try:
@@ -252,17 +262,18 @@ def folder_at(path: str | os.PathLike[str]) -> Folder:
         raise ValueError(f"path must be a folder or an fsspec URL, got {path!r}.")
     # To os.fspath, a path object for a bucket may give only a temporary local copy.
     text = str(path) if "://" in str(path) else os.fspath(path)
-    scheme = re.match(r"(\w\w+):[/\\](?!/)", text)
-    if scheme and scheme[1] in fsspec.available_protocols():
-        raise ValueError(
-            f"{text!r} could be a local folder, or a URL that has lost a slash, as in a "
-            f"pathlib.Path. Pass the URL as a string that begins with '{scheme[1]}://', or the "
-            "folder's absolute path."
-        )
-    # Only a URL is parsed, since fsspec gives "::" a meaning.
-    fs, root = fsspec.core.url_to_fs(text) if "://" in text else (LocalFileSystem(), text)
-    if isinstance(fs, LocalFileSystem):
-        return LocalFolder(fs, os.path.realpath(os.path.expanduser(root)))
+    if "://" not in text:  # only a URL is parsed, since fsspec gives "::" a meaning
+        if re.match(r"\w\w+:[/\\]", text):
+            raise ValueError(
+                f"{text!r} could be a local folder, or a URL that has lost a slash, as in a "
+                "pathlib.Path. Pass the URL as a string, with '://', or the folder's absolute path."
+            )
+        return LocalFolder(text)
+    import fsspec
+
+    fs, root = fsspec.core.url_to_fs(text)
+    if isinstance(fs, fsspec.get_filesystem_class("file")):
+        return LocalFolder(root)
     protocols = [fs.protocol] if isinstance(fs.protocol, str) else fs.protocol
     kind = ObjectFolder if OBJECT_STORES.intersection(protocols) else Folder
     return kind(fs, root.rstrip("/"))

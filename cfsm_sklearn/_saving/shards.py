@@ -70,8 +70,7 @@ def _sees(cluster: Cluster, folder: Folder, witness: str) -> bool:
 
     def finds() -> bool:
         with suppress(Exception):  # each store has its own error for a lack of access
-            folder.fs.invalidate_cache()
-            return bool(folder.fs.exists(folder.path(witness)))
+            return witness in folder.sizes()
         return False
 
     return cluster.everywhere(finds)

@@ -8,6 +8,7 @@ from types import ModuleType
 import numpy as np
 from scipy import sparse
 
+from cfsm_sklearn._jit import import_numba
 from cfsm_sklearn._linear.design.base import Design
 from cfsm_sklearn._linear.design.dense import Explicit
 from cfsm_sklearn._typing import Array, Table
@@ -171,6 +172,7 @@ def _lanes(n_outputs: int) -> list[tuple[slice, tuple[float, ...]]]:
 
 @cache
 def _kernels() -> ModuleType:
+    import_numba()
     import cfsm_sklearn._linear.design.kernels as kernels
 
     return kernels

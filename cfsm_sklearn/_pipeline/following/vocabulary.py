@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
+from collections import defaultdict
 from dataclasses import dataclass
-from itertools import chain
+from itertools import count
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -34,20 +35,19 @@ class Counts(NamedTuple):
             counter = DictVectorizer(dtype=step.dtype, separator=step.separator)
             counter = counter.set_output(transform="default").fit(rows)
             return cls(objects(counter.feature_names_), sparse.csr_array(counter.transform(rows)))
-        documents = list(map(list, map(step.build_analyzer(), rows)))
-        tokens = list(chain.from_iterable(documents))
-        number = {term: place for place, term in enumerate(sorted(set(tokens)))}
-        indices = np.fromiter(map(number.__getitem__, tokens), np.int32, len(tokens))
-        ends = np.cumsum([0, *map(len, documents)]).astype(
-            sparse.get_index_dtype(maxval=len(tokens))
-        )
-        matrix = sparse.csr_array(
-            (np.ones(len(tokens), np.uint32), indices, ends), (len(documents), len(number))
-        )
+        number, codes, lengths = defaultdict[Any, int](count().__next__), list[int](), [0]
+        for tokens in map(step.build_analyzer(), rows):
+            codes += map(number.__getitem__, tokens)
+            lengths.append(len(codes))
+        terms = sorted(number)
+        places = np.argsort([number[term] for term in terms]).astype(np.int32)
+        ends = np.array(lengths, sparse.get_index_dtype(maxval=len(codes)))
+        parts = np.ones(len(codes), np.uint32), places[np.array(codes, np.int32)], ends
+        matrix = sparse.csr_array(parts, (len(ends) - 1, len(terms)))
         matrix.sum_duplicates()
         counts = np.minimum(matrix.data, 1) if step.binary else matrix.data
         matrix.data = counts.astype(np.min_scalar_type(counts.max(initial=0)))
-        return cls(objects(list(number)), matrix)
+        return cls(objects(terms), matrix)
 
     def update(self, stays: Array, added: Counts | None) -> tuple[Counts, Array]:
         """Give these counts after a call, and the old place of each term, or -1."""

@@ -108,33 +108,23 @@ def proving_stage(
     stage: Stage,
     tol: float,
 ) -> Trained:
-    state, objective = parts[0].state if parts and len(each) == 1 else None, each[0]
-    if state and state.is_calm and state.expansion and stage.change and stage.number > 1:
-        goal = stage.aim * tol * objective.null.unit
-        if done := small.update(objective, weights, state.expansion, stage.change, goal):
-            objective.count(done.n_rows)
-            bound = max(done.gap / objective.null.unit, min(MIN_BOUND, tol))
-            part = Part(objective.null, State(done.expansion, ledger=state.ledger, is_calm=True))
-            report = Report(done.n_rows, gap_bound=float(bound), new_loss=done.new_loss)
-            return Trained(done.w, (part,), report)
     lines, kept, new_losses = [], [], []
     gap = units = 0.0
-    is_rebuilt, warning = False, None
+    n_evals, is_rebuilt, warning = 0, False, None
     for k, (objective, w) in enumerate(zip(each, lines_of(weights, each), strict=True)):
-        changed = _changed(objective, stage)
-        new_losses.append(_mean_loss(objective, w, changed.added) if changed else None)
         state = parts[k].state if parts else None
+        changed, new_loss = _read_change(objective, w, state, stage, tol)
+        new_losses.append(new_loss)
         result = run_stage(objective, w, state, changed, tol, stage.settings.max_epochs, stage.aim)
         lines.append(result.solution.w)
         kept.append(Part(objective.null, result.state))
         gap, units = gap + result.solution.gap, units + objective.null.unit
-        is_rebuilt |= result.is_rebuilt
+        n_evals, is_rebuilt = n_evals + objective.n_evals, is_rebuilt or result.is_rebuilt
         if result.solution.stop is not Stop.PROVEN:
             warning = _shortfall(objective, result.solution.stop, result.solution.gap, stage, tol)
-    n_evals = sum(objective.n_evals for objective in each) // len(each)
     new_loss = None if new_losses[0] is None else sum(new_losses)  # type: ignore[arg-type]
     bound = max(float(gap / units), min(MIN_BOUND, tol))
-    report = Report(n_evals, is_rebuilt, warning, bound, new_loss)
+    report = Report(n_evals // len(each), is_rebuilt, warning, bound, new_loss)
     return Trained(lines[0] if len(lines) == 1 else np.vstack(lines), tuple(kept), report)
 
 
@@ -173,10 +163,18 @@ def paper_stage(
     return Trained(outcome.weights, outcome.state, report)
 
 
-def _changed(objective: LinearObjective, stage: Stage) -> Changed | None:
+def _read_change(
+    objective: LinearObjective, w: Array, state: State | None, stage: Stage, tol: float
+) -> tuple[Changed | small.Update | None, float | None]:
+    """Return the change as the solver takes it, and the added rows' mean loss at ``w``."""
     if stage.change is None or stage.number == 1:
-        return None
-    return _split(objective, stage.change)
+        return None, None
+    if state is not None and state.expansion is not None:
+        goal = stage.aim * tol * objective.null.unit
+        if update := small.update(objective, w, state.expansion, stage.change, goal):
+            return update, update.new_loss
+    changed = _split(objective, stage.change)
+    return changed, _mean_loss(objective, w, changed.added)
 
 
 def _split(objective: LinearObjective, change: Change) -> Changed:

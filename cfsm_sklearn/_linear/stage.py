@@ -13,6 +13,8 @@ from cfsm_sklearn._linear.choice import MAX_CLASS_SUMS, MAX_HESSIAN, Ledger
 from cfsm_sklearn._linear.losses import Huber
 from cfsm_sklearn._linear.narrow import solver as narrow
 from cfsm_sklearn._linear.narrow.expansion import Expansion
+from cfsm_sklearn._linear.narrow.newton import Step
+from cfsm_sklearn._linear.narrow.small import Update
 from cfsm_sklearn._linear.narrow.sums import ALL
 from cfsm_sklearn._linear.objective import LinearObjective
 from cfsm_sklearn._linear.progress import Goal, Solution, Stop
@@ -48,8 +50,6 @@ class State(NamedTuple):
     #: The wide solver's.
     memory: Memory | None = None
     ledger: Ledger = Ledger()
-    #: Whether the last call made no pass, so that the next is likely to need none.
-    is_calm: bool = False
 
 
 class Changed(NamedTuple):
@@ -72,7 +72,7 @@ def run_stage(
     objective: LinearObjective,
     w: Array,
     state: State | None,
-    changed: Changed | None,
+    changed: Changed | Update | None,
     tol: float,
     max_epochs: int | None,
     aim: float,
@@ -87,14 +87,16 @@ def run_stage(
         sizes, gaps = np.log([[SMALL_PROBLEM, LARGE_PROBLEM], [EXACT * unit, goal.gap]])
         if (size := math.log(objective.size * w.size)) < sizes[1]:
             goal = Goal(math.exp(np.interp(size, sizes, gaps)), budget)
-    if state is not None and state.expansion is not None:
+    if isinstance(changed, Update):
+        result = _finish(objective, w, changed.expansion, changed.size, goal, changed.step)
+    elif state is not None and state.expansion is not None:
         result = _continued(objective, w, state, changed, goal)
     else:
         result = solve(objective, w, goal, state, changed, changed is None)
     w, gap, stop = result.solution
-    if stop is not Stop.NO_MINIMUM and gap <= tol * unit:
-        stop = Stop.PROVEN
-    return Result(Solution(w, gap, stop), result.state, result.is_rebuilt)
+    if stop is Stop.PROVEN or stop is Stop.NO_MINIMUM or not gap <= tol * unit:
+        return result
+    return result._replace(solution=Solution(w, gap, Stop.PROVEN))
 
 
 def solve(
@@ -213,19 +215,31 @@ def _continued(
         expansion = replace(expansion, class_weight=objective.class_weight)
     if objective.penalty.spread is not None:
         expansion = expansion.align(objective.penalty)
-    objective.count(count)
     for terms in changed.removed:
         expansion = expansion.removing(objective, terms)
     for terms in changed.added:
         if (expansion := expansion.adding(objective, terms)) is None:
             return solve(objective, w, goal)
-    result = _narrow(objective, w, expansion.with_leverage(objective), goal)
-    result = _polished(objective, result) if count > 4 * w.size else result
+    result = _finish(objective, w, expansion, count, goal)
     if result.state is not None and w.size > FEW_WEIGHTS:
         step = result.solution.w - w
         ledger = state.ledger.record(objective, step, count, goal.gap, is_narrow=True)
         result = result._replace(state=result.state._replace(ledger=ledger))
-    return _tidied(objective, result)
+    return result
+
+
+def _finish(
+    objective: LinearObjective,
+    w: Array,
+    expansion: Expansion,
+    n_changed: int,
+    goal: Goal,
+    step: Step | None = None,
+) -> Result:
+    """Solve from an expansion that has followed so many rows."""
+    objective.count(n_changed)
+    result = _narrow(objective, w, expansion.with_leverage(objective), goal, step)
+    return _tidied(objective, _polished(objective, result) if n_changed > 4 * w.size else result)
 
 
 def _follow_class_weights(objective: LinearObjective, expansion: Expansion) -> bool:
@@ -292,16 +306,19 @@ def _polished(objective: LinearObjective, result: Result) -> Result:
 
 
 def _narrow(
-    objective: LinearObjective, w: Array, expansion: Expansion | None, goal: Goal
+    objective: LinearObjective,
+    w: Array,
+    expansion: Expansion | None,
+    goal: Goal,
+    step: Step | None = None,
 ) -> Result:
-    solution, expansion, is_rebuilt = narrow.solve(objective, w, expansion, goal)
+    solution, expansion, is_rebuilt = narrow.solve(objective, w, expansion, goal, step)
     damping = objective.loss.damping if isinstance(objective.loss, Huber) else None
     is_short = solution.gap > max(goal.gap, 1e-13 * objective.null.unit)
     if solution.stop is Stop.STALLED and objective.penalty.is_coercive and is_short:
         other = wide.solve(objective, solution.w, None, goal).solution  # its proof needs no factor
         solution = min(solution, other, key=lambda one: one.gap)
-    state = State(expansion, damping, is_calm=objective.n_evals < objective.size)
-    return Result(solution, state if expansion else None, is_rebuilt)
+    return Result(solution, expansion and State(expansion, damping), is_rebuilt)
 
 
 def _warmed_up(objective: LinearObjective) -> tuple[Array, Preconditioner | None]:

@@ -91,7 +91,7 @@ class Expansion:
         return evolved(
             self,
             sums=self.sums.plus(objective, rows, self.basis),
-            leverage=self.leverage and self.leverage.with_rows(terms, self.basis),
+            leverage=self.leverage and self.leverage.with_rows(terms.design, self.basis),
             probe=self.probe and self.probe.with_rows(objective.loss, terms.design),
         )
 

@@ -88,8 +88,8 @@ class Leverage(NamedTuple):
             forms = heavy.quadratic_forms(fitted.inverse)
         return fitted and fitted._replace(largest=1.3 * np.maximum(forms.max(), light))
 
-    def with_rows(self, terms: Terms, basis: Basis | None) -> Leverage:
-        design = terms.design if basis is None else terms.design.transformed(basis.matrix)
+    def with_rows(self, design: Design, basis: Basis | None) -> Leverage:
+        design = design if basis is None else design.transformed(basis.matrix)
         forms, (metric, inverse, largest, n_updates) = design.quadratic_forms(self.inverse), self
         top = float(forms[forms.argmax()])  # which is NaN if any is
         if top <= largest:

@@ -14,26 +14,28 @@ import numpy as np
 
 from cfsm_sklearn._frozen import evolved
 from cfsm_sklearn._jit import kernel
+from cfsm_sklearn._linear.design import Explicit
 from cfsm_sklearn._linear.losses import ROUNDING
 from cfsm_sklearn._linear.narrow.expansion import Expansion
 from cfsm_sklearn._linear.narrow.leverage import MARGIN
 from cfsm_sklearn._linear.narrow.newton import MAX_CANCELLATION, MIN_PIVOT, SHIFT, Step
-from cfsm_sklearn._linear.narrow.solver import bound_without_pass
 from cfsm_sklearn._linear.narrow.sums import ALL, ClassSums, Sums
 from cfsm_sklearn._linear.objective import LinearObjective
 from cfsm_sklearn._rows import Change
 from cfsm_sklearn._typing import Array
 
-#: Beyond this many weights, or rows times weights squared, BLAS is quicker.
-MAX_WIDTH, MAX_WORK = 128, 400_000
+#: Beyond this many weights, or entries in the changed rows, the general way is as quick.
+MAX_WIDTH, MAX_ENTRIES = 150, 40_000
+#: The factor's rows are padded to a multiple of this, so that its loops run in whole vectors.
+PADDING = 16
 NO_MATRIX = np.empty((0, 0))
 
 
 class Update(NamedTuple):
-    w: Array
-    gap: float
+    #: With the changed rows followed, and the Newton step from there.
     expansion: Expansion
-    n_rows: int
+    step: Step
+    size: int
     #: The added rows' mean loss, at the weights from before.
     new_loss: float | None
 
@@ -41,15 +43,16 @@ class Update(NamedTuple):
 def update(
     objective: LinearObjective, w: Array, expansion: Expansion, change: Change, goal: float
 ) -> Update | None:
-    """Follow ``change`` and prove ``goal`` with no pass, or return None."""
+    """Follow ``change``, and take a step whose rounding error is far below ``goal``."""
     loss, penalty, width, total = objective.loss, objective.penalty, w.size, objective.total_weight
     is_plain = len(w) == 1 and penalty.is_smooth and penalty.l2 and loss.is_self_concordant
     is_plain = is_plain and objective.class_weight is None and expansion.class_weight is None
     (added, removed, _), leverage, probe = change, expansion.leverage, expansion.probe
     n_added = 0 if added is None else len(added.weight)
     n_rows = n_added if removed is None else n_added + len(removed.weight)
-    is_small = width <= MAX_WIDTH and 0 < n_rows <= min(MAX_WORK / width**2, objective.size)
-    if not (is_plain and is_small and expansion.basis is None and (leverage or loss.is_quadratic)):
+    is_small = width <= MAX_WIDTH and 0 < n_rows <= min(MAX_ENTRIES / width, objective.size)
+    is_stranded = len(expansion.serials) and not objective.is_local
+    if not (is_plain and is_small) or is_stranded or expansion.basis is not None:
         return None
 
     rows, weight, targets = np.empty((n_rows, width)), np.empty(n_rows), []
@@ -62,42 +65,52 @@ def update(
     target = targets[0] if len(targets) == 1 else np.concatenate(targets, axis=-1)
     points = scores = expansion.centre.dot(rows.T)
     if removed is not None and len(expansion.serials):
-        places, points = expansion.serials.searchsorted(removed.serial), scores.copy()
-        places = places[places < len(expansion.serials)]  # the others came later
-        points[:, n_added : n_added + len(places)] = expansion.points[:, places]
+        points = scores.copy()
+        _look_up(expansion.serials, expansion.points[0], removed.serial, points[0, n_added:])
     residual, curvature = loss.derivatives(points, target)
     if points is not scores:
         residual = residual + curvature * (scores - points)
 
-    old, step = expansion.sums[ALL], np.empty(w.shape)
-    sums = Sums(old[0].copy(), old[1].copy(), old[2].copy(), old[3].copy(), 0.0)
-    is_sound, form, move, noise, length, stiffness, size = _add_and_solve(
+    sums, new, step, (form, move, error, slope, stiffness) = _add_and_solve(
         rows,
         weight,
         n_added,
-        residual[0],
-        curvature[0],
-        *sums[:4],
+        residual,
+        curvature,
+        *expansion.sums[ALL][:4],
         NO_MATRIX if leverage is None else leverage.inverse,
         NO_MATRIX if probe is None else probe.change,
-        expansion.centre[0],
-        penalty.ridge * total,
-        np.empty((width + 1, width)),
-        step[0],
+        expansion.centre,
+        penalty.ridge,
+        total,
     )
-    is_stale = (leverage and form > leverage.largest) or (probe and MARGIN * move > probe.deviation)
-    error = ((ROUNDING * noise + 2 * SHIFT * length) / math.sqrt(2 * SHIFT) + ROUNDING * size) ** 2
-    if is_stale or not is_sound:
+    if not error <= goal / 1600:
         return None
-    new = Step(expansion.centre + step, step, stiffness, 0.0, error / total, is_regular=True)
-    if not (gap := bound_without_pass(objective, expansion, new)) <= goal:
-        return None
+    if leverage is not None and form > leverage.largest:
+        leverage = leverage.with_rows(Explicit(rows[:n_added]), None)
+    if probe is not None and MARGIN * move > probe.deviation:
+        probe = probe._replace(deviation=MARGIN * move)
     new_loss = None
-    if n_added:
+    if added is not None:
         losses = loss.value(w.dot(rows[:n_added].T), target[..., :n_added])
-        new_loss = float(losses.dot(weight[:n_added]) / np.add.reduce(weight[:n_added]))
-    expansion = evolved(expansion, sums=ClassSums({ALL: sums}))
-    return Update(objective.without_unused(new.w), gap, expansion, n_rows, new_loss)
+        new_loss = float(losses.dot(added.weight) / np.add.reduce(added.weight))
+    by_class = ClassSums({ALL: Sums(*sums, 0.0)})
+    expansion = evolved(expansion, sums=by_class, leverage=leverage, probe=probe)
+    return Update(expansion, Step(new, step, stiffness, -slope / 2, error, True), n_rows, new_loss)
+
+
+@kernel
+def _look_up(serials: Array, points: Array, wanted: Array, out: Array) -> None:
+    """Set ``out`` to the points of the ``wanted`` rows, but for those that came after them all."""
+    low, size = np.zeros(len(wanted), np.intp), len(serials)
+    while size > 1:  # all the searches advance together, so that their reads overlap
+        half = size // 2
+        for row in range(len(wanted)):
+            low[row] += half * (serials[low[row] + half] <= wanted[row])
+        size -= half
+    for row in range(len(wanted)):
+        if serials[low[row]] == wanted[row]:
+            out[row] = points[low[row]]
 
 
 @kernel
@@ -115,67 +128,106 @@ def _add_and_solve(
     probe: Array,
     centre: Array,
     ridge: Array,
-    factor: Array,
-    step: Array,
-) -> tuple[bool, float, float, float, float, float, float]:
-    """Add the first ``n_added`` rows to the sums, subtract the others, and set ``step``.
+    total: float,
+) -> tuple[tuple[Array, Array, Array, Array], Array, Array, tuple[float, ...]]:
+    """Add the first ``n_added`` rows to copies of the sums, subtract the others, and solve.
 
-    Return whether all went well; the added rows' largest form under ``inverse`` and product with
-    ``probe``; and the lengths that ``kernels.assemble`` and ``kernels.measure`` give.
+    Return the sums, the weights, the step, and five numbers: the added rows' largest form under
+    ``inverse`` and product with ``probe``; the step's ``error``, which is infinite after any
+    trouble; its product with the mean gradient; and its ``stiffness``.
     """
-    width, failure = len(centre), (False, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0)
-    form = move = noise = length = stiffness = size = 0.0
-    for row in range(len(rows)):
+    count, width = rows.shape
+    sums = hessian.copy(), gradient.copy(), gross_gradient.copy(), gross_diagonal.copy()
+    hessian, gradient, gross_gradient, gross_diagonal = sums
+    step, signed, forms = np.zeros((1, width)), np.empty(rows.shape), np.zeros(count)
+    failure = sums, step, step, (0.0, 0.0, math.inf, 0.0, 0.0)
+    move, n_entries = 0.0, 0
+    for row in range(count):
         if not weight[row] > 0:
             return failure
-        x, sign, own_form, own_move = rows[row], 1.0 if row < n_added else -1.0, 0.0, 0.0
+        sign, own_move = 1.0 if row < n_added else -1.0, 0.0
+        gross, slope = weight[row] * curvature[0, row], weight[row] * residual[0, row]
         for j in range(width):
-            if x[j] == 0:
-                continue
-            gross, slope = weight[row] * curvature[row] * x[j], weight[row] * residual[row] * x[j]
-            for k in range(width):
-                hessian[j, k] += sign * gross * x[k]
-            gradient[0, j] += sign * slope
-            gross_gradient[0, j] += abs(slope)
-            gross_diagonal[j] += gross * x[j]
-            if row < n_added:
-                product = 0.0
-                for k in range(len(inverse)):
-                    product += inverse[j, k] * x[k]
-                own_form += product * x[j]
-                own_move += probe[0, j] * x[j] if len(probe) else 0.0
-        if not own_form + abs(own_move) < math.inf:
+            x = rows[row, j]
+            signed[row, j] = sign * gross * x
+            gradient[0, j] += sign * slope * x
+            gross_gradient[0, j] += abs(slope * x)
+            gross_diagonal[j] += gross * x * x
+            n_entries += x != 0
+        for j in range(probe.shape[1] if row < n_added else 0):
+            own_move += probe[0, j] * rows[row, j]
+        if not abs(own_move) < math.inf:
             return failure
-        form, move = max(form, own_form), max(move, abs(own_move))
-    diagonal = factor[width]
+        move = max(move, abs(own_move))
+
+    n_measured = n_added if len(inverse) else 0
+    if 4 * n_entries > rows.size:
+        products = np.dot(signed.T, rows)
+        for j in range(width):
+            for k in range(width):
+                hessian[j, k] += products[j, k]
+        products = np.dot(rows[:n_measured], inverse) if n_measured else products
+        for row in range(n_measured):
+            form = 0.0
+            for j in range(width):
+                form += products[row, j] * rows[row, j]
+            forms[row] = form
+    else:
+        used = np.empty(width + 1, np.uint64)
+        for row in range(count):
+            n_used = 0
+            for j in range(width):
+                used[n_used] = j
+                n_used += rows[row, j] != 0
+            for j in used[:n_used]:
+                form = 0.0
+                for k in used[:n_used]:
+                    hessian[j, k] += signed[row, j] * rows[row, k]
+                    form += inverse[j, k] * rows[row, k] if row < n_measured else 0.0
+                forms[row] += form * rows[row, j]
+    if not forms.sum() < math.inf:
+        return failure
+
+    padded = np.uint64(width + -width % PADDING)
+    factor, line, diagonal = np.zeros((width + 3, padded)), np.zeros(padded), np.empty(width)
+    pulls = np.empty(width)
     for j in range(width):  # a row of the upper Cholesky factor, and of the forward solve
-        diagonal[j], line = hessian[j, j] + ridge[j], factor[j, j:]
-        for k in range(width - j):
-            line[k] = hessian[j, j + k]
-        line[0], pull = (1 - SHIFT) * diagonal[j], -gradient[0, j] - ridge[j] * centre[j]
+        diagonal[j] = hessian[j, j] + total * ridge[j]
+        pull = pulls[j] = -gradient[0, j] - total * ridge[j] * centre[0, j]
+        for k in range(width):
+            line[k] = hessian[j, k]
+        line[j] = (1 - SHIFT) * diagonal[j]
+        for i in range(0, j, 4):  # the rows from j on are still 0
+            a, b, c, d = factor[i, j], factor[i + 1, j], factor[i + 2, j], factor[i + 3, j]
+            for k in range(np.uint64(j - j % PADDING), padded):
+                first = a * factor[i, k] + b * factor[i + 1, k]
+                line[k] -= first + c * factor[i + 2, k] + d * factor[i + 3, k]
         for i in range(j):
-            above, by = factor[i, j:], factor[i, j]
-            for k in range(len(line)):
-                line[k] -= by * above[k]
-            pull -= by * step[i]
-        is_regular = diagonal[j] > 1e-250 and line[0] >= MIN_PIVOT * diagonal[j]
+            pull -= factor[i, j] * step[0, i]
+        is_regular = diagonal[j] > 1e-250 and line[j] >= MIN_PIVOT * diagonal[j]
         if not (is_regular and gross_diagonal[j] <= MAX_CANCELLATION * diagonal[j]):
             return failure
-        scale = 1 / math.sqrt(line[0])
-        for k in range(len(line)):
-            line[k] *= scale
-        step[j] = pull * scale
+        scale = 1 / math.sqrt(line[j])
+        for k in range(np.uint64(j), np.uint64(width)):
+            factor[j, k] = line[k] * scale
+        step[0, j] = pull * scale
     for j in range(width - 1, -1, -1):
-        total = step[j]
-        for k in range(j + 1, width):
-            total -= factor[j, k] * step[k]
-        step[j] = total / factor[j, j]
+        pull = step[0, j]
+        for k in range(np.uint64(j + 1), np.uint64(width)):
+            pull -= factor[j, k] * step[0, k]
+        step[0, j] = pull / factor[j, j]
+
+    new, noise, length, slope, stiffness, size = centre.copy(), 0.0, 0.0, 0.0, 0.0, 0.0
     for j in range(width):
         product = 0.0
         for k in range(width):
-            product += hessian[j, k] * step[k]
-        stiffness += product * step[j]
+            product += hessian[j, k] * step[0, k]
+        new[0, j] += step[0, j]
+        stiffness += product * step[0, j]
+        slope -= pulls[j] * step[0, j]
         noise += gross_gradient[0, j] ** 2 / diagonal[j]
-        length += diagonal[j] * step[j] ** 2
-        size += abs(centre[j] + step[j]) * math.sqrt(gross_diagonal[j])
-    return True, form, move, math.sqrt(noise), math.sqrt(length), stiffness, size
+        length += diagonal[j] * step[0, j] ** 2
+        size += abs(new[0, j]) * math.sqrt(gross_diagonal[j])
+    residue = ROUNDING * math.sqrt(noise) + 2 * SHIFT * math.sqrt(length)
+    error = (residue / math.sqrt(2 * SHIFT) + ROUNDING * size) ** 2 / total
+    return sums, new, step, (forms.max(), move, error, slope / total, stiffness)

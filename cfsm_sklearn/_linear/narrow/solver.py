@@ -30,9 +30,15 @@ class Outcome(NamedTuple):
     is_rebuilt: bool
 
 
-def solve(objective: LinearObjective, w: Array, expansion: Expansion | None, goal: Goal) -> Outcome:
-    """From ``expansion``, which has followed the rows, or else from ``w``."""
-    if expansion is not None and (step := newton_step(objective, expansion, goal.gap)):
+def solve(
+    objective: LinearObjective,
+    w: Array,
+    expansion: Expansion | None,
+    goal: Goal,
+    step: Step | None = None,
+) -> Outcome:
+    """From ``expansion``, which has followed the rows and may have this step, or from ``w``."""
+    if expansion is not None and (step := step or newton_step(objective, expansion, goal.gap)):
         gap = bound_without_pass(objective, expansion, step)
         if not gap <= goal.gap and _may_probe(objective, expansion, step, goal.gap):
             expansion = expansion.probed(objective, step.step)

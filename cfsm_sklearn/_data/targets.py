@@ -119,11 +119,9 @@ class Labels:
     def learn(self, y: Any, classes: Any = None) -> tuple[Labels, Array]:
         """These labels with any new ones, and the code of each row."""
         labels = self
-        if classes is None and type(y) is np.ndarray and y.ndim == 1 and len(y) <= _FEW:
-            found = [*map(self.code_of.get, y.tolist())] if y.dtype.kind in "biuU" else [None]
-            if None not in found:  # every label is known, so there is nothing to check
-                return self, np.array(found, np.int32)
-        elif classes is not None:
+        if classes is None and (found := self._look_up(y)) is not None:
+            return self, found
+        if classes is not None:
             names, _, dtype = self._checked(classes, "classes")
             declared = tuple(sorted({*self.declared, *names}))
             labels = replace(self._with(names, dtype), declared=declared)
@@ -140,7 +138,8 @@ class Labels:
 
     def encode(self, y: Any) -> Array:
         """The code of each row, or -1 for a label that is not known."""
-        return self._codes(*self._checked(y, "y")[:2])
+        found = self._look_up(y)
+        return self._codes(*self._checked(y, "y")[:2]) if found is None else found
 
     def decode(self, codes: Array) -> Array:
         position = np.zeros(self.n_codes, np.intp)
@@ -159,7 +158,7 @@ class Labels:
 
     def pruned(self, statistics: TargetStatistics) -> Labels:
         """Without the labels that are neither declared nor held."""
-        if statistics.held.all():
+        if 0 not in statistics.held.tolist():
             return self
         pairs = zip(self.by_code, statistics.held, strict=True)
         by_code = tuple(label if held or label in self.declared else None for label, held in pairs)
@@ -197,6 +196,13 @@ class Labels:
     @cached_property
     def _is_text(self) -> bool:
         return isinstance(next(iter(self.code_of), None), str)
+
+    def _look_up(self, y: Any) -> Array | None:
+        """Return the codes of a few labels that are all known, and so need no check."""
+        if type(y) is not np.ndarray or y.ndim != 1 or len(y) > _FEW or y.dtype.kind not in "biuU":
+            return None
+        found = [*map(self.code_of.get, y.tolist())]
+        return None if None in found else np.array(found, np.int32)
 
     def _codes(self, names: list[Any], places: Array | None) -> Array:
         codes = np.fromiter(map(self.code_of.get, names, repeat(-1)), np.int32, len(names))

@@ -37,7 +37,7 @@ def null_model(
 ) -> NullModel:
     """``last`` is that of the rows before ``change``. A loss other than squares has one output."""
     if not isinstance(loss, RegressionLoss):
-        return NullModel(np.zeros(loss.n_outputs), math.log(max(loss.n_outputs, 2)), 1.0)
+        return last or NullModel(np.zeros(loss.n_outputs), math.log(max(loss.n_outputs, 2)), 1.0)
     statistics = problem.statistics
     if isinstance(loss, IndicatorSquares):
         by_class = 1.0 if problem.class_weight is None else problem.class_weight

@@ -213,7 +213,7 @@ class LinearObjective(Objective):
 
     def without_unused(self, w: Array) -> Array:
         """With the least penalty on each feature that no row has, which can only be better."""
-        if np.minimum.reduce(self.usage) > 0:
+        if np.count_nonzero(self.usage) == len(self.usage):
             return w
         stray = np.flatnonzero((w[:, : self.n_features] != 0).any(axis=0) & (self.usage == 0))
         if not len(stray):

@@ -38,7 +38,7 @@ WARM_UP_ROWS, WARM_UP_ROWS_PER_WEIGHT = 4000, 60
 
 
 #: Raise this when ``State`` changes. It is only a cache, so one of another layout is dropped.
-LAYOUT = 5
+LAYOUT = 6
 
 
 class State(NamedTuple):

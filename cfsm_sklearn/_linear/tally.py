@@ -41,7 +41,7 @@ class Tally(NamedTuple):
         if change.removed is not None:
             counts, part = _count_usage(change.removed), _sum_squares(*change.removed[1:3], n_codes)
             usage, squares = np.subtract(usage, counts, out=counts), squares - part
-            if np.logical_or.reduce(squares < CANCELLED * gross):
+            if np.count_nonzero(squares < CANCELLED * gross):
                 count = partial(_count_part, n_codes=n_codes)
                 squares = gross = rows.reduce(count, np.add, "labels")
         return Tally(usage, squares, gross)
@@ -71,7 +71,7 @@ def _count(batch: Batch, n_codes: int) -> Tally:
 
 def _count_usage(batch: Batch) -> Array:
     x, _, weight, _ = batch
-    return column_counts(x if np.minimum.reduce(weight, initial=1) > 0 else x[weight > 0])
+    return column_counts(x if np.count_nonzero(weight) == len(weight) else x[weight > 0])
 
 
 def _count_part(part: MemoryRows, n_codes: int) -> Array:

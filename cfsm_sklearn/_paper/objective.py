@@ -143,7 +143,8 @@ class Objective(ABC):
 
 def total_weight(statistics: TargetStatistics, class_weight: Array | None) -> float:
     """Summed exactly, so that it does not depend on the order in which the classes first came."""
-    return math.fsum(statistics.weight * (1 if class_weight is None else class_weight))
+    weight = statistics.weight if class_weight is None else statistics.weight * class_weight
+    return math.fsum(weight.tolist())
 
 
 def batch_gradient(objective: Objective, w: Vector, batch: Batch) -> Vector:

@@ -69,10 +69,9 @@ def _insert(table: Links, slots: Array, new: Array) -> None:
     newest, older, newer, keys, shift = table
     for i in range(len(slots)):
         slot, bucket = slots[i], new[i] >> shift
-        keys[slot], older[slot], newer[slot] = new[i], newest[bucket], -1
-        if newest[bucket] >= 0:
-            newer[newest[bucket]] = slot
-        newest[bucket] = slot
+        head = newest[bucket]
+        newer[head if head >= 0 else slot] = slot  # a branch would wait for memory at each row
+        keys[slot], older[slot], newer[slot], newest[bucket] = new[i], head, -1, slot
 
 
 @kernel

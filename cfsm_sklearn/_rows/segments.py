@@ -60,6 +60,8 @@ class Segments:
             if slots.stop - start <= self.length:
                 return self.parts[number].take(slice(slots.start - start, slots.stop - start))
             slots = np.arange(slots.start, slots.stop)
+        if len(slots) == 1:
+            return self.parts[slots.item() // self.length].take(slots % self.length)
         order = slots.argsort(kind="stable") if np.count_nonzero(slots[1:] < slots[:-1]) else None
         groups = self._groups(slots if order is None else slots[order])
         if len(groups) == 1:
@@ -76,7 +78,8 @@ class Segments:
         )
 
     def cells(self, slots: Array) -> list[Cells]:
-        return [cells for part, own in self._groups(np.sort(slots)) for cells in part.cells(own)]
+        groups = self._groups(np.sort(slots) if len(slots) > 1 else slots)
+        return [cells for part, own in groups for cells in part.cells(own)]
 
     def erase_from(self, size: int) -> None:
         self.parts[-1].erase_from(size - (len(self.parts) - 1) * self.length)

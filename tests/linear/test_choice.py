@@ -8,6 +8,7 @@ from sklearn.linear_model import Lasso
 from benchmarks.linear.grid import correlated
 from benchmarks.linear.hard import targets
 from cfsm_sklearn._linear.narrow import small
+from cfsm_sklearn._linear.narrow import solver as narrow
 from cfsm_sklearn._linear.wide import solver as wide
 from cfsm_sklearn._linear.wide.quasi_newton import Descent
 from tests.helpers import flat_weights, make_data, make_model, reloaded, true_gap
@@ -95,3 +96,28 @@ def test_the_kernel_of_a_small_call_takes_the_same_step_and_proves_the_same(
         found.append(np.append(flat_weights(model), lines))
     assert sum(one is not None for one in done) > 30
     np.testing.assert_allclose(*found, rtol=1e-6)
+
+
+@pytest.mark.parametrize("loss", ["binary", "multiclass", "poisson"])
+def test_the_bound_without_a_pass_is_at_least_what_a_pass_finds(loss, monkeypatch, narrow_only):
+    bound, shares = narrow.bound_without_pass, []
+
+    def compare(objective, expansion, step):
+        found = objective.variant()
+        found.on_progress = None
+        gap = step.total_gap(expansion.check(found, step.w).gap)
+        if (proven := bound(objective, expansion, step)) < np.inf:
+            shares.append(gap / proven)
+        return proven
+
+    monkeypatch.setattr(narrow, "bound_without_pass", compare)
+    # Where all rows move alike, the two are close.
+    rng = np.random.default_rng(0)
+    X = rng.choice([-1.0, 1.0], size=(1500, 1))
+    y = targets(loss, X[:, 0] * np.linspace(0.1, 1, 1500) ** 4, rng)
+    options = {"loss": loss} if loss == "poisson" else {}
+    model = make_model(loss, tol=1e-3, total_tol=None, fit_intercept=False, **options)
+    model.fit(X[:600], y[:600])
+    for start in range(600, 1500, 10):
+        model.partial_fit(X[start : start + 10], y[start : start + 10])
+    assert 0.2 < max(shares) <= 1

@@ -72,7 +72,7 @@ def test_the_sums_are_those_of_each_rows_own_expansion(class_weight):
 
 
 def test_hubers_sums_keep_their_damping_when_the_wide_solver_takes_over(monkeypatch):
-    def stalled(objective, w, expansion, goal):
+    def stalled(objective, *_):
         objective.loss = replace(objective.loss, damping=0.5)
         solution = Solution(objective.baseline(), np.inf, Stop.STALLED)
         return narrow.Outcome(solution, Expansion.at(objective, solution.w), True)

@@ -26,7 +26,7 @@ STALE = 0.15
 #: With more than this share of the rows to expand again, it is quicker to make the sums afresh.
 MAX_REFRESHED = 0.4
 #: Passes after which the leverages are measured again, under a newer Hessian.
-LEVERAGE_LIFE = 64
+LEVERAGE_LIFE = 128
 #: The checks that the leverages are sure to spare.
 SURE_CHECKS = 20
 
@@ -170,7 +170,9 @@ class Expansion:
         """An upper bound on ``check(...).gap`` after a step whose ``eᵀHe`` is ``stiffness``.
 
         If it adds at most ``m = moved`` to a row's deviation, Minkowski's inequality bounds the
-        root of the new ``Σ v r²`` by ``√(Σ v r²) + m √(Σ v) + (max r + m) √(eᵀHe)``.
+        root of the new ``Σ v r²`` by ``√(Σ v r²) + m √(Σ v) + (max r + m) √(eᵀHe)``. With one
+        output, the fourth root of that sum is itself a norm, and the step's is at most that of
+        ``m² eᵀHe``. This bound is never the higher of the two.
         """
         if objective.loss.is_quadratic:
             return 0.0
@@ -178,8 +180,11 @@ class Expansion:
         if (then := self.class_weight) is not None and objective.class_weight is not None:
             codes = np.flatnonzero(then)  # a class that has come since has no weight
             growth = (objective.class_weight[codes] / then[codes]).max()
-        root = math.sqrt(growth * quartic) + moved * math.sqrt(growth * quadratic)
-        root += (largest + moved) * math.sqrt(max(stiffness, 0))
+        held, length = math.sqrt(growth * quartic), math.sqrt(max(stiffness, 0))
+        if objective.loss.is_shift_invariant:
+            root = held + moved * math.sqrt(growth * quadratic) + (largest + moved) * length
+        else:
+            root = (math.sqrt(held) + math.sqrt(moved * length)) ** 2
         factor = gap_factor(largest + moved)
         return factor * root * root / objective.total_weight if factor < 1 else math.inf
 

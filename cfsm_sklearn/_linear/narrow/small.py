@@ -75,6 +75,7 @@ def update(
         rows,
         weight,
         n_added,
+        not isinstance(x, np.ndarray) and 4 * x.nnz < x.shape[0] * width,
         residual,
         curvature,
         *expansion.sums[ALL][:4],
@@ -118,6 +119,7 @@ def _add_and_solve(
     rows: Array,
     weight: Array,
     n_added: int,
+    is_sparse: bool,
     residual: Array,
     curvature: Array,
     hessian: Array,
@@ -139,29 +141,45 @@ def _add_and_solve(
     count, width = rows.shape
     sums = hessian.copy(), gradient.copy(), gross_gradient.copy(), gross_diagonal.copy()
     hessian, gradient, gross_gradient, gross_diagonal = sums
-    step, signed, forms = np.zeros((1, width)), np.empty(rows.shape), np.zeros(count)
+    step, forms, moves = np.zeros((1, width)), np.zeros(count), np.zeros(count)
     failure = sums, step, step, (0.0, 0.0, math.inf, 0.0, 0.0)
-    move, n_entries = 0.0, 0
     for row in range(count):
         if not weight[row] > 0:
             return failure
-        sign, own_move = 1.0 if row < n_added else -1.0, 0.0
-        gross, slope = weight[row] * curvature[0, row], weight[row] * residual[0, row]
-        for j in range(width):
-            x = rows[row, j]
-            signed[row, j] = sign * gross * x
-            gradient[0, j] += sign * slope * x
-            gross_gradient[0, j] += abs(slope * x)
-            gross_diagonal[j] += gross * x * x
-            n_entries += x != 0
-        for j in range(probe.shape[1] if row < n_added else 0):
-            own_move += probe[0, j] * rows[row, j]
-        if not abs(own_move) < math.inf:
-            return failure
-        move = max(move, abs(own_move))
-
-    n_measured = n_added if len(inverse) else 0
-    if 4 * n_entries > rows.size:
+    n_measured, n_probed = n_added if len(inverse) else 0, n_added if len(probe) else 0
+    if is_sparse:
+        used, values = np.empty(width + 1, np.uint64), np.empty(width + 1)
+        for row in range(count):
+            sign, n_used = 1.0 if row < n_added else -1.0, 0
+            gross, slope = weight[row] * curvature[0, row], weight[row] * residual[0, row]
+            for j in range(width):
+                used[n_used], values[n_used] = j, rows[row, j]
+                n_used += rows[row, j] != 0
+            for entry in range(n_used):
+                column, x, form = used[entry], values[entry], 0.0
+                for other in range(n_used):
+                    hessian[column, used[other]] += sign * gross * x * values[other]
+                for other in range(n_used if row < n_measured else 0):
+                    form += inverse[column, used[other]] * values[other]
+                gradient[0, column] += sign * slope * x
+                gross_gradient[0, column] += abs(slope * x)
+                gross_diagonal[column] += gross * x * x
+                forms[row] += form * x
+                moves[row] += probe[0, column] * x if row < n_probed else 0.0
+    else:
+        signed = np.empty(rows.shape)
+        for row in range(count):
+            sign, move = 1.0 if row < n_added else -1.0, 0.0
+            gross, slope = weight[row] * curvature[0, row], weight[row] * residual[0, row]
+            for j in range(width):
+                x = rows[row, j]
+                signed[row, j] = sign * gross * x
+                gradient[0, j] += sign * slope * x
+                gross_gradient[0, j] += abs(slope * x)
+                gross_diagonal[j] += gross * x * x
+            for j in range(width if row < n_probed else 0):
+                move += probe[0, j] * rows[row, j]
+            moves[row] = move
         products = np.dot(signed.T, rows)
         for j in range(width):
             for k in range(width):
@@ -172,21 +190,12 @@ def _add_and_solve(
             for j in range(width):
                 form += products[row, j] * rows[row, j]
             forms[row] = form
-    else:
-        used = np.empty(width + 1, np.uint64)
-        for row in range(count):
-            n_used = 0
-            for j in range(width):
-                used[n_used] = j
-                n_used += rows[row, j] != 0
-            for j in used[:n_used]:
-                form = 0.0
-                for k in used[:n_used]:
-                    hessian[j, k] += signed[row, j] * rows[row, k]
-                    form += inverse[j, k] * rows[row, k] if row < n_measured else 0.0
-                forms[row] += form * rows[row, j]
-    if not forms.sum() < math.inf:
-        return failure
+    largest_form = largest_move = 0.0
+    for row in range(n_added):
+        if not forms[row] + abs(moves[row]) < math.inf:
+            return failure
+        largest_form = max(largest_form, forms[row])
+        largest_move = max(largest_move, abs(moves[row]))
 
     padded = np.uint64(width + -width % PADDING)
     factor, line, diagonal = np.zeros((width + 3, padded)), np.zeros(padded), np.empty(width)
@@ -230,4 +239,4 @@ def _add_and_solve(
         size += abs(new[0, j]) * math.sqrt(gross_diagonal[j])
     residue = ROUNDING * math.sqrt(noise) + 2 * SHIFT * math.sqrt(length)
     error = (residue / math.sqrt(2 * SHIFT) + ROUNDING * size) ** 2 / total
-    return sums, new, step, (forms.max(), move, error, slope / total, stiffness)
+    return sums, new, step, (largest_form, largest_move, error, slope / total, stiffness)

@@ -237,12 +237,14 @@ class Labels:
             # NumPy would turn a list of numbers and strings into strings without a word.
             if isinstance(y, list | tuple) and np.asarray(y).dtype.kind == "U":
                 _check_objects(np.asarray(y, object).ravel().tolist(), name)
-            if len(shape := np.asarray(y).shape) == 2 and shape[1] > 1:
+            if len(shape := (array := np.asarray(y)).shape) == 2 and shape[1] > 1:
                 raise ValueError(
                     f"{name} should be a 1d array: it has {shape[1]} columns, and this classifier "
                     "has one label a row. CSVRGClassifier is multi-label if its first y is."
                 )
-            y = column_or_1d(y, warn=True)
+            dtype = getattr(y, "dtype", None)  # scikit-learn's check is slow to do nothing
+            is_ready = len(shape) == 1 and (isinstance(dtype, np.dtype) or str(dtype) == "str")
+            y = array if is_ready else column_or_1d(y, warn=True)
         if y.dtype.kind in "OT":
             names = _check_objects(y.tolist(), name)
             y = np.array(names, object if names and isinstance(names[0], str) else None)

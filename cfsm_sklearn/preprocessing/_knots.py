@@ -51,7 +51,7 @@ def choose_knots(values: Array, below: Array, resolutions: Sequence[int]) -> lis
     places, support, rival = _list_candidates(values, below, float(min(needs)))
     is_inside = (first < places) & (places < last)
     chosen = (places[is_inside & (rival < need) & (need <= support)] for need in needs)
-    return [np.concatenate(([first], inner, [last])) for inner in chosen]
+    return [np.concatenate(([first], np.sort(inner), [last])) for inner in chosen]
 
 
 def choose_middle(values: Array, below: Array) -> float:
@@ -80,7 +80,7 @@ def _find_roundest(low: float, high: float) -> float:
 
 @kernel
 def _list_candidates(values: Array, below: Array, need: float) -> tuple[Array, Array, Array]:
-    """List, in order, the possible knots that ``need`` rows support, with two counts for each.
+    """List the possible knots that ``need`` rows support, with two counts for each.
 
     A midpoint's support is the count of its cell's smaller half. A frequent value is a knot too,
     on the support of its own rows, and then replaces the midpoint next to it, whose rival it is.
@@ -125,5 +125,4 @@ def _list_candidates(values: Array, below: Array, need: float) -> tuple[Array, A
             found += 1
         cells.append((start, split))
         cells.append((split, stop))
-    order = np.argsort(places[:found])
-    return places[order], support[order], rival[order]
+    return places[:found], support[:found], rival[:found]

@@ -15,7 +15,7 @@ def test_the_demo_predicts_as_retraining_does_and_as_well_as_the_trees(capsys):
     main.__globals__.update(N_FIRST=3000, N_CALLS=2)
     main()
     lines = capsys.readouterr().out.splitlines()
-    errors = [float(line.split()[-2]) for line in lines if line.startswith(("  One", "  Ret"))]
+    errors = [float(line.split()[-2]) for line in lines if line.startswith(("  The", "  Ret"))]
     for ours, retrained, trees in (errors[:3], errors[3:]):
         assert ours == pytest.approx(retrained, abs=0.2)
         assert ours < 1.05 * trees

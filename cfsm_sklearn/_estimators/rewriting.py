@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from itertools import count
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from scipy import sparse
@@ -16,6 +17,7 @@ from cfsm_sklearn._rows import MemoryRows
 from cfsm_sklearn._rows.base import drop_raw
 from cfsm_sklearn._rows.batch import stacked
 from cfsm_sklearn._rows.columns import SparseColumn
+from cfsm_sklearn._rows.segments import Segments
 from cfsm_sklearn._typing import Array, Table
 
 __all__ = ["ColumnMap", "Scaling"]
@@ -101,13 +103,22 @@ def edit_features(
 ) -> MemoryRows:
     """Move the columns of the features held, and put ``x`` in the ascending ``slots``."""
     held = rows.columns["x"]
-    if isinstance(held, SparseColumn):
-        source, scale, shift = columns or ColumnMap.keep(held.width)
+    parts, length = (
+        (held.parts, held.length) if isinstance(held, Segments) else ([held], rows.n_slots)
+    )
+    if isinstance(first := parts[0], SparseColumn):
+        source, scale, shift = columns or ColumnMap.keep(first.width)
         if (np.diff(source[source >= 0]) > 0).all() and (scale == 1).all() and not shift.any():
             patch = sparse.csr_array(
-                np.empty((0, len(source)), held.data.dtype) if x is None else x
+                np.empty((0, len(source)), first.data.dtype) if x is None else x
             )
-            return rows.with_column("x", held.rewrite(rows.n_slots, source, slots, patch))
+            new: list[Any] = []
+            for part, start in zip(cast("list[SparseColumn]", parts), count(0, length)):
+                size = min(length, rows.n_slots - start)
+                own = slice(*slots.searchsorted([start, start + size]))
+                new.append(part.rewrite(size, source, slots[own] - start, patch[own]))
+            is_split = isinstance(held, Segments)
+            return rows.with_column("x", Segments(new, length) if is_split else new[0])
     features = rows.field("x")
     if columns:
         features = columns.move(features)

@@ -173,7 +173,7 @@ Column: TypeAlias = DenseColumn | SparseColumn
 
 def column_of(values: Table) -> Any:
     """A full column that takes ``values`` as its buffer, without a copy."""
-    if isinstance(values, SparseColumn | TableColumn):
+    if hasattr(values, "erase_from"):  # it is a column already
         return values
     if isinstance(values, pa.Table):
         return TableColumn().extended(0, values)

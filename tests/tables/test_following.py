@@ -14,6 +14,7 @@ from sklearn.linear_model import Ridge
 from sklearn.preprocessing import StandardScaler
 
 from cfsm_sklearn import CSVRGRegressor, load, make_incremental_pipeline, save
+from cfsm_sklearn._rows import segments
 from cfsm_sklearn.inspection import alpha_path, leave_one_out, row_influence
 from cfsm_sklearn.preprocessing import AdditiveFeatures
 from cfsm_sklearn.preprocessing._basis import Basis
@@ -150,8 +151,10 @@ def test_text_is_read_as_dates_while_all_of_it_is():
         model.partial_fit(table[:1], y[:1], sample_ids=[0])
 
 
-def test_a_drifting_column_with_gaps():
+@pytest.mark.parametrize("segment_bytes", [20_000, segments.SEGMENT_BYTES])
+def test_a_drifting_column_with_gaps(segment_bytes, monkeypatch):
     """Its ends and its median move, and with them the features of its missing values."""
+    monkeypatch.setattr(segments, "SEGMENT_BYTES", segment_bytes)
     rng = np.random.default_rng(0)
     X = np.c_[np.arange(900.0), rng.normal(size=900)]
     y = np.sin(X[:, 0] / 50) * X[:, 1]

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 from sklearn import model_selection
 from sklearn.compose import make_column_selector, make_column_transformer
-from sklearn.datasets import fetch_openml, load_diabetes
+from sklearn.datasets import fetch_openml, load_diabetes, load_digits
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.model_selection import KFold, TimeSeriesSplit, train_test_split
 from sklearn.pipeline import make_pipeline
@@ -45,7 +45,9 @@ class Case(NamedTuple):
 
     def list_peers(self) -> dict[str, Any]:
         if self.classify:
-            solvers = ("newton-cholesky", "newton-cg", "lbfgs", "liblinear")
+            solvers: tuple[str, ...] = ("newton-cholesky", "newton-cg", "lbfgs", "liblinear")
+            if len(np.unique(self.y)) > 2:  # liblinear refuses, and the Hessian may not fit
+                solvers = solvers[self.X.shape[1] > 1000 : -1]
             return {name: LogisticRegression(solver=name, max_iter=1000) for name in solvers}
         solvers = ("auto", "lsqr")  # Cholesky for dense rows, and conjugate gradients for sparse
         return {name: Ridge(solver=name) for name in solvers}
@@ -76,6 +78,7 @@ def _load_adult(folder: Path | None) -> Case:
 def _list_cases(folder: Path | None) -> dict[str, Case]:
     (X, y, *_), adult = datasets.a9a(folder), _load_adult(folder)
     houses, prices, *_ = datasets.california(folder)
+    news = datasets.ag_news(folder)
     houses = StandardScaler().fit_transform(houses)
     return {
         "a9a, 10 folds": Case(X, y, KFold(10)),
@@ -84,6 +87,9 @@ def _list_cases(folder: Path | None) -> dict[str, Case]:
         "a9a, 2 folds": Case(X, y, KFold(2)),
         "Adult's raw table, 2 folds": adult._replace(cv=KFold(2)),
         "Adult's raw table, 5 folds": adult._replace(cv=KFold(5)),
+        "digits, 10 folds": Case(*load_digits(return_X_y=True), KFold(10)),
+        "AG News, 5,000 hashed rows, 5 folds": Case(news.X[:5000], news.y[:5000], KFold(5)),
+        "Diabetes, ridge, 5 folds": Case(*load_diabetes(return_X_y=True), KFold(5), classify=False),
         "a9a, ridge, 2 folds": Case(X, y, KFold(2), classify=False),
         "California, ridge, 2 folds": Case(houses, prices, KFold(2), classify=False),
         "California, ridge, 5 folds": Case(houses, prices, KFold(5), classify=False),

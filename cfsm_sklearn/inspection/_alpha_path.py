@@ -81,7 +81,6 @@ class _Point(NamedTuple):
     is_reliable: bool
     #: Of each objective.
     optima: list[Array]
-    has_few_probes: bool
     #: Whether more work would change nothing.
     is_final: bool
 
@@ -106,12 +105,12 @@ class _Path:
             if stronger := [one for one in points if one > alpha]:
                 starts = points[min(stronger)].optima
             points[alpha] = self._measure(alpha, starts, refines=False)
-        # One step flatters a weak penalty, so a value wins only with its doubtful rows refitted.
-        # Few probes do the opposite, so it must also beat the next value down with many.
+        # One step, or few probes, can err either way, and most under a weak penalty. So a value
+        # wins only once it and the next one down have many probes and their doubtful rows refitted.
         while True:
             best = min(points, key=lambda one: np.nan_to_num(points[one].loss, nan=np.inf))
             weaker = max((one for one in points if one < best), default=best)
-            if points[best].is_final and not points[weaker].has_few_probes:
+            if points[best].is_final and points[weaker].is_final:
                 return best
             alpha = weaker if points[best].is_final else best
             points[alpha] = self._measure(alpha, points[alpha].optima, refines=True)
@@ -128,12 +127,11 @@ class _Path:
             if refines:
                 parts[-1].refine()
         loss, is_reliable = _scored(self._subject, parts)
-        has_few_probes = not refines and bool(parts[0].newton.inverse.n_probes)
+        has_few_probes = bool(parts[0].newton.inverse.n_probes)
         return _Point(
             loss=loss,
             is_reliable=is_reliable,
             optima=[part.newton.w for part in parts],
-            has_few_probes=has_few_probes,
             is_final=refines or not (has_few_probes or any(part.is_doubtful for part in parts)),
         )
 

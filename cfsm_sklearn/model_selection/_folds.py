@@ -231,7 +231,9 @@ def _count(value: Any) -> int | None:
 def _take(values: Any, rows: Array) -> Any:
     if type(values) is np.ndarray:
         return values.take(rows, axis=0)
+    is_run = len(rows) and (np.diff(rows) == 1).all()  # which a slice takes more quickly
+    if is_run and hasattr(values, "iloc"):
+        return values.iloc[rows[0] : rows[-1] + 1].copy()
     if not sparse.issparse(values):
         return _safe_indexing(values, rows)
-    is_run = len(rows) and (np.diff(rows) == 1).all()  # a slice copies too, and is quicker
     return values[rows[0] : rows[-1] + 1] if is_run else values[rows]

@@ -338,6 +338,15 @@ def test_the_path_picks_as_well_as_cross_validation():
     assert losses[0] < 1.005 * losses[1]
 
 
+def test_the_best_alpha_has_beaten_the_refitted_loss_of_the_next_one_down():
+    X, y = load_breast_cancer(return_X_y=True)
+    X = StandardScaler().fit_transform(X)
+    model = make_model("binary", alpha=1e-5).fit(X, y)
+    path = alpha_path(model, [1e-5, 3e-3])
+    assert path.best_alpha == 3e-3
+    assert_allclose(path.losses[0], leave_one_out(model).mean_loss, rtol=1e-3)
+
+
 def test_the_default_path_of_a_lasso_ends_where_every_coefficient_is_zero():
     X, y = make_data("regression", 100)
     model = make_model("regression", l1_ratio=1.0).fit(X, 1e4 * y)

@@ -84,7 +84,12 @@ def parse_options(argv: list[str] | None) -> Namespace:
         parser.error("This table takes one number of steps.")
     if options.table == "1" and (options.lrs or options.schedules or options.steps):
         parser.error("Table 1 tunes each method's step size, and steps until it is within epsilon.")
+    if options.table == "meta" and (options.schedules or options.steps):
+        parser.error("This comparison has one inner step and no schedule. --lrs sets its size.")
+    if options.augment and ("steps" not in defaults or "ag_news" in (options.datasets or ())):
+        parser.error("--augment is for the images of Tables 2 to 5.")
     vars(options).update({k: v for k, v in defaults.items() if getattr(options, k) is None})
+    options.seeds = list(dict.fromkeys(options.seeds))
     options.size = SCALES[options.scale]._replace(augment=options.augment)
     options.out /= "reproduce"
     return options

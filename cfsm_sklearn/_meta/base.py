@@ -142,7 +142,7 @@ class OnlineMetaEstimator(Estimator[Learnt]):
     @property
     def module_(self) -> Any:
         if self._fitted().head:
-            return self().fold_units()
+            return self().release_module(self._fitted().labels)
         return self._fitted().model.serving.module_
 
     def _fit(self, X: Any, y: Any, tasks: Any, classes: Any) -> Self:

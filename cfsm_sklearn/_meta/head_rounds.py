@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from cfsm_sklearn import _tensors
 from cfsm_sklearn._data.targets import Labels
 from cfsm_sklearn._meta import convex, outer
-from cfsm_sklearn._meta.head import HeadNetwork, standardise
+from cfsm_sklearn._meta.head import HeadNetwork, estimate_level, standardise
 from cfsm_sklearn._meta.state import NO_OUTPUT, Head, Learnt, Seen
 from cfsm_sklearn._meta.tasks import Task
 from cfsm_sklearn._network import NetworkModel
@@ -27,6 +27,8 @@ NORMALISED_ETA = 2.5
 MAX_GRADIENT = 3.0
 #: A regression task's loss is ``log(error + ERROR_FLOOR) / 2``, so a task's scale counts little.
 ERROR_FLOOR = 0.01
+#: Its loss before the solve counts this much, or the start would drift in ways that a solve undoes.
+START_SHARE = 0.25
 #: Round ``t`` counts in the average in proportion to about ``t`` to this power.
 AVERAGE_POWER = 8
 
@@ -92,8 +94,11 @@ def adapt(state: Learnt, task: Task, weight: Array) -> NetworkModel:
         )
         described = torch.cat(list(parts)).cpu().double()
         features, scores = described[:, n_scores:], described[:, :n_scores] @ selection
-        y = standardise(y, state.head.targets)
-        correction = convex.solve_head(features, scores, y, weight, convex.EXACT)
+        y = standardise(y, state.head)
+        level = estimate_level(state.head, scores, y, weight)
+        correction = convex.solve_head(features, scores + level, y, weight, convex.EXACT)
+        if outputs is None:
+            network.targets[0] += level.to(network.targets) * network.targets[1]
     if len(active) == 1 and outputs is not None:  # or its one score would be read as two classes'
         selection, correction = selection.repeat(1, 2), correction.repeat(1, 2)
     network.selection = selection.to(network.selection)
@@ -111,8 +116,11 @@ def _update_units(head: Head, task: Task, n_rounds: int) -> Head:
     support, query = task.support, task.query
     if head.inputs is not None:
         head = head._replace(inputs=head.inputs.update(stacked([support.x, query.x]), n_rounds))
-    if head.targets is not None:
-        head = head._replace(targets=head.targets.update(stacked([support.y, query.y]), n_rounds))
+    if head.targets is not None and head.within is not None:
+        y = np.concatenate([support.y, query.y], dtype=np.float64)
+        shifted = y - y[0]  # so that a constant target has no spread at all
+        within = head.within.update(shifted - shifted.mean(axis=0), n_rounds)
+        head = head._replace(targets=head.targets.update(y, n_rounds), within=within)
     return head
 
 
@@ -123,7 +131,8 @@ def _suffer_loss(net: Any, model: NetworkModel, head: Head, seen: Seen) -> tuple
     described = net.output(net.to_input(stacked([support.x, query.x]))).cpu().double()
     features = described[:, n_scores:]
     scores = described[:, :n_scores] @ _make_selection(outputs, n_scores)
-    known, hidden = standardise(support.y, head.targets), standardise(query.y, head.targets)
+    known, hidden = standardise(support.y, head), standardise(query.y, head)
+    start, scores = scores, scores + estimate_level(head, scores[:size], known, np.ones(size))
     correction = convex.solve_head(
         features[:size], scores[:size], known, np.ones(size), convex.FOR_TRAINING
     )
@@ -131,8 +140,12 @@ def _suffer_loss(net: Any, model: NetworkModel, head: Head, seen: Seen) -> tuple
     if head.targets is None:
         loss = nn.functional.cross_entropy(scores, torch.tensor(hidden).long())
     else:
-        loss = ((scores - torch.tensor(hidden)).square().mean() / 2 + ERROR_FLOOR).log() / 2
+        loss = _take_log_error(scores, hidden) + START_SHARE * _take_log_error(start[size:], hidden)
     return loss, scores.detach()
+
+
+def _take_log_error(scores: Tensor, y: Array) -> Tensor:
+    return ((scores - torch.tensor(y)).square().mean() / 2 + ERROR_FLOOR).log() / 2
 
 
 def _count_scores(model: NetworkModel, head: Head) -> int:

@@ -67,11 +67,14 @@ class Head(NamedTuple):
     inputs: Units | None
     #: None for a classifier.
     targets: Units | None
+    #: Those of the targets' distances from their own task's mean.
+    within: Units | None
 
     def drop_tasks(self) -> Head:
         return self._replace(
             inputs=self.inputs and self.inputs.drop_tasks(),
             targets=self.targets and self.targets.drop_tasks(),
+            within=self.within and self.within.drop_tasks(),
         )
 
     def to_plain(self) -> Plain:
@@ -80,6 +83,7 @@ class Head(NamedTuple):
             "average": {name: one.cpu().numpy() for name, one in self.average.items()},
             "inputs": self.inputs and self.inputs._asdict(),
             "targets": self.targets and self.targets._asdict(),
+            "within": self.within and self.within._asdict(),
         }
 
     @classmethod
@@ -92,6 +96,7 @@ class Head(NamedTuple):
             average={k: torch.tensor(one, device=device) for k, one in plain["average"].items()},
             inputs=plain["inputs"] and Units(**plain["inputs"]),
             targets=plain["targets"] and Units(**plain["targets"]),
+            within=plain["within"] and Units(**plain["within"]),
         )
 
 

@@ -89,7 +89,9 @@ def split_at_random(
         some = rng.permutation(members)[: max(len(members) * size // len(rows.y), 2)]
         pairs.append(np.split(some, [max(round(share * len(some)), 1)]))
     support, query = map(np.concatenate, zip(*pairs, strict=True))
-    return rows.select(support), rows.select(query if len(query) else support)
+    if not len(query):  # scoring the support itself would teach the head to trust any one row
+        support, query = query, support
+    return rows.select(support), rows.select(query)
 
 
 def draw_tasks(

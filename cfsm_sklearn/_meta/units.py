@@ -9,8 +9,10 @@ from scipy import sparse
 
 from cfsm_sklearn._typing import Array, Table
 
-#: The medians are over this many of the latest tasks.
+#: The quantiles are over this many of the latest tasks.
 N_RECENT = 32
+#: A spread is this quantile of the tasks' own. One that is too small does more harm than too large.
+QUANTILE = 0.75
 
 
 class Units(NamedTuple):
@@ -27,7 +29,7 @@ class Units(NamedTuple):
         return cls(centre=line, spread=line, recent_centres=lines, recent_spreads=lines)
 
     def update(self, values: Table, n_rounds: int) -> Units:
-        """Take in one more task. The result is a running mean of medians, so that it settles."""
+        """Take in one more task. The result is a running mean of quantiles, so it settles."""
         dense: Any = values.toarray() if sparse.issparse(values) else values
         dense = dense.astype(np.float64)
         share = 1 / max(n_rounds + 1 - N_RECENT, 1)
@@ -38,7 +40,7 @@ class Units(NamedTuple):
         distance = np.sqrt(np.square(dense - centre).mean(axis=0))
         distance[distance <= 1e-14 * np.abs(centre)] = 0
         spreads = np.vstack([self.recent_spreads, distance])[-N_RECENT:]
-        typical = _take_positive_median(spreads)
+        typical = _take_positive_quantile(spreads)
         shares = np.where(self.spread > 0, share, 1) * (typical > 0)
         return Units(
             centre=centre,
@@ -52,8 +54,8 @@ class Units(NamedTuple):
         return self.create(len(self.centre))._replace(centre=self.centre, spread=self.spread)
 
 
-def _take_positive_median(lines: Array) -> Array:
+def _take_positive_quantile(lines: Array) -> Array:
     """Leave out the zeros, so that a rare category gets the spread of the tasks that have it."""
     n_zeros = (lines == 0).sum(axis=0)
-    middle = (n_zeros + len(lines) - 1) // 2
-    return np.asarray(np.sort(lines, axis=0)[middle, np.arange(lines.shape[1])])
+    place = (n_zeros + QUANTILE * (len(lines) - 1 - n_zeros)).astype(int)
+    return np.asarray(np.sort(lines, axis=0)[place, np.arange(lines.shape[1])])

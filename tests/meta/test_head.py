@@ -1,6 +1,7 @@
 """``adaptation="head"``, and what an adapted estimator does under either adaptation."""
 
 import pickle
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -10,12 +11,13 @@ from numpy.testing import assert_allclose
 from scipy.optimize import minimize
 from scipy.special import log_softmax
 from sklearn.base import clone
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import Ridge
 from torch import nn
 
-from cfsm_sklearn import OnlineMetaClassifier, OnlineMetaRegressor, load, save
+from cfsm_sklearn import CSVRGRegressor, OnlineMetaClassifier, OnlineMetaRegressor, load, save
 from cfsm_sklearn._meta import convex
-from cfsm_sklearn.modules import Conv4
+from cfsm_sklearn.modules import MLP, Conv4, Linear
 from tests.helpers import make_data, reloaded
 
 X, Y = make_data("multiclass", 240)
@@ -137,6 +139,65 @@ def test_one_task_on_a_far_larger_scale_does_no_lasting_harm(odd, factors):
     meta, rng = learn_sensors(90, change), np.random.default_rng(1)
     tasks = [draw_sensor(rng, 60) for _ in range(10)]
     assert np.mean([meta.adapt(x[:5], y[:5]).score(x[5:], y[5:]) for x, y in tasks]) > 0.9
+
+
+def score_sensors(meta, change):
+    rng = np.random.default_rng(1)
+    tasks = [change(number, *draw_sensor(rng, 60)) for number in range(10)]
+    return np.mean([meta.adapt(x[:5], y[:5]).score(x[5:], y[5:]) for x, y in tasks])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda number, x, y: (x, y + 1e4 * np.sin(number)),
+        lambda number, x, y: (x, (y + 3) * 4 ** np.sin(number)),
+        lambda number, x, y: (x * [1, 1 if number % 5 < 2 else 0.01], y),
+    ],
+    ids=["levels", "sizes", "a column that is mostly calm"],
+)
+def test_tasks_may_differ_far_more_than_the_rows_of_one(change):
+    assert score_sensors(learn_sensors(60, change), change) > 0.8
+
+
+def test_a_task_of_one_row_is_not_scored_on_a_row_that_it_was_adapted_to():
+    meta = OnlineMetaClassifier().partial_fit([[0], [1]], ["a", "b"]).partial_fit([[1]], ["a"])
+    assert [(one["n_support"], one["n_query"]) for one in meta.history_] == [(0, 2), (0, 1)]
+    assert meta.history_[0]["query_loss"] == pytest.approx(np.log(2))
+
+
+def test_a_trained_module_is_a_start_in_any_units():
+    def change(_, x, y):
+        return 100 * x + 500, 1e3 * y + 1e4
+
+    x, y = change(0, *draw_sensor(np.random.default_rng(2), 100))
+    start = learn_sensors(40, change).module_
+    network = CSVRGRegressor(start, max_epochs=10, random_state=0).fit(x, y)
+    assert network.score(x, y) > 0.7
+    for module in (start, network.module_):
+        meta = OnlineMetaRegressor(module, random_state=0).partial_fit(x, y).partial_fit(x, y)
+        assert meta.adaptation_ == "head"
+        assert score_sensors(meta, change) > 0.7
+
+
+def test_a_users_module_that_gets_unscaled_features_warns():
+    module = nn.Sequential(nn.Linear(5, 4), nn.Linear(4, 1))
+    with pytest.warns(ConvergenceWarning, match="scale X"):
+        OnlineMetaRegressor(module).partial_fit(1e4 * X, Y)
+
+
+@pytest.mark.parametrize("module", [MLP, Linear, partial(nn.Linear, 1, 1)])
+def test_the_shared_modules_outputs_follow_the_sorted_labels(module):
+    x = np.linspace(-1, 1, 20)[:, None]
+    meta = OnlineMetaClassifier(module, random_state=0).partial_fit(x[10:], ["yes"] * 10)
+    for _ in range(10):
+        meta.partial_fit(x, np.where(x[:, 0] > 0, "yes", "no"))
+    shared = meta.module_
+    scores = shared(torch.tensor([[-1.0], [1.0]]).to(next(shared.parameters())))
+    odds = scores[:, -1] - scores[:, :-1].sum(dim=1)
+    faint = clone(meta.adapt(x[:2], ["no", "yes"])).fit(x[:2], ["no", "yes"], sample_weight=1e-20)
+    assert odds.abs().min() > 1e-3
+    assert_allclose(odds.detach(), faint.decision_function(x[[0, -1]]), atol=1e-5)
 
 
 def test_a_constant_column_is_ignored_until_it_varies():

@@ -99,11 +99,12 @@ def test_tuning_splits_the_training_rows_as_the_paper_does(name, n_train, tmp_pa
     assert sorted([*train.X, *validation.X]) == list(range(100))
 
 
-def test_a_run_that_stops_after_each_stage_ends_as_one_that_does_not(tmp_path, monkeypatch):
+@pytest.mark.parametrize("method", ["csvrg-pl", "auto"])
+def test_a_run_that_stops_after_each_stage_ends_as_one_that_does_not(method, tmp_path, monkeypatch):
     write_images(tmp_path)
     monkeypatch.setattr(protocols, "REFRESH_FRACTION", 0.4)
     monkeypatch.setattr(protocols.Unlearning, "finish", lambda _, m: m.module_.head.weight.tolist())
-    whole, pieces = (make_removal(tmp_path, tmp_path / out, method="csvrg-pl") for out in "ab")
+    whole, pieces = (make_removal(tmp_path, tmp_path / out, method=method) for out in "ab")
     whole.execute(math.inf)
     for _ in range(3):
         assert pieces.read_result() is None
@@ -112,6 +113,12 @@ def test_a_run_that_stops_after_each_stage_ends_as_one_that_does_not(tmp_path, m
             patch.setattr(time, "time", lambda clock=clock: next(clock, 2))
             pieces.execute(1)
     assert pieces.read_result() == whole.read_result()
+
+
+@pytest.mark.parametrize("words", ["meta --steps 5", "1 --augment", "1 --lrs 1", "2 --steps 1 2"])
+def test_a_setting_that_a_table_would_ignore_is_refused(words):
+    with pytest.raises(SystemExit):
+        reproduce.parse_options(words.split())
 
 
 def test_other_data_or_settings_never_share_a_result(tmp_path):

@@ -70,8 +70,8 @@ def keep_encodings(known: Encodings) -> Iterator[Ledger]:
 
 
 @contextmanager
-def name_rows(read_serials: Callable[[], Array]) -> Iterator[None]:
-    """Say which rows the transformers are about to be given."""
+def name_rows(read_serials: Callable[[], Array] | None) -> Iterator[None]:
+    """Say which rows the transformers are about to be given. None is for rows that are not held."""
     token = _SERIALS.set(read_serials)
     try:
         yield

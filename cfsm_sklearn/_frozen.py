@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 Record = TypeVar("Record")
 
 
-def evolved(record: Record, **changes: Any) -> Record:
+def evolve(record: Record, **changes: Any) -> Record:
     """``dataclasses.replace`` at a tenth of the cost, for a class with no cached properties."""
     twin = object.__new__(type(record))
     twin.__dict__.update(record.__dict__, **changes)

@@ -56,7 +56,7 @@ class Model(Protocol):
     def net(self) -> Any:
         """The skorch net, if it runs through one."""
 
-    def restarted(self) -> Self:
+    def restart(self) -> Self:
         """Untrained, but still knowing the form of ``X``."""
 
     def without_solver_state(self) -> Self:

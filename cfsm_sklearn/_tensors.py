@@ -100,7 +100,7 @@ def batch_norms(module: nn.Module) -> list[_BatchNorm]:
     return [layer for layer in module.modules() if isinstance(layer, _BatchNorm)]
 
 
-def counting_norms(module: nn.Module) -> list[_NormBase]:
+def list_counting_norms(module: nn.Module) -> list[_NormBase]:
     """The layers that keep running statistics of the rows: batch norm, and some instance norms."""
     norms = (layer for layer in module.modules() if isinstance(layer, _NormBase))
     return [layer for layer in norms if layer.track_running_stats]

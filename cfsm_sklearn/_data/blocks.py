@@ -24,7 +24,7 @@ def has_zone(times: Any) -> bool:
     return bool(getattr(kind, "tz", None) or getattr(kind, "time_zone", None))
 
 
-def named_columns(values: Any) -> dict[Any, Any] | None:
+def list_named_columns(values: Any) -> dict[Any, Any] | None:
     """The columns of a dict or of any library's frame, by name. None for anything else."""
     if isinstance(values, Mapping):
         return dict(values)
@@ -39,13 +39,13 @@ def blocks_of(client: Any, X: Any, **columns: Any) -> Iterator[tuple[Any, dict[s
     import dask
     import pyarrow
 
-    targets = list(map(str, named_columns(columns.get("y")) or ()))
-    named = named_columns(columns.get("sample_ids")) or {}
+    targets = list(map(str, list_named_columns(columns.get("y")) or ()))
+    named = list_named_columns(columns.get("sample_ids")) or {}
     labels = {name: f"sample_ids[{name!r}]" for name in named}
     if named:
         columns = columns | {"sample_ids": None} | {labels[name]: named[name] for name in named}
     readers = {name: _Reader(name, values, client) for name, values in columns.items()}
-    for block in _delayed(X):
+    for block in _delay(X):
         # Together, since they often come from one task, which may shuffle its rows.
         hungry = [reader for reader in readers.values() if reader.is_hungry]
         x, *parts = dask.compute(block, *(one.waiting.pop() for one in hungry), scheduler=client)
@@ -61,13 +61,13 @@ def blocks_of(client: Any, X: Any, **columns: Any) -> Iterator[tuple[Any, dict[s
         reader.check_finished()
 
 
-def computed(*columns: Any) -> list[Any]:
+def compute_together(*columns: Any) -> list[Any]:
     """As arrays, from one computation, lest a step that shuffles give each an order of its own."""
     if not any(map(is_lazy, columns)):
         return list(columns)
     import dask
 
-    (found,) = dask.compute([_delayed(one) if is_lazy(one) else [] for one in columns])
+    (found,) = dask.compute([_delay(one) if is_lazy(one) else [] for one in columns])
     return [
         np.concatenate(parts) if parts else one for one, parts in zip(columns, found, strict=True)
     ]
@@ -77,7 +77,7 @@ def n_rows(X: Any) -> int:
     import dask
 
     known = isinstance(X.shape[0], int)
-    return X.shape[0] if known else sum(dask.compute(*(one.shape[0] for one in _delayed(X))))
+    return X.shape[0] if known else sum(dask.compute(*(one.shape[0] for one in _delay(X))))
 
 
 def mapped(work: Callable[[Any, Any], Array], model: Any, X: Any, empty: Array) -> Any:
@@ -91,7 +91,7 @@ def mapped(work: Callable[[Any, Any], Array], model: Any, X: Any, empty: Array) 
     sizes = X.chunks[0] if hasattr(X, "chunks") else [np.nan] * X.npartitions
     outputs = [
         dask.array.from_delayed(task(sent, block), (size, *empty.shape[1:]), meta=empty)
-        for block, size in zip(_delayed(X), sizes, strict=True)
+        for block, size in zip(_delay(X), sizes, strict=True)
     ]
     return dask.array.concatenate(outputs)
 
@@ -103,7 +103,7 @@ class _Reader:
         self.name, self.values, self.client = name, values, client
         is_one = np.isscalar(values) or isinstance(values, date) or getattr(values, "ndim", 1) == 0
         self.by_row = is_lazy(values) or not (values is None or is_one or isinstance(values, Set))
-        self.waiting = _delayed(values)[::-1] if is_lazy(values) else []
+        self.waiting = _delay(values)[::-1] if is_lazy(values) else []
         self.ready = np.empty(0)
         if self.by_row and not is_lazy(values):
             if has_zone(values):  # which NumPy's own dates would lose
@@ -151,7 +151,7 @@ def _by_rows(values: Any) -> Any:
     return values.rechunk(chunks)
 
 
-def _delayed(values: Any) -> list[Any]:
+def _delay(values: Any) -> list[Any]:
     # Optimised one by one, X and y would each get a copy of the tasks that they share.
     blocks = _by_rows(values).to_delayed(optimize_graph=False)
     return blocks.ravel().tolist() if isinstance(blocks, np.ndarray) else list(blocks)

@@ -31,7 +31,7 @@ def coefficients_of(
     return w[:, :-1], w[:, -1]
 
 
-def regrouped(w: Array, old: Sequence[Any], new: Sequence[Any]) -> Array:
+def regroup(w: Array, old: Sequence[Any], new: Sequence[Any]) -> Array:
     """Weights for the ``new`` active classes that predict as those for the ``old`` ones did."""
     lines = _spread(w, old, new)
     if len(new) > 2:

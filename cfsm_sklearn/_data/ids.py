@@ -13,7 +13,7 @@ from uuid import UUID
 
 import numpy as np
 
-from cfsm_sklearn._data.blocks import named_columns
+from cfsm_sklearn._data.blocks import list_named_columns
 from cfsm_sklearn._data.inputs import check_length, local
 from cfsm_sklearn._rows.base import Fields
 from cfsm_sklearn._rows.ids import IdQuery, id_field
@@ -37,14 +37,14 @@ def check_ids(sample_ids: Any, known: IdKind, n_rows: int) -> tuple[Fields, IdKi
     """The ids of new rows by field, in the order given, and what kind of ids are then held."""
     columns, held = _columns(sample_ids), kinds_by_name(known)
     if held and columns.keys() != held.keys():
-        raise ValueError(f"sample_ids has {_described(columns)}, but {_held(held)}.")
+        raise ValueError(f"sample_ids has {_describe(columns)}, but {_held(held)}.")
     fields, kinds = {}, {}
     for name, column in columns.items():
         if isinstance(column, Set):
             raise ValueError(
                 f"{_label(name)} is a set, which has no order. Pass one id a row, in a list."
             )
-        fields[id_field(name)], kinds[name] = _checked(column, held.get(name), _label(name))
+        fields[id_field(name)], kinds[name] = _check_column(column, held.get(name), _label(name))
         check_length(fields[id_field(name)], n_rows, _label(name))
     named = {name: kind for name, kind in kinds.items() if name is not None}
     return fields, known or kinds.get(None) or named
@@ -62,7 +62,7 @@ def check_query(sample_ids: Any, known: IdKind, n_rows: int | None = None) -> Id
     if held and not columns.keys() <= held.keys():
         first = next(iter(held))
         raise ValueError(
-            f"sample_ids has {_described(columns)}, but {_held(held)}. Pass "
+            f"sample_ids has {_describe(columns)}, but {_held(held)}. Pass "
             + ("a list of ids." if first is None else f"a dict, such as {{{first!r}: [...]}}.")
         )
     fields, lists, lengths = {}, [], {} if n_rows is None else {"X": n_rows}
@@ -70,7 +70,7 @@ def check_query(sample_ids: Any, known: IdKind, n_rows: int | None = None) -> Id
         column, field = columns[name], id_field(name)
         if len(columns) > 1 and isinstance(column, str | UUID | Real | Decimal):
             column = [column]
-        fields[field] = _checked(column, held.get(name), _label(name))[0]
+        fields[field] = _check_column(column, held.get(name), _label(name))[0]
         if not isinstance(column, Set):
             lists.append(field)
             if len(fields[field]) != 1:
@@ -88,7 +88,8 @@ def check_query(sample_ids: Any, known: IdKind, n_rows: int | None = None) -> Id
 
 def check_order(X: Any, **columns: Any) -> None:
     """Refuse a column with the index of ``X`` in another order. pandas would pair them by label."""
-    if not hasattr(index := getattr(X, "index", None), "is_unique"):
+    index: Any = getattr(X, "index", None)
+    if not hasattr(index, "is_unique"):
         return
     for name, given in columns.items():
         for column in given.values() if isinstance(given, dict) else [given]:
@@ -106,18 +107,18 @@ def check_order(X: Any, **columns: Any) -> None:
 def ids_as_given(fields: Fields, kind: IdKind) -> Array | dict[str, Array] | None:
     """From the store's fields of some rows."""
     if isinstance(kind, dict):
-        return {name: _restored(fields[id_field(name)], one) for name, one in kind.items()}
-    return None if kind is None else _restored(fields[id_field(None)], kind)
+        return {name: _restore(fields[id_field(name)], one) for name, one in kind.items()}
+    return None if kind is None else _restore(fields[id_field(None)], kind)
 
 
-def _restored(ids: Array, kind: str) -> Array:
+def _restore(ids: Array, kind: str) -> Array:
     if kind == "UUID":
         return np.fromiter((one and UUID(one) for one in ids), object, len(ids))
-    return _narrowed(ids.tolist()) if kind == "integer" and ids.dtype == object else ids
+    return _narrow_integers(ids.tolist()) if kind == "integer" and ids.dtype == object else ids
 
 
 def _columns(sample_ids: Any) -> dict[str | None, Any]:
-    columns = named_columns(sample_ids)
+    columns = list_named_columns(sample_ids)
     if columns is None:
         return {None: sample_ids}
     if not columns or not all(isinstance(name, str) for name in columns):
@@ -129,15 +130,15 @@ def _label(name: str | None) -> str:
     return "sample_ids" if name is None else f"sample_ids[{name!r}]"
 
 
-def _described(columns: Mapping[str | None, Any]) -> str:
+def _describe(columns: Mapping[str | None, Any]) -> str:
     return "ids with no name" if None in columns else f"the ids {list(columns)}"
 
 
 def _held(held: Mapping[str | None, str]) -> str:
-    return f"the rows held have {_described(held)}"
+    return f"the rows held have {_describe(held)}"
 
 
-def _checked(column: Any, known: str | None, label: str) -> tuple[Array, str]:
+def _check_column(column: Any, known: str | None, label: str) -> tuple[Array, str]:
     """One column of ids, and their kind."""
     column = local(column)
     if isinstance(column, str | bytes) or not np.iterable(column):
@@ -187,7 +188,7 @@ def _from_objects(ids: list[Any], label: str) -> tuple[Array, str]:
         first, second, *_ = sorted(kinds, key=str.lower)
         raise ValueError(f"{label} mixes {first}s and {second}s. Use one or the other.")
     if kinds == {"integer"}:
-        return _narrowed(list(map(int, ids))), "integer"
+        return _narrow_integers(list(map(int, ids))), "integer"
     return np.fromiter(map(str, ids), object, len(ids)), kinds.pop()
 
 
@@ -210,7 +211,7 @@ def _check_whole(one: Any, place: str) -> None:
         )
 
 
-def _narrowed(integers: list[int | None]) -> Array:
+def _narrow_integers(integers: list[int | None]) -> Array:
     try:
         return np.array(integers, np.int64)
     except (OverflowError, TypeError):  # beyond 64 bits, or None for a row without an id

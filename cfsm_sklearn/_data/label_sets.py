@@ -17,7 +17,7 @@ import numpy as np
 from scipy import sparse
 from sklearn.preprocessing import MultiLabelBinarizer
 
-from cfsm_sklearn._data.blocks import named_columns
+from cfsm_sklearn._data.blocks import list_named_columns
 from cfsm_sklearn._data.inputs import MAX_CELLS, local
 from cfsm_sklearn._rows.statistics import TargetStatistics
 from cfsm_sklearn._typing import Array, Plain
@@ -131,7 +131,7 @@ class LabelSets:
         """Return what ``learn`` would give if these rows were the first."""
         return self._erase_names(self.table[codes]).without_data().learn(self.table[codes])
 
-    def pruned(self, statistics: TargetStatistics) -> LabelSets:
+    def prune(self, statistics: TargetStatistics) -> LabelSets:
         """Free the codes that no row has, and blank the lines of those that were free already."""
         is_used = statistics.held > 0
         table = self.table & (is_used | self.is_used)[:, None]
@@ -210,7 +210,7 @@ class LabelSets:
 
 def is_multilabel(y: Any, classes: Any) -> bool:
     """Tell whether a first ``y`` has sets, several columns, or one of several labels' columns."""
-    if (columns := named_columns(y)) and classes is not None and np.size(classes) > 1:
+    if (columns := list_named_columns(y)) and classes is not None and np.size(classes) > 1:
         return len(columns) > 1 or all(isinstance(k, str) and k in list(classes) for k in columns)
     y = y if hasattr(y, "shape") else np.asarray(y, object)
     return _has_sets(y) or (len(y.shape) == 2 and y.shape[1] > 1)
@@ -253,7 +253,7 @@ def _pack_rows(marks: Array) -> list[bytes]:
 def _read_matrix(y: Any) -> tuple[Array, tuple[Any, ...] | None, str]:
     """Return ``y`` as booleans, its columns' names if it has any, and its dtype."""
     y, names = local(y), None
-    if (columns := named_columns(y)) is not None:
+    if (columns := list_named_columns(y)) is not None:
         listed = getattr(y, "column_names", None) or getattr(y, "columns", columns)
         names, parts = _check_names(listed, "y"), list(map(np.asarray, columns.values()))
         y = np.column_stack(parts) if parts else np.zeros((len(y), 0), int)

@@ -14,7 +14,7 @@ import numpy as np
 from scipy import sparse
 from sklearn.utils.validation import check_array, column_or_1d
 
-from cfsm_sklearn._data.blocks import named_columns
+from cfsm_sklearn._data.blocks import list_named_columns
 from cfsm_sklearn._data.inputs import check_magnitude, is_plain, local
 from cfsm_sklearn._data.label_sets import LabelSets, is_multilabel
 from cfsm_sklearn._rows.statistics import TargetStatistics
@@ -45,7 +45,7 @@ class Values:
     def learn(self, y: Any, classes: Any = None) -> tuple[Values, Array]:
         if classes is not None:
             raise ValueError("A regressor takes no classes. Pass sample_weight by keyword.")
-        values, names = self._checked(y), tuple(map(str, named_columns(y) or ()))
+        values, names = self._check_values(y), tuple(map(str, list_named_columns(y) or ()))
         if names != self.names and sorted(names) == sorted(self.names):
             raise ValueError(
                 f"y has the columns {list(names)}. Put them in the order of the targets held: "
@@ -63,7 +63,7 @@ class Values:
     def relearn(self, encoded: Array) -> tuple[Values, Array]:
         return self, encoded
 
-    def pruned(self, statistics: TargetStatistics) -> Values:
+    def prune(self, statistics: TargetStatistics) -> Values:
         return self
 
     def without_data(self) -> Values:
@@ -72,7 +72,7 @@ class Values:
     def class_weights(self, class_weight: None, statistics: TargetStatistics) -> None:
         return None
 
-    def _checked(self, y: Any) -> Array:
+    def _check_values(self, y: Any) -> Array:
         y = local(y)
         if not (is_plain(y) and y.ndim in (1, 2)):
             y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
@@ -122,10 +122,10 @@ class Labels:
         if classes is None and (found := self._look_up(y)) is not None:
             return self, found
         if classes is not None:
-            names, _, dtype = self._checked(classes, "classes")
+            names, _, dtype = self._check_values(classes, "classes")
             declared = tuple(sorted({*self.declared, *names}))
             labels = replace(self._with(names, dtype), declared=declared)
-        names, places, dtype = labels._checked(y, "y")
+        names, places, dtype = labels._check_values(y, "y")
         known = len(labels.code_of)
         labels = labels._with(names, dtype)
         codes = labels._codes(names, places)
@@ -139,7 +139,7 @@ class Labels:
     def encode(self, y: Any) -> Array:
         """The code of each row, or -1 for a label that is not known."""
         found = self._look_up(y)
-        return self._codes(*self._checked(y, "y")[:2]) if found is None else found
+        return self._codes(*self._check_values(y, "y")[:2]) if found is None else found
 
     def decode(self, codes: Array) -> Array:
         position = np.zeros(self.n_codes, np.intp)
@@ -156,7 +156,7 @@ class Labels:
         )
         return held.learn(y, np.array(self.declared, self.dtype) if self.declared else None)
 
-    def pruned(self, statistics: TargetStatistics) -> Labels:
+    def prune(self, statistics: TargetStatistics) -> Labels:
         """Without the labels that are neither declared nor held."""
         if 0 not in statistics.held.tolist():
             return self
@@ -223,7 +223,7 @@ class Labels:
             dtype = np.promote_types(self.dtype, dtype).str
         return replace(self, by_code=(*by_code, *arriving), dtype=dtype)
 
-    def _checked(self, y: Any, name: str) -> tuple[list[Any], Array | None, str]:
+    def _check_values(self, y: Any, name: str) -> tuple[list[Any], Array | None, str]:
         """The labels as Python objects, each row's place among them, and their dtype.
 
         The places are None if every row is listed.

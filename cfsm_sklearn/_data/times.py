@@ -93,7 +93,7 @@ def span_in_ticks(span: Any, unit: Unit, name: str) -> float | None:
     return nanoseconds / tick if nanoseconds % tick else nanoseconds // tick
 
 
-def elapsed(ticks: Array, origin: float) -> Array:
+def measure_elapsed(ticks: Array, origin: float) -> Array:
     """``ticks - origin`` as floats. Nanoseconds would overflow int64, and lose digits as floats."""
     if ticks.dtype.kind == "f" or isinstance(origin, float):
         return ticks - float(origin)

@@ -8,12 +8,12 @@ from typing import Any, ClassVar, Literal, Self
 import numpy as np
 from sklearn.utils import Bunch
 
-from cfsm_sklearn._estimators import calls, held
-from cfsm_sklearn._estimators.history import History
 from cfsm_sklearn._estimators.holder import RowHolder
-from cfsm_sklearn._estimators.linear import LinearModel
 from cfsm_sklearn._estimators.params import RULES, Rule
-from cfsm_sklearn._estimators.trainable import Given
+from cfsm_sklearn._linear_model.model import LinearModel
+from cfsm_sklearn._training import calls, held
+from cfsm_sklearn._training.history import History
+from cfsm_sklearn._training.trainable import Given
 from cfsm_sklearn._typing import Array
 
 
@@ -176,7 +176,7 @@ class CSVRGEstimator(RowHolder):
         This is the one to ship. It can be fitted afresh, but takes no more partial calls. If a
         network has put off a scrub, the copy has it first, and so predicts a little differently.
         """
-        state = self._fitted()
+        state = self._get_fitted()
         if getattr(state.model, "lightly_scrubbed", 0):
             with self._reading() as state:
                 state = calls.pay_scrub(self, state)
@@ -195,12 +195,12 @@ class CSVRGEstimator(RowHolder):
         """
         from cfsm_sklearn._estimators.export import to_sklearn
 
-        return to_sklearn(self, self._fitted())
+        return to_sklearn(self, self._get_fitted())
 
     @property
     def gap_bound_(self) -> float:
         """What the last call proved of the objective's excess over its minimum, as for ``tol``."""
-        model = self._fitted().model
+        model = self._get_fitted().model
         if not isinstance(model, LinearModel) or model.solver != "auto":
             raise AttributeError("Only the linear model under solver='auto' has gap_bound_.")
         return model.gap_bound
@@ -231,7 +231,7 @@ class CSVRGEstimator(RowHolder):
 
     @property
     def net_(self) -> Any:
-        if (net := self._fitted().model.net) is None:
+        if (net := self._get_fitted().model.net) is None:
             raise AttributeError("Only a network has net_ and module_. Use coef_ and intercept_.")
         return net
 

@@ -12,7 +12,7 @@ from sklearn.metrics import accuracy_score
 from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
 
-from cfsm_sklearn._data.blocks import computed
+from cfsm_sklearn._data.blocks import compute_together
 from cfsm_sklearn._data.datasets import unpack_dataset
 from cfsm_sklearn._data.label_sets import LabelSets
 from cfsm_sklearn._data.targets import FirstLabels, Labels, Values
@@ -224,34 +224,34 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
 
     def predict(self, X: Any) -> Array:
         """The best of ``classes_`` for each row, or if it is multi-label, a 0 or 1 for each."""
-        return self._predicted(X, _choose_labels)
+        return self._predict_from(X, _choose_labels)
 
     @available_if(_has_probabilities)  # type: ignore[untyped-decorator]
     def predict_proba(self, X: Any) -> Array:
         """The probability of each of ``classes_``, shape (n_samples, n_classes)."""
-        return self._predicted(X, _compute_proba)
+        return self._predict_from(X, _compute_proba)
 
     @available_if(_has_probabilities)  # type: ignore[untyped-decorator]
     def predict_log_proba(self, X: Any) -> Array:
         """The log of :meth:`predict_proba`, which is finite even where that rounds to 0."""
-        return self._predicted(X, _compute_log_proba)
+        return self._predict_from(X, _compute_log_proba)
 
     def decision_function(self, X: Any) -> Array:
         """Scores of shape (n_samples, n_classes), or for two classes only the second's."""
-        return self._predicted(X, _compute_decision)
+        return self._predict_from(X, _compute_decision)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The accuracy of :meth:`predict`. A multi-label row counts if all its labels are right."""
         X, y = unpack_dataset(X, y)
-        y, predicted, weight = computed(y, self.predict(X), sample_weight)
-        if isinstance(labels := self._fitted().targets, LabelSets):
+        y, predicted, weight = compute_together(y, self.predict(X), sample_weight)
+        if isinstance(labels := self._get_fitted().targets, LabelSets):
             y = labels.align(y)[1]
             predicted = np.pad(predicted, [(0, 0), (0, y.shape[1] - labels.n_outputs)])
         return accuracy_score(y, predicted, sample_weight=weight)
 
     @property
     def classes_(self) -> Array:
-        labels = self._fitted().targets
+        labels = self._get_fitted().targets
         assert not isinstance(labels, Values)
         return labels.classes.copy()
 

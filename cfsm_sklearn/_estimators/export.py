@@ -21,11 +21,11 @@ from sklearn.preprocessing import LabelBinarizer
 from sklearn.utils import get_tags
 
 from cfsm_sklearn._data.label_sets import LabelSets
-from cfsm_sklearn._estimators.calls import problem_of
-from cfsm_sklearn._estimators.linear import LinearModel
-from cfsm_sklearn._estimators.state import Fitted
 from cfsm_sklearn._family import INDICATOR_SQUARES
+from cfsm_sklearn._linear_model.model import LinearModel
 from cfsm_sklearn._paper.objective import total_weight
+from cfsm_sklearn._training.calls import problem_of
+from cfsm_sklearn._training.state import Fitted
 from cfsm_sklearn._typing import Array
 
 

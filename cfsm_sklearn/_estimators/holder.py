@@ -16,18 +16,18 @@ from sklearn.base import clone
 from cfsm_sklearn._data.blocks import is_lazy, mapped
 from cfsm_sklearn._data.datasets import unpack_dataset
 from cfsm_sklearn._data.targets import Targets
-from cfsm_sklearn._estimators import calls, held, lazy, plans, stored
-from cfsm_sklearn._estimators.commits import Assignment
-from cfsm_sklearn._estimators.linear import LinearModel
 from cfsm_sklearn._estimators.params import check_linear_params
 from cfsm_sklearn._estimators.protocol import Estimator
-from cfsm_sklearn._estimators.removal import Removal, Request, find
-from cfsm_sklearn._estimators.rewriting import detach
-from cfsm_sklearn._estimators.state import Fitted, Training
-from cfsm_sklearn._estimators.trainable import Trainable
-from cfsm_sklearn._estimators.turns import lock_of, lock_to_train
+from cfsm_sklearn._linear_model.model import LinearModel
 from cfsm_sklearn._model import Model, Problem
 from cfsm_sklearn._rows import MEMORY, Rows, Storage
+from cfsm_sklearn._training import calls, held, lazy, plans, stored
+from cfsm_sklearn._training.commits import Assignment
+from cfsm_sklearn._training.removal import Removal, Request, find
+from cfsm_sklearn._training.rewriting import detach
+from cfsm_sklearn._training.state import Fitted, Training
+from cfsm_sklearn._training.trainable import Trainable
+from cfsm_sklearn._training.turns import lock_of, lock_to_train
 from cfsm_sklearn._typing import Array, Plain, Table
 
 
@@ -115,7 +115,7 @@ class RowHolder(Trainable, Estimator[Fitted]):
         return self, self._settle(may_change_kind=method == "refit")
 
     def _read(self, state: Fitted, X: Any, y: Any, metadata: Any) -> tuple[Fitted, Table]:
-        model, x = calls.checked(self, state.model, X)
+        model, x = calls.check_features(self, state.model, X)
         return state if model is state.model else replace(state, model=model), x
 
     def _find(self, state: Fitted, X: Any, y: Any, ids: Any, missing: str) -> Removal:
@@ -149,7 +149,7 @@ class RowHolder(Trainable, Estimator[Fitted]):
             )
         assert state.training is not None
         x = state.training.rows.without(plan.leaving).values("x")
-        new, x = calls.checked(self, new, held.features_as_given(state, x))
+        new, x = calls.check_features(self, new, held.features_as_given(state, x))
         return calls.restart(self, new, state.training, plan, x, plan.remaining(state).relearnt())
 
     def _rows_held(self) -> tuple[Any, Array]:
@@ -172,7 +172,7 @@ class RowHolder(Trainable, Estimator[Fitted]):
         with self._reading() as state:
             return len(self._find(detach(state), X, y, sample_ids, "ignore").slots)
 
-    def _retrained(self, **params: Any) -> Self:
+    def _retrain(self, **params: Any) -> Self:
         """Fit a clone with these parameters on the rows held."""
         self._check_params()
         with self._reading() as state:
@@ -181,18 +181,18 @@ class RowHolder(Trainable, Estimator[Fitted]):
             timeline, spans = self._training().timeline, plans.spans_of(twin, state.time_unit)
             call = plans.Call("fit", time.perf_counter())
             plan = plans.Plan(call, timeline=timeline, half_life=spans and spans.half_life)
-            return twin._commit(call, calls.retrain(twin, detach(self._fitted()), plan, None))
+            return twin._commit(call, calls.retrain(twin, detach(self._get_fitted()), plan, None))
 
     @contextmanager
     def _reading(self) -> Iterator[Fitted]:
         """The state, with its rows held still."""
         with lock_of(self):
             self._training().rows.recover()
-            yield self._fitted()
+            yield self._get_fitted()
 
     def _settle(self, may_change_kind: bool = False) -> Fitted:
         """Return the state to train on, with nothing left in its buffers by earlier calls."""
-        state = self._state or self._fitted()
+        state = self._state or self._get_fitted()
         training, storage = state.training or self._training(), self.storage or MEMORY
         training.rows.erase_dropped()
         if not may_change_kind and isinstance(state.model, LinearModel) != self._is_tuned_linear:
@@ -206,7 +206,7 @@ class RowHolder(Trainable, Estimator[Fitted]):
         return replace(state, training=replace(training, rows=moved))
 
     def _training(self, error: type[Exception] = ValueError) -> Training:
-        training = self._fitted().training
+        training = self._get_fitted().training
         if training is None:
             raise error(
                 "This estimator came from without_data(), so it holds no rows and only predicts. "
@@ -227,32 +227,32 @@ class RowHolder(Trainable, Estimator[Fitted]):
         if problem.rows is not self._training().rows:
             model = model.without_solver_state()
         model, problem = model.apply_scaling(problem)
-        return model.reshaped(self, problem), problem
+        return model.reshape_for(self, problem), problem
 
     def _proven_gap(self, model: Model, problem: Problem) -> float:
         """The last call's bound, if what ``_current`` gave is the objective that it was for."""
         then = self._training().class_weight
         is_same = np.array_equal(problem.class_weight, then)  # type: ignore[arg-type]
-        own = self._fitted().model
+        own = self._get_fitted().model
         if isinstance(own, LinearModel) and own.scaling is not None:  # ``model`` is a copy of it
-            problem = calls.current_problem(self, self._fitted(), self._training())
+            problem = calls.current_problem(self, self._get_fitted(), self._training())
             is_same &= problem.rows is self._training().rows
-            model = own.reshaped(self, problem)
+            model = own.reshape_for(self, problem)
         return (
             own.gap_bound if is_same and model is own and isinstance(own, LinearModel) else np.inf
         )
 
-    def _predicted(self, X: Any, finish: Callable[[Array, Any], Array]) -> Array:
+    def _predict_from(self, X: Any, finish: Callable[[Array, Any], Array]) -> Array:
         """From the scores and targets of one state, even if another thread commits meanwhile."""
-        state, X = self._fitted(), unpack_dataset(X)[0]
+        state, X = self._get_fitted(), unpack_dataset(X)[0]
         if is_lazy(X):
             empty = finish(np.empty((0, state.targets.n_outputs)), state.targets)
             return mapped(
-                lambda model, x: model._predicted(x, finish), self._strip(state), X, empty
+                lambda model, x: model._predict_from(x, finish), self._strip(state), X, empty
             )
         _, x = state.model.check_rows(X, type(self).__name__, predicting=True)
         return np.asarray(finish(state.model.scores(x, state.targets), state.targets))
 
     def _coefficients(self) -> tuple[Array, Array, Any]:
-        state = self._fitted()
+        state = self._get_fitted()
         return *state.model.coefficients(state.targets), state.targets

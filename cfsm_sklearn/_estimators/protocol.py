@@ -13,10 +13,10 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 
-from cfsm_sklearn._estimators import stored
 from cfsm_sklearn._estimators.params import Rule, check_params
-from cfsm_sklearn._estimators.turns import lock_of
 from cfsm_sklearn._model import Model
+from cfsm_sklearn._training import stored
+from cfsm_sklearn._training.turns import lock_of
 from cfsm_sklearn._typing import Array, Plain
 
 
@@ -50,14 +50,14 @@ class Estimator(BaseEstimator, Generic[State]):
 
     @property
     def n_features_in_(self) -> int:
-        features = self._fitted().model.features
+        features = self._get_fitted().model.features
         if features is None:
             raise AttributeError("n_features_in_ is defined only for rows of numbers.")
         return features.width
 
     @property
     def feature_names_in_(self) -> Array:
-        features = self._fitted().model.features
+        features = self._get_fitted().model.features
         if features is None or features.names is None:
             raise AttributeError("feature_names_in_ is defined only if X had string column names.")
         return features.names.copy()
@@ -98,9 +98,9 @@ class Estimator(BaseEstimator, Generic[State]):
         plain = attributes.pop("_state")
         super().__setstate__(default_params(type(self)) | attributes)
         if not self._is_tuned_linear:
-            from cfsm_sklearn._network.stored import unpickled
+            from cfsm_sklearn._network.stored import restore_attributes
 
-            unpickled({**attributes, "_state": plain})
+            restore_attributes({**attributes, "_state": plain})
         if plain is not None:
             self._state = self._from_plain(plain)
 
@@ -137,7 +137,7 @@ class Estimator(BaseEstimator, Generic[State]):
             if not name.startswith(self._prefixes):
                 raise ValueError(f"{type(self).__name__} has no parameter {name!r}.")
 
-    def _fitted(self) -> State:
+    def _get_fitted(self) -> State:
         state = self._state
         if state is None:
             raise NotFittedError(

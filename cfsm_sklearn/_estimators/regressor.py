@@ -10,7 +10,7 @@ from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.metrics import d2_tweedie_score, r2_score
 from sklearn.utils import Tags
 
-from cfsm_sklearn._data.blocks import computed
+from cfsm_sklearn._data.blocks import compute_together
 from cfsm_sklearn._data.datasets import unpack_dataset
 from cfsm_sklearn._data.targets import Values
 from cfsm_sklearn._estimators.base import CSVRGEstimator, read_only
@@ -99,13 +99,13 @@ class CSVRGRegressor(MultiOutputMixin, RegressorMixin, CSVRGEstimator):
 
     def predict(self, X: Any) -> Array:
         """Predictions, with the shape that the first ``y`` had for each row."""
-        return self._predicted(X, lambda scores, targets: targets.decode(scores))
+        return self._predict_from(X, lambda scores, targets: targets.decode(scores))
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The R² of :meth:`predict`. Under the log link, D²: the share of deviance explained."""
         X, y = unpack_dataset(X, y)
-        y, predicted, weight = computed(y, self.predict(X), sample_weight)
-        if (power := self._fitted().model.family.power) is None:
+        y, predicted, weight = compute_together(y, self.predict(X), sample_weight)
+        if (power := self._get_fitted().model.family.power) is None:
             return r2_score(y, predicted, sample_weight=weight)
         columns = (np.asarray(one, float).reshape(len(one), -1).T for one in (y, predicted))
         scores = [

@@ -33,7 +33,7 @@ class Quadratic(Protocol):
     def solve(self, gradient: Array, free: Array) -> Array:
         """The inverse of its ``free`` rows and columns, times ``gradient``. 0 elsewhere."""
 
-    def descended(self, w: Array, gradient: Array) -> Array | None:
+    def descend(self, w: Array, gradient: Array) -> Array | None:
         """The weights after some coordinate descent, if it has a way to run that."""
 
 
@@ -49,7 +49,7 @@ def minimise(
     is_hard = False
     for number in range(max_rounds):
         last = w
-        lower_w = quadratic.descended(w, gradient) if is_hard or number >= EASY_ROUNDS else None
+        lower_w = quadratic.descend(w, gradient) if is_hard or number >= EASY_ROUNDS else None
         if lower_w is not None:
             w, gradient = lower_w, gradient + quadratic.product(lower_w - w)
         found = _newton_on_face(w, gradient, quadratic, penalty)
@@ -65,7 +65,7 @@ def _is_same(new: Array | None, old: Array) -> bool:
     return new is None or np.allclose(new, old, 1e-15, 0)
 
 
-def entering(push: Array, is_in: Array, at_least: int = MIN_ENTERING) -> Array:
+def choose_entering(push: Array, is_in: Array, at_least: int = MIN_ENTERING) -> Array:
     """Those that are in, and those of the rest with the most push. Too many at once would make
     the Hessian singular, where there are more features than rows."""
     push, most = np.where(is_in, 0, push), np.count_nonzero(is_in) // 2 + at_least
@@ -81,7 +81,7 @@ def _newton_on_face(
     if not slope.any():
         return None
     lower, upper = penalty.face(w, slope)
-    free = entering(np.abs(penalty.unscale(slope)), (lower < w) & (w < upper))
+    free = choose_entering(np.abs(penalty.unscale(slope)), (lower < w) & (w < upper))
     direction = -quadratic.solve(slope, free)
     while quadratic.is_direct:
         blocked = ((w <= lower) & (direction < 0)) | ((w >= upper) & (direction > 0))
@@ -89,10 +89,10 @@ def _newton_on_face(
             break
         free &= ~blocked
         direction = -quadratic.solve(slope, free)
-    return _projected_search(w, slope, direction, (lower, upper), quadratic)
+    return _search_projected(w, slope, direction, (lower, upper), quadratic)
 
 
-def _projected_search(
+def _search_projected(
     w: Array, slope: Array, direction: Array, face: tuple[Array, Array], quadratic: Quadratic
 ) -> tuple[Array, Array] | None:
     """Lower weights on the face, and the change of the gradient. None if rounding hides the way."""

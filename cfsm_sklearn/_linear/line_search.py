@@ -63,4 +63,4 @@ def line_search(objective: LinearObjective, w: Array, target: Array) -> tuple[fl
         low, high = (length, high) if found <= 0 else (low, length)
         if first / 2 <= found <= 0 or high - low <= 1e-15 * high:
             break
-    return low, penalty.clipped(w + low * direction)
+    return low, penalty.clip_to_bounds(w + low * direction)

@@ -52,7 +52,7 @@ def null_model(
         for batch, sign in change.signed():
             part = _sums(loss, last.scores[0], batch.y, batch.weight)
             sums, gross = sums + sign * part, gross + part
-        null = _bounded(loss, last.scores, sums, gross, total_weight)
+        null = _bound_minimum(loss, last.scores, sums, gross, total_weight)
         if (sums >= CANCELLED * gross).all() and null.unit >= 2 * (1 - SLACK) * null.loss:
             return null
 
@@ -65,7 +65,7 @@ def null_model(
         scores = np.array([LOG_ZERO])
         return NullModel(scores, float(loss.value(scores[None], np.zeros((1, 1)))[0]), 1.0)
     sums = _total(loss, score, problem.rows)
-    return _bounded(loss, np.array([score]), sums, sums, total_weight)
+    return _bound_minimum(loss, np.array([score]), sums, sums, total_weight)
 
 
 def _sums(loss: RegressionLoss, score: float, y: Array, weight: Array) -> Array:
@@ -89,7 +89,7 @@ def _total(loss: RegressionLoss, score: float, rows: Rows) -> Array:
     return rows.reduce(of_part, np.add, "labels")
 
 
-def _bounded(
+def _bound_minimum(
     loss: RegressionLoss, scores: Array, sums: Array, gross: Array, total_weight: float
 ) -> NullModel:
     """Shrink the residuals of one sign by a factor θ, until they add up to 0. That is a feasible

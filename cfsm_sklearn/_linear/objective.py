@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from cfsm_sklearn._frozen import evolved
+from cfsm_sklearn._frozen import evolve
 from cfsm_sklearn._linear.design import Design, design_of
 from cfsm_sklearn._linear.losses import Loss
 from cfsm_sklearn._linear.null_model import NullModel
@@ -104,7 +104,7 @@ class LinearObjective(Objective):
             total: list[Found | None] = [None]
 
             def keep(found: Found) -> None:
-                total[0] = _merged(total[0], found)
+                total[0] = _merge_pair(total[0], found)
 
             if threaded:
                 in_order(on_block, blocks, keep)
@@ -118,7 +118,7 @@ class LinearObjective(Objective):
             threaded = len(blocks) > 1 and self.n_entries * self.loss.n_outputs > THREADED_WORK
             found = over(blocks, threaded)
         else:
-            found = self.rows.reduce(lambda part: over(self._blocks_of(part), True), _merged)
+            found = self.rows.reduce(lambda part: over(self._blocks_of(part), True), _merge_pair)
         assert found is not None  # some row has weight
         return found
 
@@ -142,11 +142,11 @@ class LinearObjective(Objective):
 
     def variant(self, **changes: Any) -> Self:
         """With these attributes changed. Its work counts as this one's."""
-        variant = evolved(self, on_progress=self.count, **changes)
+        variant = evolve(self, on_progress=self.count, **changes)
         vars(variant).pop("_ceiling", None)
         return variant
 
-    def viewed(self, view: Callable[[Terms], Terms], **changes: Any) -> Self:
+    def view_through(self, view: Callable[[Terms], Terms], **changes: Any) -> Self:
         """With every block of rows put through ``view``, and these attributes to suit that."""
         blocks = self._blocks and [terms for terms in map(view, self._blocks) if terms.size]
         return self.variant(_views=(*self._views, view), _blocks=blocks, **changes)
@@ -158,7 +158,7 @@ class LinearObjective(Objective):
             twin.blocks()
         return twin
 
-    def viewed_rows(self, batch: Batch) -> Terms:
+    def view_rows(self, batch: Batch) -> Terms:
         """All of them, whatever their weight."""
         return self.variant(_keeps_weightless=True).terms(batch)
 
@@ -166,7 +166,7 @@ class LinearObjective(Objective):
         """With only these features, in the same order."""
         column, count = np.full(self.n_features, -1, np.int32), len(features)
         column[features] = np.arange(count)
-        return self.viewed(
+        return self.view_through(
             lambda terms: terms.with_design(terms.design.in_columns(column, count)),
             penalty=self.penalty.on_columns(features),
             usage=self.usage[features],
@@ -197,7 +197,7 @@ class LinearObjective(Objective):
             w[:, -1] = self.null.scores
         if self.penalty.allows_zero:
             return w
-        w = self.penalty.clipped(w)
+        w = self.penalty.clip_to_bounds(w)
         if self.intercept:
             total = self.sweep(lambda terms: Found([terms.design.matvec(w) @ terms.weight])).sums[0]
             w[:, -1] += self.null.scores - total / self.total_weight
@@ -220,7 +220,7 @@ class LinearObjective(Objective):
             return w
         w = w.copy()
         w[:, stray] = 0
-        return self.penalty.clipped(w)
+        return self.penalty.clip_to_bounds(w)
 
     def gradient(self, w: Array, batch: Batch) -> Array:
         self.count(batch.size)
@@ -236,7 +236,7 @@ class LinearObjective(Objective):
     def default_lr(self, batch_size: int) -> float:
         def block(terms: Terms) -> Found:
             scores = np.broadcast_to(self.null.scores[:, None], (self.loss.n_outputs, terms.size))
-            each = terms.design.squared_norms() * terms.weight
+            each = terms.design.sum_squares() * terms.weight
             each *= self.loss.smoothness(scores, terms.target)
             return Found([each.sum()], [each.max()])
 
@@ -274,5 +274,5 @@ class LinearObjective(Objective):
         return [terms for terms in blocks if terms.size]
 
 
-def _merged(one: Found | None, other: Found | None) -> Found | None:
+def _merge_pair(one: Found | None, other: Found | None) -> Found | None:
     return one.merged(other) if one and other else one or other

@@ -37,7 +37,7 @@ class Penalty:
         spread = None if self.spread is None else self.spread[features]
         return Penalty(self.l1, self.l2, bounds, len(features), self.intercept, spread)
 
-    def scaled(self, factor: float) -> Penalty:
+    def rescale_by(self, factor: float) -> Penalty:
         l1, l2 = factor * self.l1, factor * self.l2
         return Penalty(l1, l2, self.bounds, self.n_features, self.intercept, self.spread)
 
@@ -78,7 +78,7 @@ class Penalty:
         """Return the length of the least subgradient, in those units."""
         return float(np.linalg.norm(self.unscale(self.least_subgradient(w, gradient))))
 
-    def clipped(self, w: Array) -> Array:
+    def clip_to_bounds(self, w: Array) -> Array:
         return w if self.bounds is None else w.clip(*self.box)
 
     def least_subgradient(self, w: Array, gradient: Array) -> Array:

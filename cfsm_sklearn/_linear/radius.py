@@ -42,7 +42,7 @@ def distance_bounds(objective: LinearObjective, w: Array) -> tuple[float, float]
 
     def block(terms: Terms) -> Found:
         share = terms.weight / objective.total_weight
-        norms = np.maximum(terms.design.squared_norms() - objective.intercept, 0)
+        norms = np.maximum(terms.design.sum_squares() - objective.intercept, 0)
         residual, curvature = terms.derivatives(loss, w)
         trace = (loss.diagonal(curvature).sum(axis=0) * share) @ norms
         sums = [terms.design.rmatvec(residual * share), loss.intercept_hessian(curvature, share)]

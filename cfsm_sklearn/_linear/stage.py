@@ -84,13 +84,13 @@ def run_stage(
         w = objective.baseline()
         return Result(Solution(w, objective.value(w), Stop.NO_MINIMUM), None, True)
     if changed is None and objective.penalty.l2 and goal.gap > EXACT * unit:
-        sizes, gaps = np.log([[SMALL_PROBLEM, LARGE_PROBLEM], [EXACT * unit, goal.gap]])
+        sizes, gaps = np.log([SMALL_PROBLEM, LARGE_PROBLEM]), np.log([EXACT * unit, goal.gap])
         if (size := math.log(objective.size * w.size)) < sizes[1]:
             goal = Goal(math.exp(np.interp(size, sizes, gaps)), budget)
     if isinstance(changed, Update):
         result = _finish(objective, w, changed.expansion, changed.size, goal, changed.step)
     elif state is not None and state.expansion is not None:
-        result = _continued(objective, w, state, changed, goal)
+        result = _continue(objective, w, state, changed, goal)
     else:
         result = solve(objective, w, goal, state, changed, changed is None)
     w, gap, stop = result.solution
@@ -122,7 +122,7 @@ def solve(
     has_choice = columns is None and choice.fits_hessian(part)
     is_narrow = choice.starts_narrow(part) or (has_choice and ledger.calls_for_change(part))
     start = part.without_unused(start)
-    result = _tidied(part, _solved(part, start, goal, memory, is_first, is_narrow))
+    result = _zero_unused(part, _run_solvers(part, start, goal, memory, is_first, is_narrow))
     if has_choice and result.state is not None and changed is not None:
         if result.state.expansion is None:
             step = result.solution.w - w
@@ -162,7 +162,7 @@ def rewrite_state(
     if isinstance(objective.loss, Huber) and state.damping is not None:
         objective.loss = replace(objective.loss, damping=state.damping)
     for terms in changed.removed:
-        expansion = expansion.removing(objective, terms)
+        expansion = expansion.remove_terms(objective, terms)
     if source is not None:
         expansion = expansion.take(source, n_features)
     for terms in changed.added:
@@ -194,7 +194,7 @@ def optimality_gap(objective: LinearObjective, w: Array, tol: float) -> float:
     return min(max(gap, 0), value) if math.isfinite(value) else math.inf
 
 
-def _continued(
+def _continue(
     objective: LinearObjective,
     w: Array,
     state: State,
@@ -216,9 +216,9 @@ def _continued(
     if objective.penalty.spread is not None:
         expansion = expansion.align(objective.penalty)
     for terms in changed.removed:
-        expansion = expansion.removing(objective, terms)
+        expansion = expansion.remove_terms(objective, terms)
     for terms in changed.added:
-        if (expansion := expansion.adding(objective, terms)) is None:
+        if (expansion := expansion.add_terms(objective, terms)) is None:
             return solve(objective, w, goal)
     result = _finish(objective, w, expansion, count, goal)
     if result.state is not None and w.size > FEW_WEIGHTS:
@@ -239,7 +239,7 @@ def _finish(
     """Solve from an expansion that has followed so many rows."""
     objective.count(n_changed)
     result = _narrow(objective, w, expansion.with_leverage(objective), goal, step)
-    return _tidied(objective, _polished(objective, result) if n_changed > 4 * w.size else result)
+    return _zero_unused(objective, _polish(objective, result) if n_changed > 4 * w.size else result)
 
 
 def _follow_class_weights(objective: LinearObjective, expansion: Expansion) -> bool:
@@ -261,7 +261,7 @@ def _follow_class_weights(objective: LinearObjective, expansion: Expansion) -> b
     return was_by_class and np.array_equal(now > 0, then > 0)
 
 
-def _tidied(objective: LinearObjective, result: Result) -> Result:
+def _zero_unused(objective: LinearObjective, result: Result) -> Result:
     w = objective.without_unused(result.solution.w)
     return (
         result
@@ -270,7 +270,7 @@ def _tidied(objective: LinearObjective, result: Result) -> Result:
     )
 
 
-def _solved(
+def _run_solvers(
     objective: LinearObjective,
     w: Array,
     goal: Goal,
@@ -281,7 +281,7 @@ def _solved(
     loss, penalty = objective.loss, objective.penalty
     if is_first or not (penalty.is_coercive or loss.is_quadratic or not loss.is_self_concordant):
         # With no penalty, earlier weights may be far on the way to a minimum that was not there.
-        w, kept = _warmed_up(objective)
+        w, kept = _warm_up(objective)
         memory = Memory(columns=memory.columns, kept=kept)
     elif loss.is_shift_invariant and penalty.is_smooth and memory.gradient is None:
         w = w - w.mean(axis=0)
@@ -293,15 +293,15 @@ def _solved(
             return Result(solution, State(memory=memory), True)
         w = solution.w
     result = _narrow(objective, w, None, goal)
-    return _polished(objective, result) if is_first else result
+    return _polish(objective, result) if is_first else result
 
 
-def _polished(objective: LinearObjective, result: Result) -> Result:
+def _polish(objective: LinearObjective, result: Result) -> Result:
     """After a large call, so that a small one moves the weights by little but its own effect."""
     if result.state is None or result.state.expansion is None:
         return result
     expansion = result.state.expansion.with_leverage(objective)
-    solution = narrow.polished(objective, result.solution, expansion)
+    solution = narrow.polish(objective, result.solution, expansion)
     return Result(solution, result.state._replace(expansion=expansion), result.is_rebuilt)
 
 
@@ -318,10 +318,10 @@ def _narrow(
     if solution.stop is Stop.STALLED and objective.penalty.is_coercive and is_short:
         other = wide.solve(objective, solution.w, None, goal).solution  # its proof needs no factor
         solution = min(solution, other, key=lambda one: one.gap)
-    return Result(solution, expansion and State(expansion, damping), is_rebuilt)
+    return Result(solution, State(expansion, damping) if expansion else None, is_rebuilt)
 
 
-def _warmed_up(objective: LinearObjective) -> tuple[Array, Preconditioner | None]:
+def _warm_up(objective: LinearObjective) -> tuple[Array, Preconditioner | None]:
     """The null model, or a rough fit to every few rows if there are many."""
     w = objective.baseline()
     enough = max(WARM_UP_ROWS, WARM_UP_ROWS_PER_WEIGHT * w.size)
@@ -332,7 +332,7 @@ def _warmed_up(objective: LinearObjective) -> tuple[Array, Preconditioner | None
     sample = objective.on_rows(blocks, sum(terms.weight.sum() for terms in blocks))
     noise = w.size / sample.size * objective.null.unit  # about what a fit to so few rows loses
     goal = Goal(noise / 20, sample.n_evals + 40 * sample.size)
-    start, kept = _warmed_up(sample)
+    start, kept = _warm_up(sample)
     if choice.starts_narrow(sample):
         solution = narrow.solve(sample, start, None, goal).solution
     else:

@@ -32,7 +32,7 @@ class AdaptedModel(NetworkModel):
     """Each call adapts the learnt start afresh to the rows held, so a row leaves exactly."""
 
     def check_rows(self, X: Any, owner: str, predicting: bool = False) -> tuple[Self, Table]:
-        learnt = self.recipe.maker._fitted().model
+        learnt = self.recipe.maker._get_fitted().model
         return self, learnt.check_rows(X, owner, predicting)[1]
 
     def advance(
@@ -48,7 +48,7 @@ class AdaptedModel(NetworkModel):
             targets, _ = Labels().learn([], targets.classes)
             rows = rows._replace(y=targets.encode(labels))
         task = Task(support=rows, query=rows, targets=targets)
-        model = rounds.adapt(learner._fitted(), task, weight[weight > 0], learner._adaptation)
+        model = rounds.adapt(learner._get_fitted(), task, weight[weight > 0], learner._adaptation)
         model = model.around(model.serving.module_, start.device_of(estimator))
         module = model.serving.module_
         found = {one.name: getattr(model, one.name) for one in fields(model) if one.init}
@@ -67,7 +67,7 @@ class AdaptedModel(NetworkModel):
         learner = self.recipe.maker
         learner._check_start()
         check_one_label(targets)
-        values = learner._fitted().values
+        values = learner._get_fitted().values
         if is_classifier(estimator) != is_classifier(learner) or (
             values is not None and values.n_outputs != targets.n_outputs
         ):

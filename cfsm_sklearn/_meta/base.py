@@ -13,16 +13,16 @@ from sklearn.base import clone
 
 from cfsm_sklearn._data.inputs import has_no_rows
 from cfsm_sklearn._data.targets import Labels, Targets, Values
-from cfsm_sklearn._estimators import calls
 from cfsm_sklearn._estimators.base import CSVRGEstimator
-from cfsm_sklearn._estimators.contents import Contents
 from cfsm_sklearn._estimators.params import BOOLEAN, COUNT, NONE, POSITIVE, RULES, Rule, one_of
 from cfsm_sklearn._estimators.protocol import Estimator, default_params
-from cfsm_sklearn._estimators.state import Fitted
 from cfsm_sklearn._feedback import progress_bar
 from cfsm_sklearn._meta import tasks as splitting
 from cfsm_sklearn._meta.state import Adaptation, Latest, Learnt
 from cfsm_sklearn._meta.tasks import Examples, make_task
+from cfsm_sklearn._training import calls
+from cfsm_sklearn._training.contents import Contents
+from cfsm_sklearn._training.state import Fitted
 from cfsm_sklearn._typing import Array, Plain
 
 #: The parameters that only the paper's adaptation reads. Under "auto", setting one chooses it.
@@ -89,12 +89,12 @@ class OnlineMetaEstimator(Estimator[Learnt]):
             any later call, it is what adapting to the rows that it then holds would give.
         """
         self._check_params()
-        self._choose_adaptation(self._fitted())
-        state, rows, targets = self._check_rows(self._fitted(), X, y)
+        self._choose_adaptation(self._get_fitted())
+        state, rows, targets = self._check_rows(self._get_fitted(), X, y)
         own = make_task(rows, rows, targets, state.declared).targets
         classes = own.classes if isinstance(own, Labels) and own.declared else None
         start = self.without_data()
-        start._state = replace(start._fitted(), history=state.history[-1:])
+        start._state = replace(start._get_fitted(), history=state.history[-1:])
         estimator = self._adapted_kind(start, device=self.device, random_state=state.seed)
         return estimator.fit(X, y, classes=classes)
 
@@ -107,7 +107,7 @@ class OnlineMetaEstimator(Estimator[Learnt]):
 
         It has no latest task, so ``predict`` needs a round first. Use :meth:`adapt`.
         """
-        state = self._fitted()
+        state = self._get_fitted()
         stripped: Self = clone(self)
         stripped._state = replace(
             state,
@@ -122,28 +122,28 @@ class OnlineMetaEstimator(Estimator[Learnt]):
         """Build an adapted estimator's module as it is before it has any rows."""
         from cfsm_sklearn._meta import rounds
 
-        return rounds.build_start(self._fitted())
+        return rounds.build_start(self._get_fitted())
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         super().__setstate__({"adaptation": "gradient", **attributes})  # as in formats 1 and 2
 
     @property
     def adaptation_(self) -> str:
-        return "head" if self._fitted().head else "gradient"
+        return "head" if self._get_fitted().head else "gradient"
 
     @property
     def history_(self) -> list[dict[str, Any]]:
-        return [record._asdict() for record in self._fitted().history]
+        return [record._asdict() for record in self._get_fitted().history]
 
     @property
     def local_regret_(self) -> float:
-        return self._fitted().regret
+        return self._get_fitted().regret
 
     @property
     def module_(self) -> Any:
-        if self._fitted().head:
-            return self().release_module(self._fitted().labels)
-        return self._fitted().model.serving.module_
+        if self._get_fitted().head:
+            return self().release_module(self._get_fitted().labels)
+        return self._get_fitted().model.serving.module_
 
     def _fit(self, X: Any, y: Any, tasks: Any, classes: Any) -> Self:
         self._check_params()
@@ -235,7 +235,7 @@ class OnlineMetaEstimator(Estimator[Learnt]):
         self, state: Learnt, X: Any, y: Any, classes: Any = None, known: Targets | None = None
     ) -> tuple[Learnt, Examples, Targets]:
         """Return the rows, what their ``y`` is coded in, and the state with what they fix."""
-        model, x = calls.checked(self, state.model, X)
+        model, x = calls.check_features(self, state.model, X)
         if known is None:
             known = self._adapted_kind._no_targets
             if state.values is not None:  # every task has the same targets
@@ -256,7 +256,7 @@ class OnlineMetaEstimator(Estimator[Learnt]):
     def _adapt_to_latest(self) -> Any:
         from cfsm_sklearn._meta import rounds
 
-        state = self._fitted()
+        state = self._get_fitted()
         if not state.cache:
             task, adaptation = state.latest_task(ValueError)
             model = rounds.adapt(state, task, np.ones(len(task.support.y)), adaptation)
@@ -269,12 +269,12 @@ class OnlineMetaEstimator(Estimator[Learnt]):
         """Return the untrained model of an estimator whose ``module`` is this learner."""
         from cfsm_sklearn._meta.adapted import AdaptedModel
 
-        return AdaptedModel(recipe, self._fitted().model.layout)
+        return AdaptedModel(recipe, self._get_fitted().model.layout)
 
     def _check_start(self) -> None:
         self._check_params()
-        self._choose_adaptation(self._fitted())
-        if self._fitted().latest is not None:
+        self._choose_adaptation(self._get_fitted())
+        if self._get_fitted().latest is not None:
             raise ValueError(
                 "This meta-learner holds rows of other tasks, and may go on learning, so it "
                 "cannot be a module. Call its adapt, or pass its without_data()."

@@ -8,8 +8,8 @@ from sklearn.base import ClassifierMixin
 
 from cfsm_sklearn._data.targets import Labels
 from cfsm_sklearn._estimators.classifier import CSVRGClassifier
-from cfsm_sklearn._estimators.turns import lock_to_train
 from cfsm_sklearn._meta.base import OnlineMetaEstimator
+from cfsm_sklearn._training.turns import lock_to_train
 from cfsm_sklearn._typing import Array
 
 
@@ -143,6 +143,6 @@ class OnlineMetaClassifier(ClassifierMixin, OnlineMetaEstimator):
 
     @property
     def classes_(self) -> Array:
-        latest = self._fitted().latest_task(AttributeError)
+        latest = self._get_fitted().latest_task(AttributeError)
         assert isinstance(latest.task.targets, Labels)
         return latest.task.targets.classes.copy()

@@ -17,7 +17,7 @@ from cfsm_sklearn._meta.learner import Learner
 from cfsm_sklearn._meta.state import Adaptation, Learnt, Seen
 from cfsm_sklearn._meta.tasks import Task
 from cfsm_sklearn._network import NetworkModel
-from cfsm_sklearn._network.outputs import mixing
+from cfsm_sklearn._network.outputs import make_mixing
 from cfsm_sklearn._typing import Array
 from cfsm_sklearn.modules._base import SelfSizing
 
@@ -86,7 +86,7 @@ def adapt(state: Learnt, task: Task, weight: Array, adaptation: Adaptation) -> N
     )
     if model.resizes:
         # Ours have one output a class, in order.
-        lines = mixing(model.outputs, labels, len(model.outputs), linear=False)
+        lines = make_mixing(model.outputs, labels, len(model.outputs), linear=False)
         if model.is_linear and len(labels) < 3:
             lines = (lines[1:] - lines[:1]) * (len(labels) - 1)
         module._mix_outputs(torch.from_numpy(lines))

@@ -17,7 +17,7 @@ from cfsm_sklearn._meta.head import HeadNetwork, estimate_level, standardise
 from cfsm_sklearn._meta.state import NO_OUTPUT, Head, Learnt, Seen
 from cfsm_sklearn._meta.tasks import Task
 from cfsm_sklearn._network import NetworkModel
-from cfsm_sklearn._rows.batch import stacked
+from cfsm_sklearn._rows.batch import stack_batches
 from cfsm_sklearn._typing import Array
 from cfsm_sklearn.modules._base import SelfSizing
 
@@ -115,7 +115,9 @@ def _wrap(model: NetworkModel, module: nn.Module, head: Head) -> HeadNetwork:
 def _update_units(head: Head, task: Task, n_rounds: int) -> Head:
     support, query = task.support, task.query
     if head.inputs is not None:
-        head = head._replace(inputs=head.inputs.update(stacked([support.x, query.x]), n_rounds))
+        head = head._replace(
+            inputs=head.inputs.update(stack_batches([support.x, query.x]), n_rounds)
+        )
     if head.targets is not None and head.within is not None:
         y = np.concatenate([support.y, query.y], dtype=np.float64)
         shifted = y - y[0]  # so that a constant target has no spread at all
@@ -128,7 +130,7 @@ def _suffer_loss(net: Any, model: NetworkModel, head: Head, seen: Seen) -> tuple
     """Return the paper's ``l_t`` and the query rows' scores, in standard units."""
     support, query, outputs = seen
     size, n_scores = len(support.y), _count_scores(model, head)
-    described = net.output(net.to_input(stacked([support.x, query.x]))).cpu().double()
+    described = net.output(net.to_input(stack_batches([support.x, query.x]))).cpu().double()
     features = described[:, n_scores:]
     scores = described[:, :n_scores] @ _make_selection(outputs, n_scores)
     known, hidden = standardise(support.y, head), standardise(query.y, head)

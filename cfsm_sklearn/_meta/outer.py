@@ -16,7 +16,7 @@ from cfsm_sklearn import _tensors
 from cfsm_sklearn._meta.state import HISTORY_LENGTH, Learnt, Round
 from cfsm_sklearn._meta.tasks import Task
 from cfsm_sklearn._network import NetworkModel
-from cfsm_sklearn._network.outputs import mixing
+from cfsm_sklearn._network.outputs import make_mixing
 from cfsm_sklearn._typing import Array
 
 
@@ -60,7 +60,7 @@ def grow_outputs(model: NetworkModel, n_classes: int) -> NetworkModel:
     if size <= len(model.outputs):
         return model
     old, new = tuple(range(len(model.outputs))), tuple(range(size))
-    module._mix_outputs(torch.from_numpy(mixing(old, new, module.head.out_features, False)))
+    module._mix_outputs(torch.from_numpy(make_mixing(old, new, module.head.out_features, False)))
     return replace(model, outputs=(None,) * size)
 
 

@@ -7,8 +7,8 @@ from typing import Any, Self
 from sklearn.base import MultiOutputMixin, RegressorMixin
 
 from cfsm_sklearn._estimators.regressor import CSVRGRegressor
-from cfsm_sklearn._estimators.turns import lock_to_train
 from cfsm_sklearn._meta.base import OnlineMetaEstimator
+from cfsm_sklearn._training.turns import lock_to_train
 
 
 class OnlineMetaRegressor(MultiOutputMixin, RegressorMixin, OnlineMetaEstimator):

@@ -32,7 +32,7 @@ def start_learning(estimator: Any, state: Learnt, rows: Examples, adaptation: st
     # The head starts at 0 as well: the first task's mean says little of the others.
     mean = np.zeros(y.shape[1]) if y.ndim == 2 else None
     with _differentiate(_draw_seed(state), device):
-        model = start.started(state.model, x[:4], mean, state.seed, device)
+        model = start.start_model(state.model, x[:4], mean, state.seed, device)
         if adaptation == "gradient":
             return replace(state, model=model)
         is_dense = model.resizes and isinstance(model.serving.module_, MLP | Linear)

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cfsm_sklearn._data.targets import Labels, Values
-from cfsm_sklearn._estimators import stored
-from cfsm_sklearn._estimators.history import history_from_plain, history_to_plain
 from cfsm_sklearn._meta.tasks import Examples, Task
 from cfsm_sklearn._meta.units import Units
+from cfsm_sklearn._training import stored
+from cfsm_sklearn._training.history import history_from_plain, history_to_plain
 from cfsm_sklearn._typing import Array, Plain
 
 if TYPE_CHECKING:

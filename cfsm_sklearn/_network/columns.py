@@ -43,7 +43,7 @@ def change_columns(model: AnyNetwork, columns: Columns) -> AnyNetwork:
         return replace(model, layout=_assign_inputs(layout, columns), anchor=None)
     checkpoints = []
     for checkpoint in model.checkpoints:
-        then = plain.restored(model, checkpoint.learnt, model.classifies, torch.device("cpu"))
+        then = plain.restore_plain(model, checkpoint.learnt, model.classifies, torch.device("cpu"))
         checkpoints.append(checkpoint._replace(learnt=plain.learnt_by(_resize(then, columns))))
     layout = layout._replace(features=columns.features)
     return replace(_resize(model, columns), layout=layout, checkpoints=tuple(checkpoints))
@@ -86,7 +86,7 @@ def _resize(model: AnyNetwork, columns: Columns) -> AnyNetwork:
     if (scale != 1).any() or shift.any():
         weight, offsets = weight / scale, {}
         if layer.bias is not None:
-            layer.bias -= weight @ shift
+            layer.bias.sub_(weight @ shift)
     layer.weight = nn.Parameter(weight, layer.weight.requires_grad)
     layer.in_features = columns.features.width
     module._blueprint = {**module._blueprint, "shape": [layer.in_features]}

@@ -120,7 +120,8 @@ def _read_layer(layer: nn.Module) -> dict[str, Any]:
 def _reset_layer(layer: nn.Module, first: dict[str, Any], device: torch.device) -> None:
     """Reset its tensors, and the numbers and flags that may say whether they are filled."""
     has_tensors = False
-    for own in (layer._parameters, layer._buffers, vars(layer)):
+    groups: list[Any] = [layer._parameters, layer._buffers, vars(layer)]
+    for own in groups:
         for name in first.keys() & set(own.keys()):
             now, value = own[name], first[name]
             if not isinstance(now, Tensor):

@@ -8,7 +8,6 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import nn
 
 from cfsm_sklearn._model import Problem
 from cfsm_sklearn._network import replay, scrub
@@ -68,7 +67,7 @@ def _has_features(held: Rows, removed: Batch | None) -> bool:
     return removed is not None and removed.x.shape[1:] == held.take(np.arange(1)).x.shape[1:]
 
 
-def thaw(net: Net, first: First) -> list[nn.Parameter]:
+def thaw(net: Net, first: First) -> list[torch.Tensor]:
     """Free the weights that trained before they were frozen, and return them."""
     frozen = {name: p for name, p in net.learnable().items() if not p.requires_grad}
     return [

@@ -108,7 +108,7 @@ class Graphs:
             buffers = Buffers(self._step, parts, length)
             buffers.fill(parts)
             try:
-                replays = self._checked_capture(buffers, corrected)
+                replays = self._capture_and_check(buffers, corrected)
             except RuntimeError as error:
                 self.has_failed = True
                 warn(
@@ -127,7 +127,7 @@ class Graphs:
         for buffers, *_ in self._graphs.values():
             buffers.erase()
 
-    def _checked_capture(self, buffers: Buffers, corrected: bool) -> list[Phase]:
+    def _capture_and_check(self, buffers: Buffers, corrected: bool) -> list[Phase]:
         """All the steps taken here start from one state, and are undone."""
         step = self._step
         phases, before = step.phases(buffers.next, corrected), self._frozen()

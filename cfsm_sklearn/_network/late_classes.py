@@ -6,6 +6,8 @@ match that. The last layer alone is a convex problem, which needs one forward pa
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -65,9 +67,9 @@ def solve_last_layer(objective: NetworkObjective, n_rows: int, rng: np.random.Ge
 
     optimizer.step(evaluate)  # type: ignore[no-untyped-call]
     with torch.no_grad():
-        layer.weight += (slopes := change[:-1] / size).T
+        layer.weight.add_((slopes := change[:-1] / size).T)
         if has_bias:
-            layer.bias += change[-1] - centre @ slopes
+            layer.bias.add_(change[-1] - centre @ slopes)
 
 
 def _sample_classes(
@@ -88,7 +90,8 @@ def _read_features(
     objective: NetworkObjective, batches: list[Batch]
 ) -> tuple[nn.Linear, Tensor, Tensor] | None:
     """Return the layer that gives the scores, and its input and output for these rows."""
-    net, latest, features, logits = objective.net, [], [], []
+    net, features, logits = objective.net, [], []
+    latest: list[Any] = []
 
     def note(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         latest[:] = [(layer, inputs, output)]

@@ -32,7 +32,7 @@ class FamilyLoss(nn.Module):
         return (b * z).exp() / b - y * (a * z).exp() / a + y**b / (a * b)
 
 
-def linked(mean: Array, family: Family) -> Array:
+def apply_link(mean: Array, family: Family) -> Array:
     """The linear predictor that gives this mean."""
     return mean if family.power is None else np.log(np.maximum(mean, 1e-9))
 

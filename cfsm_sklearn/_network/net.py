@@ -17,7 +17,7 @@ from skorch.history import History
 from torch import Tensor, nn
 
 from cfsm_sklearn import _tensors
-from cfsm_sklearn._frozen import evolved
+from cfsm_sklearn._frozen import evolve
 from cfsm_sklearn._network.records import Records
 from cfsm_sklearn._typing import Array
 
@@ -69,14 +69,14 @@ class Net(NeuralNet):
         copies: dict[int, Any] = {}
         module, criterion = (_tensors.copy_module(m, copies) for m in self.modules())
         old = self.optimizer_
-        optimizer = evolved(old, state=defaultdict(dict), param_groups=[])
+        optimizer = evolve(old, state=defaultdict(dict), param_groups=[])
         for group in old.param_groups:
             parameters = [copies[id(parameter)] for parameter in group["params"]]
             optimizer.param_groups.append({**group, "params": parameters})
         for parameter, state in old.state.items():
-            optimizer.state[copies[id(parameter)]] = copied_state(state)
+            optimizer.state[copies[id(parameter)]] = copy_state(state)
         parts = {"module": module, "module_": module, "criterion_": criterion}
-        return evolved(self, **parts, optimizer_=optimizer, history_=History(self.history))
+        return evolve(self, **parts, optimizer_=optimizer, history_=History(self.history))
 
     def modules(self) -> tuple[nn.Module, nn.Module]:
         return self.module_, self.criterion_
@@ -168,6 +168,6 @@ def of_module(named: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in named.items() if not name.startswith(f"{CRITERION}.")}
 
 
-def copied_state(state: dict[str, Any]) -> dict[str, Any]:
+def copy_state(state: dict[str, Any]) -> dict[str, Any]:
     """Of what an optimizer keeps for one parameter."""
     return {k: v.clone() if isinstance(v, Tensor) else copy.deepcopy(v) for k, v in state.items()}

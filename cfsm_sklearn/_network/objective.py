@@ -68,7 +68,7 @@ class NetworkObjective(Objective):
         #: Classifier: the output number of each class code.
         self.output_of = output_of
         self.parameters = [p for p in step.parameters if p.requires_grad or with_frozen]
-        self.norms = _tensors.counting_norms(self.net.module_)
+        self.norms = _tensors.list_counting_norms(self.net.module_)
         self.graphs: Graphs | None = None
         self.average: Average | None = None
         self.decay: Decay | None = None

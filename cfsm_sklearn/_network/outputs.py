@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cfsm_sklearn._data.classes import regrouped
+from cfsm_sklearn._data.classes import regroup
 from cfsm_sklearn._data.label_sets import LabelSets
 from cfsm_sklearn._data.targets import Labels, Targets
 from cfsm_sklearn._typing import Array
@@ -15,7 +15,7 @@ from cfsm_sklearn._typing import Array
 Outputs = tuple[Any, ...]
 
 
-def assigned(outputs: Outputs, labels: Labels, can_grow: bool) -> Outputs:
+def assign_outputs(outputs: Outputs, labels: Labels, can_grow: bool) -> Outputs:
     """Give each new label one of a module's fixed outputs."""
     taken, fresh = list(outputs), all(label is None for label in outputs)
     known = set(outputs)
@@ -58,10 +58,10 @@ def assign_columns(outputs: Outputs, labels: LabelSets, can_grow: bool) -> Outpu
     return (*range(width), *outputs[width:])
 
 
-def mixing(old: Outputs, new: Outputs, n_lines: int, linear: bool) -> Array:
+def make_mixing(old: Outputs, new: Outputs, n_lines: int, linear: bool) -> Array:
     """The matrix from a head of ``n_lines`` for the ``old`` labels to one for the ``new``."""
     if linear:
-        return regrouped(np.eye(n_lines), old, new)
+        return regroup(np.eye(n_lines), old, new)
     # One line stands for two classes, the first of which has a score of 0.
     lines = np.eye(n_lines) if len(old) <= n_lines else np.array([[0.0], [1.0]])
     place = {label: output for output, label in enumerate(old) if label is not None}

@@ -66,7 +66,9 @@ def learnt_by(model: Network) -> Plain:
     }
 
 
-def restored(blank: AnyNetwork, plain: Plain, classify: bool, device: torch.device) -> AnyNetwork:
+def restore_plain(
+    blank: AnyNetwork, plain: Plain, classify: bool, device: torch.device
+) -> AnyNetwork:
     """``blank`` has the recipes and the layout."""
     family = Family(*plain.get("family", ()))
     with _tensors.seeded(plain["seed"], torch.device("cpu")):

@@ -116,7 +116,7 @@ class Records(NamedTuple):
         assert tokens is not None
         lines = np.concatenate([field.to_lines(columns[field.name]) for field in ragged], axis=1)
         for row in range(len(rows)):
-            values, left, right, fill = _stripped(lines[row], tokens[row])
+            values, left, right, fill = _strip(lines[row], tokens[row])
             note = np.array([left, right, *fill.ravel()], np.int64).tobytes()
             rows[row] = with_note(rows[row] + values.tobytes(), note)
         return rows
@@ -126,20 +126,22 @@ class Records(NamedTuple):
         fixed, tokens = self._read(rows)
         if not tokens or self.ignores_padding:
             tokens = [row._replace(right=0) for row in tokens]
-            return [(np.arange(len(rows)), fixed | self._padded(tokens, on_left=False))]
+            return [(np.arange(len(rows)), fixed | self._pad_tokens(tokens, on_left=False))]
         widths = np.array([row.width for row in tokens])
         groups = []
         for width in np.unique(widths):
             places = np.flatnonzero(widths == width)
             columns = {name: values[places] for name, values in fixed.items()}
-            groups.append((places, columns | self._padded([tokens[at] for at in places], False)))
+            groups.append(
+                (places, columns | self._pad_tokens([tokens[at] for at in places], False))
+            )
         return groups
 
     def decode(self, rows: Array) -> Columns:
         """One dict. Narrow rows are padded further, on the side where padding was given."""
         fixed, tokens = self._read(rows)
         on_left = not self.ignores_padding and any(row.left for row in tokens)
-        return fixed | self._padded(tokens, on_left)
+        return fixed | self._pad_tokens(tokens, on_left)
 
     @property
     def _ragged(self) -> list[Field]:
@@ -165,7 +167,7 @@ class Records(NamedTuple):
             tokens.append(Tokens(values, left, right, np.array(fill)[:, None]))
         return fixed, tokens
 
-    def _padded(self, tokens: list[Tokens], on_left: bool) -> Columns:
+    def _pad_tokens(self, tokens: list[Tokens], on_left: bool) -> Columns:
         ragged, width = self._ragged, max([1, *(row.width for row in tokens)])
         shown = (row.fill for row in tokens if row.left or row.right)
         fill = next(shown, np.array(self._pads)[:, None])
@@ -188,7 +190,7 @@ def _is_sequence(values: Array, tokens: Array) -> bool:
     return values.dtype.kind != "f" or len(np.unique(values[~tokens])) == 1
 
 
-def _stripped(lines: Array, is_token: Array) -> Tokens:
+def _strip(lines: Array, is_token: Array) -> Tokens:
     """Padding is what lies outside the tokens, if each field has one value all through it."""
     places = np.flatnonzero(is_token)
     start, stop = (places[0], places[-1] + 1) if len(places) else (0, 0)

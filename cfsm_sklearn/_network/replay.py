@@ -80,11 +80,13 @@ def replay(objective: NetworkObjective, w: None, state: None, stage: Stage) -> O
     lrs = step_sizes(settings, count, lambda: objective.default_lr(batch_size))
     # Batch norm's statistics must describe the weights that the call ends with.
     with objective.statistics_within(max(count // 5, 2)):
-        w = objective.descend(w, shuffled(size, batch_size, count, stage.rng), lrs)
+        w = objective.descend(w, shuffle_batches(size, batch_size, count, stage.rng), lrs)
     return Outcome(w, None)
 
 
-def shuffled(size: int, batch_size: int, count: int, rng: np.random.Generator) -> Iterator[Array]:
+def shuffle_batches(
+    size: int, batch_size: int, count: int, rng: np.random.Generator
+) -> Iterator[Array]:
     """The ranks of ``count`` batches. No row comes twice before every row has come once."""
     batch_size = min(batch_size, size)
     while count > 0:

@@ -15,7 +15,7 @@ from cfsm_sklearn._model import Problem, Report
 from cfsm_sklearn._network import start, training
 from cfsm_sklearn._network.net import of_module
 from cfsm_sklearn._network.parts import Recipe
-from cfsm_sklearn._network.plain import learnt_by, mapped, restored
+from cfsm_sklearn._network.plain import learnt_by, mapped, restore_plain
 from cfsm_sklearn._network.state import AnyNetwork, Checkpoint
 from cfsm_sklearn._network.training import Call
 from cfsm_sklearn._paper import algorithms as paper
@@ -37,7 +37,7 @@ def advance(model: AnyNetwork, call: Call) -> tuple[AnyNetwork, Report]:
     if not model.criterion.matches(Recipe.of(call.estimator, "criterion")):
         model = replace(model, checkpoints=tuple(map(_without_criterion, model.checkpoints)))
     if change and change.withdrawn:
-        model, report = _rolled_back(model, call, change.withdrawn.serial.min())
+        model, report = _roll_back(model, call, change.withdrawn.serial.min())
     else:
         model, report = training.advance(model, call)
     if call.stage.removes:
@@ -48,16 +48,18 @@ def advance(model: AnyNetwork, call: Call) -> tuple[AnyNetwork, Report]:
     return model, report
 
 
-def _rolled_back(old: AnyNetwork, call: Call, earliest: int) -> tuple[AnyNetwork, Report]:
+def _roll_back(old: AnyNetwork, call: Call, earliest: int) -> tuple[AnyNetwork, Report]:
     """``earliest`` is the lowest serial number of the removed rows."""
     end = call.problem.rows.next_serial
     clean = tuple(one for one in old.checkpoints if one.serial <= earliest)
     # Each checkpoint that has seen a removed row is made again, so that later removals are cheap.
     marks = [one[:2] for one in old.checkpoints[len(clean) :] if one.serial < end]
     done, number = clean[-1][:2] if clean else (0, 0)
-    model = replace(old.restarted(), criterion=old.criterion)
+    model = replace(old.restart(), criterion=old.criterion)
     if clean:
-        model = restored(model, clean[-1].learnt, old.classifies, start.device_of(call.estimator))
+        model = restore_plain(
+            model, clean[-1].learnt, old.classifies, start.device_of(call.estimator)
+        )
         model.serving.callbacks, model.serving.callbacks_ = None, []
         model = _resize_first_head(model)
     model = replace(model, checkpoints=clean)
@@ -93,7 +95,7 @@ def _call_on(
     if n_rows < rows.size:
         rows = rows.without(rows.slots_of(serials[n_rows:]))
     statistics = TargetStatistics.of(rows, targets.n_codes)
-    targets = targets.pruned(statistics)
+    targets = targets.prune(statistics)
     class_weight = targets.class_weights(getattr(estimator, "class_weight", None), statistics)
     added = reduce(Batch.joined, rows.since(serials[first_rank])) if first_rank < n_rows else None
     stage = Stage(number, Change(added), stage.seed, stage.settings)

@@ -20,10 +20,10 @@ from cfsm_sklearn import _tensors
 from cfsm_sklearn._family import Family
 from cfsm_sklearn._model import Problem
 from cfsm_sklearn._network.first import First
-from cfsm_sklearn._network.losses import linked
+from cfsm_sklearn._network.losses import apply_link
 from cfsm_sklearn._network.net import evaluating
 from cfsm_sklearn._network.objective import NetworkObjective, split
-from cfsm_sklearn._network.replay import BATCH_SIZE, fit_epochs, shuffled
+from cfsm_sklearn._network.replay import BATCH_SIZE, fit_epochs, shuffle_batches
 from cfsm_sklearn._network.step import computing_with
 from cfsm_sklearn._network.tuning import began_at_random
 from cfsm_sklearn._paper.objective import row_weights
@@ -61,7 +61,7 @@ UNNORMALISED = 2
 DEEP_STATISTICS, QUICK_STATISTICS, STATISTICS_BATCH = 512, 128, 128
 
 
-def removed_share(objective: NetworkObjective, removed: Batch | None) -> float:
+def measure_removed_share(objective: NetworkObjective, removed: Batch | None) -> float:
     """By number or by weight, whichever is more."""
     if removed is None:
         return 0.0
@@ -79,7 +79,7 @@ def ends_a_class(problem: Problem, removed: Batch) -> bool:
 
 
 def is_retraining_as_cheap(objective: NetworkObjective, stage: Stage, unscrubbed: float) -> bool:
-    return _plan_work(objective, stage, unscrubbed) >= _retraining(objective, stage)
+    return _plan_work(objective, stage, unscrubbed) >= _make_retraining(objective, stage)
 
 
 def _plan_work(objective: NetworkObjective, stage: Stage, unscrubbed: float) -> float:
@@ -88,7 +88,9 @@ def _plan_work(objective: NetworkObjective, stage: Stage, unscrubbed: float) -> 
     share = max(DEEP_WORK, unscrubbed, objective.spoilt)
     share += (added.size if added else 0) / objective.size
     batch_size = min(stage.settings.batch_size or BATCH_SIZE, BATCH_SIZE)
-    return max(share * _retraining(objective, stage), MIN_DEEP_STEPS * batch_size, objective.size)
+    return max(
+        share * _make_retraining(objective, stage), MIN_DEEP_STEPS * batch_size, objective.size
+    )
 
 
 def scrub_deeply(
@@ -123,7 +125,7 @@ def scrub_deeply(
     first.reset_layers(net.module_, net.device)
     count = max(int((work - objective.n_evals - n_statistics) / batch_size), 1)
     lrs = _step_sizes(objective, stage, count, DEEP_LR if has_default_steps else 1)
-    objective.descend(None, shuffled(size, batch_size, count, stage.rng), lrs)
+    objective.descend(None, shuffle_batches(size, batch_size, count, stage.rng), lrs)
     _recount(objective, stage.rng.choice(size, n_statistics, replace=False))
 
 
@@ -191,10 +193,10 @@ def scrub_quickly(
     family: Family,
 ) -> None:
     """For about the removed rows' share of retraining's work."""
-    size, rng, share = objective.size, stage.rng, removed_share(objective, removed)
+    size, rng, share = objective.size, stage.rng, measure_removed_share(objective, removed)
     batch_size = min(stage.settings.batch_size or BATCH_SIZE, size)
     n_statistics = _statistics_rows(objective, QUICK_STATISTICS)
-    work, climbed = share * _retraining(objective, stage), _weighing(objective, removed)
+    work, climbed = share * _make_retraining(objective, stage), _make_weighing(objective, removed)
     if climbed.size:
         _rewind(objective, first, _kept_shares(objective, climbed, work, rng, is_deep=False))
     n_climbed = max(batch_size // 4, 1)
@@ -205,7 +207,7 @@ def scrub_quickly(
     scale = min(scale * (1 if n_statistics else UNNORMALISED), 1)
     lrs = _step_sizes(objective, stage, count, scale)
     n_climbing = math.ceil(CLIMBING * count) if climbed.size else 0
-    draws = list(shuffled(size, batch_size, count, rng))
+    draws = list(shuffle_batches(size, batch_size, count, rng))
     if n_climbing:
         ascent = min(2 * math.sqrt(share), MAX_ASCENT)
         batches = _with_climbers(objective, draws[:n_climbing], climbed, n_climbed, ascent, rng)
@@ -214,11 +216,11 @@ def scrub_quickly(
     _recount(objective, rng.choice(size, n_statistics, replace=False))
 
 
-def _retraining(objective: NetworkObjective, stage: Stage) -> int:
+def _make_retraining(objective: NetworkObjective, stage: Stage) -> int:
     return objective.size * fit_epochs(objective, stage.settings)
 
 
-def _weighing(objective: NetworkObjective, rows: Batch) -> Batch:
+def _make_weighing(objective: NetworkObjective, rows: Batch) -> Batch:
     return rows.select(np.flatnonzero(objective.weights(rows)))
 
 
@@ -309,7 +311,7 @@ def _climb(
     """A removed row is climbed only up to the loss of a model that knows nothing."""
     step, mean = objective.stepper, np.zeros(1)
     if objective.output_of is None:
-        mean = linked(objective.statistics.target_mean, family)
+        mean = apply_link(objective.statistics.target_mean, family)
     step.blank_scores = _tensors.to_device(mean, step.net.device, step.dtype)
     run: list[Batch] = []
     for done, batch in enumerate(batches, 1):
@@ -338,11 +340,11 @@ def _partners(
     y, weighs = objective.rows.values("y"), objective.rows.values("weight") > 0
     members = {code: np.flatnonzero((y == code) & weighs) for code in set(climbed.y.tolist())}
 
-    def paired(some: Batch) -> Batch:
+    def pair(some: Batch) -> Batch:
         kept = objective.rows.take(np.array([rng.choice(members[code]) for code in some.y]))
         return kept._replace(weight=some.weight * excess[some.y])
 
-    return paired
+    return pair
 
 
 def _statistics_rows(objective: NetworkObjective, most: int) -> int:

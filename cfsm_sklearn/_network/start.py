@@ -18,7 +18,7 @@ from cfsm_sklearn._model import Problem
 from cfsm_sklearn._network import parts, tuning
 from cfsm_sklearn._network.first import First, is_unbuilt
 from cfsm_sklearn._network.late_state import find_constants, find_unborn, loose_tensors
-from cfsm_sklearn._network.losses import linked
+from cfsm_sklearn._network.losses import apply_link
 from cfsm_sklearn._network.net import Net, learnable
 from cfsm_sklearn._network.state import AnyNetwork, Network
 from cfsm_sklearn._network.structure import structure_of
@@ -46,7 +46,7 @@ def first_rows(problem: Problem) -> tuple[Table, Array | None]:
     return x, statistics.target_mean if statistics.weight[0] else np.zeros_like(statistics.shift)
 
 
-def started(
+def start_model(
     model: AnyNetwork, x: Table, target_mean: Array | None, seed: int, device: torch.device
 ) -> AnyNetwork:
     """With a new module, tried on ``x``. ``target_mean`` is None for a classifier."""
@@ -62,7 +62,7 @@ def started(
         unborn = find_unborn(module)
         net = parts.make_net(_tensors.set_mode(module), classify, device, criterion)
         net.records_ = model.layout and model.layout.records
-        output = _tried(net, x)
+        output = _try_module(net, x)
         _check_own_parameters(net, output)
         run_twin = partial(_run_twin, model, x, target_mean, seed, device)
         constants, twin = find_constants(net, x, loose, run_twin)
@@ -73,7 +73,7 @@ def started(
             loose += tuple(constants)
         first = _record(first, *net.modules())  # and now the lazy layers
         if classify:
-            net.ending_ = _ending(net, x)
+            net.ending_ = _identify_ending(net, x)
         if not isinstance(module, SelfSizing):
             found = tuning.of_users(module, lambda: net.output(net.to_input(x)))
             model = replace(model, tuning=found)
@@ -112,7 +112,9 @@ def recover_first(model: AnyNetwork, now: Net, problem: Problem) -> AnyNetwork:
             "forget='descend' to erase the rows and leave what the weights learnt from them."
         ) from error
     if target_mean is not None and model.resizes and not model.is_linear:
-        module.get_parameter("head.bias").data[:] = torch.tensor(linked(target_mean, model.family))
+        module.get_parameter("head.bias").data[:] = torch.tensor(
+            apply_link(target_mean, model.family)
+        )
     first = _record(First(), module, criterion)
     # A head that has changed its outputs since counts as having begun with zeros.
     resized = {
@@ -126,7 +128,7 @@ def recover_first(model: AnyNetwork, now: Net, problem: Problem) -> AnyNetwork:
 def _run_twin(
     model: Network, x: Table, mean: Array | None, seed: int, device: torch.device, blank: Any
 ) -> nn.Module:
-    """Build the module as ``started`` does, and call it once on ``blank``."""
+    """Build the module as ``start_model`` does, and call it once on ``blank``."""
     with _tensors.seeded(seed, device):
         module, criterion, _ = _built(model, x, mean)
         _undo_later_changes(model, module, seed)
@@ -164,7 +166,7 @@ def _built(model: Network, x: Table, mean: Array | None) -> tuple[nn.Module, nn.
     return module, parts.make_criterion(model.criterion, mean is None, model.family), resizes
 
 
-def _tried(net: Net, rows: Table) -> Tensor:
+def _try_module(net: Net, rows: Table) -> Tensor:
     x = net.to_input(rows)
     try:
         return net.output(x)
@@ -220,7 +222,7 @@ def shake_outputs(net: Net, rows: Table, size: float) -> Tensor:
     return torch.cat(outputs)
 
 
-def _ending(net: Net, rows: Table) -> str:
+def _identify_ending(net: Net, rows: Table) -> str:
     """Whether a classifier's output is "logits", "softmax" or "sigmoid".
 
     Probabilities stay between 0 and 1 whatever the weights are, and logits soon leave that range.

@@ -104,7 +104,7 @@ class Network:
         one_class = self.classifies and len(self.active) == 1
         return not self.active or (one_class and (self.is_linear or self.solver == "auto"))
 
-    def restarted(self) -> Self:
+    def restart(self) -> Self:
         return type(self)(self.recipe, self.layout, seed=self.seed, first=self.first)
 
     def without_average(self) -> Self:

@@ -145,7 +145,7 @@ class Step:
         x, target, weight = self._inputs
         point = {parameter: pair[0] for parameter, pair in self.anchor.items()}
         with _tensors.buffers_kept(*self.net.modules()), computing_with(point):
-            self.backward(Inputs(_cloned(x), target, -weight))
+            self.backward(Inputs(_clone(x), target, -weight))
 
     def _descend(self, corrected: bool) -> None:
         assert self._inputs is not None
@@ -203,10 +203,10 @@ def computing_with(values: dict[nn.Parameter, Tensor]) -> Iterator[None]:
             parameter.data = data
 
 
-def _cloned(x: Any) -> Any:
+def _clone(x: Any) -> Any:
     """A module may write to its input, which a corrected step uses twice."""
     if isinstance(x, Groups):
-        return x._replace(parts=list(map(_cloned, x.parts)))
+        return x._replace(parts=list(map(_clone, x.parts)))
     if isinstance(x, dict):
-        return {name: _cloned(values) for name, values in x.items()}
+        return {name: _clone(values) for name, values in x.items()}
     return x.clone() if isinstance(x, Tensor) else x

@@ -15,7 +15,7 @@ from cfsm_sklearn._network.first import First
 from cfsm_sklearn._network.layout import Layout
 from cfsm_sklearn._network.model import NetworkModel
 from cfsm_sklearn._network.parts import Recipe
-from cfsm_sklearn._network.plain import learnt_by, mapped, restored
+from cfsm_sklearn._network.plain import learnt_by, mapped, restore_plain
 from cfsm_sklearn._network.state import Checkpoint
 from cfsm_sklearn._typing import Plain
 
@@ -52,7 +52,7 @@ def from_plain(plain: Plain, classify: bool, device: Any) -> NetworkModel:
         first=first and First(**first),
     )
     checkpoints = tuple(Checkpoint(*one) for one in plain.get("checkpoints", ()))
-    return replace(restored(blank, plain, classify, device), checkpoints=checkpoints)
+    return replace(restore_plain(blank, plain, classify, device), checkpoints=checkpoints)
 
 
 def picklable(attributes: Plain) -> Plain:
@@ -73,7 +73,7 @@ def picklable(attributes: Plain) -> Plain:
     return {**result, "_state": state}
 
 
-def unpickled(attributes: Plain) -> None:
+def restore_attributes(attributes: Plain) -> None:
     """Undo ``picklable``, in place."""
     mapped({**attributes, "_state": None}, torch.nn.Module, _tensors.reparametrize)
     if (state := attributes["_state"]) is not None and state["model"]["kind"] == "network":

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from cfsm_sklearn import _tensors
 from cfsm_sklearn._family import Family
 from cfsm_sklearn._network import graphs, parts
-from cfsm_sklearn._network.net import ClassifierNet, Net, copied_state
+from cfsm_sklearn._network.net import ClassifierNet, Net, copy_state
 from cfsm_sklearn._network.parts import Recipe, Tuning
 from cfsm_sklearn._network.step import Step
 from cfsm_sklearn.modules._base import SelfSizing
@@ -123,7 +123,9 @@ class Trainer:
         named: dict[str, Tensor] = {
             k: p for k, p in self.net.learnable().items() if p.requires_grad
         }
-        counting = {layer for layer in _tensors.counting_norms(self.net.module_) if layer.training}
+        counting = {
+            layer for layer in _tensors.list_counting_norms(self.net.module_) if layer.training
+        }
         for path, layer in self.net.module_.named_modules() if counting else ():
             if layer in counting:
                 named |= {f"{path}.{k}": getattr(layer, k) for k in ("running_mean", "running_var")}
@@ -146,7 +148,7 @@ class Trainer:
             {k: v for k, v in _options(now).items() if not parts.is_same(v, first.get(k, self))}
             for now, first in zip(net.optimizer_.param_groups, self._groups, strict=False)
         ]
-        return net, Momentum(self._name, state, list(map(copied_state, groups)))
+        return net, Momentum(self._name, state, list(map(copy_state, groups)))
 
     def _load(self, momentum: Momentum) -> None:
         """Through ``load_state_dict``, which knows the device for each part of the state."""
@@ -157,7 +159,7 @@ class Trainer:
         fresh = optimizer.state_dict()
         for number, name in enumerate(map(names.get, ordered)):
             if name in momentum.state:
-                fresh["state"][number] = copied_state(momentum.state[name])
+                fresh["state"][number] = copy_state(momentum.state[name])
         if len(momentum.groups) == len(fresh["param_groups"]):
             for group, changed in zip(fresh["param_groups"], momentum.groups, strict=True):
                 group |= changed

@@ -21,7 +21,7 @@ from cfsm_sklearn._network.averaging import SETTLED, Average, Decay
 from cfsm_sklearn._network.hooks import Hooks
 from cfsm_sklearn._network.net import of_module
 from cfsm_sklearn._network.objective import NetworkObjective
-from cfsm_sklearn._network.outputs import assign_columns, assigned, free_outputs, mixing
+from cfsm_sklearn._network.outputs import assign_columns, assign_outputs, free_outputs, make_mixing
 from cfsm_sklearn._network.parts import Recipe, Tuning
 from cfsm_sklearn._network.state import AnyNetwork, Network
 from cfsm_sklearn._network.step import Step
@@ -73,7 +73,7 @@ def advance(model: AnyNetwork, call: Call, trains: bool = True) -> tuple[AnyNetw
         if is_new:
             family = settings.family_of(estimator, problem)
             model = replace(model, criterion=Recipe.of(estimator, "criterion"), family=family)
-            model = start.started(model, *start.first_rows(problem), stage.seed, device)
+            model = start.start_model(model, *start.first_rows(problem), stage.seed, device)
             model = replace(model, units=units.choose_units(model))
             settings.warn_of_criterion(model.serving.criterion_)
         model, head = _for_classes(model, problem)
@@ -104,7 +104,7 @@ def advance(model: AnyNetwork, call: Call, trains: bool = True) -> tuple[AnyNetw
         if depth:
             model, report = _forget(model, trainer, call, rng, depth)
         elif learns:
-            model, report = _trained(model, trainer, objective, call)
+            model, report = _train(model, trainer, objective, call)
         if model.has_nothing_to_learn:
             model = replace(model, anchor=None)
         serving, momentum = trainer.snapshot()
@@ -133,10 +133,10 @@ def _forget(
             model, depth = model.without_average(), "deep"
             if not model.has_nothing_to_learn:
                 afresh = call._replace(stage=replace(stage, number=1, change=None))
-                model, report = _trained(model, trainer, objective, afresh)
+                model, report = _train(model, trainer, objective, afresh)
         else:
             run = partial(forgetting.run_scrub, model, trainer, objective, stage, first, depth)
-            model, report = _trained(model, trainer, objective, call, run)
+            model, report = _train(model, trainer, objective, call, run)
     net.optimizer_.state.clear()  # a climb has put the removed rows' gradients in it
     if depth == "deep":
         outputs = free_outputs(model.outputs, problem.targets)
@@ -169,11 +169,11 @@ def _for_classes(model: AnyNetwork, problem: Problem) -> tuple[AnyNetwork, Array
         old, new = model.outputs, outputs
     else:
         active = tuple(labels.by_code[code] for code in codes)
-        outputs = assigned(model.outputs, labels, can_grow=isinstance(module, SelfSizing))
+        outputs = assign_outputs(model.outputs, labels, can_grow=isinstance(module, SelfSizing))
         old, new = tuple(range(len(model.outputs))), tuple(range(len(outputs)))
     if old != new and isinstance(module, SelfSizing):
         is_regrouped = model.is_linear and isinstance(labels, Labels)
-        head = mixing(old, new, module.head.out_features, is_regrouped)
+        head = make_mixing(old, new, module.head.out_features, is_regrouped)
         state = {k: v for k, v in model.momentum.state.items() if not k.startswith("head.")}
         momentum = model.momentum._replace(state=state)
         first = model.first and model.first.mix_head(head)
@@ -209,7 +209,9 @@ def _with_trainer(
         if head is not None and isinstance(module, SelfSizing):
             module._mix_outputs(torch.from_numpy(head))
         criterion = criterion or _tensors.copy_module(old.criterion_)
-        trainer = Trainer(old, module, criterion, setup, _tuning(model, setup), model.momentum)
+        trainer = Trainer(
+            old, module, criterion, setup, _choose_tuning(model, setup), model.momentum
+        )
     elif criterion:
         trainer.net.__dict__["criterion_"] = criterion.to(setup.device, trainer.step.dtype)
     if model.is_linear and isinstance(problem.targets, Labels):
@@ -234,13 +236,13 @@ def _select_class_weights(criterion: nn.Module, labels: Labels, outputs: tuple[A
             criterion.weight = weight[[classes.index(label) for label in outputs]]
 
 
-def _tuning(model: Network, setup: Setup) -> Tuning:
+def _choose_tuning(model: Network, setup: Setup) -> Tuning:
     if setup.is_tuned and model.resizes:
         return tuning.of_ours(model.serving.module_, setup.batch_size)
     return model.tuning if setup.is_tuned and setup.lr is None else Tuning()
 
 
-def _trained(
+def _train(
     model: AnyNetwork,
     trainer: Trainer,
     objective: NetworkObjective,

@@ -30,11 +30,11 @@ _WEIGHTED = nn.Linear | _ConvNd | _EMBEDDINGS
 
 def of_ours(module: SelfSizing, batch_size: int) -> Tuning:
     """For one of our modules that did not come trained."""
-    normalised, lr = tuple(module._normalised_weights()), module._adam_lr
+    normalised, lr = tuple(module._list_normalised_weights()), module._adam_lr
     if normalised:  # such a network can take the longer steps that larger batches allow
         lr *= min(max(batch_size / BATCH_SIZE, 1), 4)
     factors = dict.fromkeys(("head.weight", "head.bias"), module._head_lr_factor)
-    return Tuning(factors, normalised, tuple(module._restarting_weights()), lr)
+    return Tuning(factors, normalised, tuple(module._list_restarting_weights()), lr)
 
 
 def of_users(module: nn.Module, forward: Callable[[], object]) -> Tuning:

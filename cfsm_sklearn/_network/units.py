@@ -18,7 +18,7 @@ from cfsm_sklearn import _tensors
 from cfsm_sklearn._family import Family
 from cfsm_sklearn._feedback import warn
 from cfsm_sklearn._network import start
-from cfsm_sklearn._network.losses import element_losses, linked
+from cfsm_sklearn._network.losses import apply_link, element_losses
 from cfsm_sklearn._network.net import Net
 from cfsm_sklearn._network.state import AnyNetwork, Network, Units
 from cfsm_sklearn._rows import Batch, Change, Rows
@@ -81,8 +81,8 @@ def _is_far_out(model: Network, module: nn.Module, added: Batch | None) -> bool:
             return True
     if model.units.targets == "own" or model.family.power is not None:
         return False
-    shift, scale, _ = _read(module, TARGET_BUFFERS) or (0, 1, 1)
-    return bool((np.abs(added.y - shift) > FAR_OUT * scale).any())
+    centre, scale, _ = _read(module, TARGET_BUFFERS) or (0, 1, 1)
+    return bool((np.abs(added.y - centre) > FAR_OUT * scale).any())
 
 
 def _read(module: nn.Module, names: tuple[str, ...]) -> list[Array]:
@@ -166,7 +166,7 @@ def _measure_targets(model: AnyNetwork, net: Net, rows: Rows) -> tuple[AnyNetwor
         y, weight = np.ones((1, y.shape[1])), np.ones(1)
     is_squared = model.criterion.maker is None and model.family.delta is None
     typical, spread = _locate_targets(y[weight > 0], weight[weight > 0], is_squared)
-    shift = linked(typical, model.family)
+    shift = apply_link(typical, model.family)
     if model.family.power is not None:
         spread = np.ones_like(spread)
     _warn_of_rounding(module, "y", shift, spread)

@@ -47,7 +47,7 @@ def csvrg_pl(objective: Objective, w: Vector, anchor: Anchor | None, stage: Stag
 
 
 def _frequent_update(objective: Objective, w: Vector, anchor: Anchor, stage: Stage) -> Vector:
-    """Algorithm 2. Its lines 5 and 7 are ``corrected_gradient`` and ``Objective.step``."""
+    """Algorithm 2. Its lines 5 and 7 are ``correct_gradient`` and ``Objective.step``."""
     return objective.descend(w, _draws(objective, stage), _stage_lrs(objective, stage), anchor)
 
 

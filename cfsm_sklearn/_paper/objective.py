@@ -112,7 +112,7 @@ class Objective(ABC):
             if anchor is None:
                 w = self.step(w, batch_gradient(self, w, batch), lr)
             else:
-                w = self.step(w, corrected_gradient(self, w, anchor, batch), lr)
+                w = self.step(w, correct_gradient(self, w, anchor, batch), lr)
         return w
 
     def gradient_difference(self, w: Vector, anchor: Vector, batch: Batch) -> Vector:
@@ -154,7 +154,7 @@ def batch_gradient(objective: Objective, w: Vector, batch: Batch) -> Vector:
     return direction
 
 
-def corrected_gradient(objective: Objective, w: Vector, anchor: Anchor, batch: Batch) -> Vector:
+def correct_gradient(objective: Objective, w: Vector, anchor: Anchor, batch: Batch) -> Vector:
     """``grad f_u(w) - grad f_u(anchor) + grad g(anchor)``, averaged over ``batch``."""
     direction = objective.gradient_difference(w, anchor.point, batch)
     direction *= objective.size / batch.size

@@ -22,7 +22,7 @@ def step_count(stage: Stage, default: int) -> int:
 def step_sizes(settings: Settings, count: int, default_lr: Callable[[], float]) -> list[float]:
     schedule = settings.lr_schedule
     if callable(schedule):
-        return [_checked(schedule(step), step) for step in range(count)]
+        return [_check_size(schedule(step), step) for step in range(count)]
     lr = default_lr() if settings.lr is None else settings.lr
     if schedule == "constant":
         return [lr] * count
@@ -38,7 +38,7 @@ def safe_lr(total: float, peak: float, scale: float, n_batches: float, alpha: fl
     return 1 / float(bound) if bound else 1.0
 
 
-def _checked(lr: object, step: int) -> float:
+def _check_size(lr: object, step: int) -> float:
     if not isinstance(lr, Real) or not 0 <= float(lr) < math.inf:
         raise ValueError(f"lr_schedule({step}) must return a finite number >= 0, got {lr!r}.")
     return float(lr)

@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from cfsm_sklearn._estimators.rewriting import get_memory_rows, replace_rows
 from cfsm_sklearn._pipeline.front import Front
-from cfsm_sklearn._pipeline.raw.form import encode
+from cfsm_sklearn._pipeline.raw.reading import encode
 from cfsm_sklearn._pipeline.steps import Steps
 from cfsm_sklearn._pipeline.stored import attach
 from cfsm_sklearn._rows.base import RAW
+from cfsm_sklearn._training.rewriting import get_memory_rows, replace_rows
 from cfsm_sklearn._typing import Array, Plain
 
 
@@ -29,7 +29,7 @@ def from_plain(steps: Steps, old: Plain) -> Plain:
     state, is_current = holder._state, bool(old["n_fitted"]) and not old["serving"]
     front = Front((old["serving"] or steps)[:-1], None, is_verified=False, why=old["why"])
     if state.training is None:  # it came from without_data()
-        form = encode(_decoded(np.empty(0), old["form"])).form if old["form"] else None
+        form = encode(_decode(np.empty(0), old["form"])).form if old["form"] else None
         types = form and {key: kind._replace(blank=False) for key, kind in form.types.items()}
         front = replace(front, form=form and form._replace(types=types or {}))
         return attach(steps, holder, front, is_current)
@@ -39,7 +39,7 @@ def from_plain(steps: Steps, old: Plain) -> Plain:
     holder._state = replace_rows(state, store)
     if old["form"]["kind"] != "items" and any(row is None for row in objects):
         return attach(steps, holder, front, is_current)  # the last step was trained directly
-    raw = encode(_decoded(objects, old["form"]))
+    raw = encode(_decode(objects, old["form"]))
     holder._state = replace_rows(state, store.with_column(RAW, raw.table))
     front = replace(
         front,
@@ -51,7 +51,7 @@ def from_plain(steps: Steps, old: Plain) -> Plain:
     return attach(steps, holder, front, is_current)
 
 
-def _decoded(rows: Array, form: Plain) -> Any:
+def _decode(rows: Array, form: Plain) -> Any:
     kind = form["kind"]
     if kind == "sparse":
         indices = [np.frombuffer(row[0], "i8") for row in rows]
@@ -62,14 +62,14 @@ def _decoded(rows: Array, form: Plain) -> Any:
         images = [np.frombuffer(row[1:], np.uint8 if row[:1] == b"B" else float) for row in rows]
         return np.array(images, form["dtype"]).reshape(len(rows), *form["shape"])
     if kind == "items":
-        items = _thawed(rows)
+        items = _thaw(rows)
         if form.get("series"):
             return _series(form["name"], items, form["series"])
         return items if form["dtype"] == "O" else np.array(items, form["dtype"])
     if kind == "table":
-        return np.array(list(map(_thawed, rows)), form["dtype"])
+        return np.array(list(map(_thaw, rows)), form["dtype"])
     described = enumerate(zip(form["columns"], form["types"], strict=True))
-    parts = [_series(name, _thawed(row[j] for row in rows), one) for j, (name, one) in described]
+    parts = [_series(name, _thaw(row[j] for row in rows), one) for j, (name, one) in described]
     if kind == "polars":
         import polars
 
@@ -91,14 +91,14 @@ def _series(name: Any, values: list[Any], described: Plain) -> Any:
     dtype = described["dtype"]
     if "categories" in described:
         later = pandas.Series(values, dtype=object).dropna().unique()
-        categories = list(dict.fromkeys([*_thawed(described["categories"]), *later]))
+        categories = list(dict.fromkeys([*_thaw(described["categories"]), *later]))
         dtype = pandas.CategoricalDtype(categories, described["ordered"])
     elif dtype != "object":  # each batch may have had its own kind of missing value
         values = [None if value is pandas.NA or value != value else value for value in values]
     return pandas.Series(values, name=name, dtype=dtype)
 
 
-def _thawed(values: Iterable[Any]) -> list[Any]:
+def _thaw(values: Iterable[Any]) -> list[Any]:
     return [_value(*value) if type(value) is tuple else value for value in values]
 
 
@@ -107,9 +107,9 @@ def _value(kind: str, *items: Any) -> Any:
         case "nan":
             return np.nan
         case "dict":
-            return {key: _thawed([item])[0] for key, item in items}
+            return {key: _thaw([item])[0] for key, item in items}
         case "list":
-            return _thawed(items)
+            return _thaw(items)
         case "datetime" | "date" | "time":
             return getattr(datetime, kind).fromisoformat(*items)
         case "timedelta":

@@ -12,11 +12,20 @@ import numpy as np
 from scipy import sparse
 
 from cfsm_sklearn._data.inputs import Features, check_table
-from cfsm_sklearn._estimators import calls
-from cfsm_sklearn._estimators.calls import Result
-from cfsm_sklearn._estimators.contents import Contents
-from cfsm_sklearn._estimators.plans import Plan
-from cfsm_sklearn._estimators.rewriting import (
+from cfsm_sklearn._frozen import evolve
+from cfsm_sklearn._pipeline import bounds
+from cfsm_sklearn._pipeline.cloning import are_alike
+from cfsm_sklearn._pipeline.following.data import to_matrix
+from cfsm_sklearn._pipeline.following.flow import Call, Flow, Selection
+from cfsm_sklearn._pipeline.raw.form import Raw
+from cfsm_sklearn._pipeline.raw.held import RawRows
+from cfsm_sklearn._pipeline.steps import Steps, name_features, transform_rows
+from cfsm_sklearn._rows.batch import stack_batches
+from cfsm_sklearn._training import calls
+from cfsm_sklearn._training.calls import Result
+from cfsm_sklearn._training.contents import Contents
+from cfsm_sklearn._training.plans import Plan
+from cfsm_sklearn._training.rewriting import (
     ColumnMap,
     Scaling,
     detach,
@@ -25,16 +34,7 @@ from cfsm_sklearn._estimators.rewriting import (
     replace_features,
     replace_rows,
 )
-from cfsm_sklearn._estimators.state import Fitted
-from cfsm_sklearn._frozen import evolved
-from cfsm_sklearn._pipeline import bounds
-from cfsm_sklearn._pipeline.cloning import are_alike
-from cfsm_sklearn._pipeline.following.data import to_matrix
-from cfsm_sklearn._pipeline.following.flow import Call, Flow, Selection
-from cfsm_sklearn._pipeline.raw.form import Raw
-from cfsm_sklearn._pipeline.raw.held import RawRows
-from cfsm_sklearn._pipeline.steps import Steps, name_features, transform_rows
-from cfsm_sklearn._rows.batch import stacked
+from cfsm_sklearn._training.state import Fitted
 from cfsm_sklearn._typing import Table
 
 
@@ -87,7 +87,7 @@ class LastStep:
             X = flow.after[call.added]
             model, added = check_features(self.estimator, state.model, X, call.added.size)
             if model is not state.model:
-                state = evolved(state, model=model)
+                state = evolve(state, model=model)
         return NewFeatures(state, added)
 
     def follow(
@@ -100,7 +100,7 @@ class LastStep:
         if has_new_meaning and not self.estimator._is_tuned_linear:
             return None
         if scaling or self.is_scaled:
-            state = evolved(state, model=model.with_scaling(*(scaling or (None, None))))
+            state = evolve(state, model=model.with_scaling(*(scaling or (None, None))))
         return self._run(
             steps, state, _mark_refit(self.plan) if is_refitted else self.plan, new.added
         )
@@ -112,7 +112,7 @@ class LastStep:
             state = detach(state)
         if X is not None:
             model, x = check_features(self.estimator, state.model, X, self.plan.n_entering)
-            state = evolved(state, model=model)
+            state = evolve(state, model=model)
         return self._run(steps, state, self.plan, x)
 
     def restart(self, steps: Steps, X: Any, raw: Raw) -> Result:
@@ -120,11 +120,11 @@ class LastStep:
         model, before = self.estimator._new_model(), self.state.training
         old: Any = self.state.model
         if before is not None and _have_same_module(model, old):
-            model = replace(old.restarted(), layout=None)
+            model = replace(old.restart(), layout=None)
             if old.features is not None:  # a module of fixed width keeps each column's input
                 features = check_table(X, None, type(self.estimator).__name__)[1]
                 source = ColumnMap.keep(features.width).limit(old.features.width, features.width)
-                model = old.with_columns(features, source.source).restarted()
+                model = old.with_columns(features, source.source).restart()
         model, x = check_features(self.estimator, model, X, self.rows.size)
         model, plan = self._label(model, steps), _mark_refit(self.plan) if before else self.plan
         held = self.remaining.relearnt()._replace(raw=raw.table)
@@ -135,7 +135,9 @@ class LastStep:
     def wait(self, notice: str, raw: Raw) -> Result:
         """Hold the rows under a stand-in for the estimator, while they have no features."""
         stand_in, before = type(self.estimator)(), self.state.training
-        model, x = calls.checked(stand_in, stand_in._new_model(), np.zeros((self.rows.size, 1)))
+        model, x = calls.check_features(
+            stand_in, stand_in._new_model(), np.zeros((self.rows.size, 1))
+        )
         plan = self.plan._replace(warnings=(*self.plan.warnings, notice))
         held = self.remaining.relearnt()._replace(raw=raw.table)
         return calls.restart(stand_in, model, before, plan, x, held)
@@ -165,7 +167,7 @@ class LastStep:
         if flow.columns:
             features = self._describe_columns(steps, flow.columns, call)
             moved = features, flow.columns.source
-            reader = evolved(model, features=features)
+            reader = evolve(model, features=features)
         if len(slots):
             X = flow.after[call.select(flow.edited)]
             x = check_features(self.estimator, reader, X, len(slots))[1]
@@ -178,7 +180,7 @@ class LastStep:
             model = model.with_rewritten_rows(
                 calls.problem_of(state, state.training), *batches, *moved
             )
-        return replace_rows(evolved(state, model=model), new)
+        return replace_rows(evolve(state, model=model), new)
 
     def _rewrite_all(self, steps: Steps, flow: Flow, call: Call) -> NewFeatures:
         """The rows that leave are moved to the new columns too, since a scrub reads them."""
@@ -205,7 +207,7 @@ class LastStep:
             return NewFeatures(self.state, added)
         if left is not None:
             left = check_features(self.estimator, model, left, len(leaving))[1]
-            x, slots = stacked([x, left]), np.append(slots, leaving)
+            x, slots = stack_batches([x, left]), np.append(slots, leaving)
         state = replace_features(self.state, model.without_solver_state(), slots, x)
         return NewFeatures(state, added, is_whole=True)
 
@@ -220,7 +222,7 @@ class LastStep:
     def _run(self, steps: Steps, state: Fitted, plan: Plan, x: Table | None) -> Result:
         if self.estimator.bounds is None:
             return calls.run(self.estimator, state, plan, x)
-        state = evolved(state, model=self._label(state.model, steps))
+        state = evolve(state, model=self._label(state.model, steps))
         return self._check_bounds(steps, calls.run(self.estimator, state, plan, x))
 
     def _label(self, model: Any, steps: Steps) -> Any:
@@ -231,7 +233,7 @@ class LastStep:
         names = model.features.names
         if names is None and (names := name_features(steps, self.rows.form.names)) is None:
             return model
-        return evolved(
+        return evolve(
             model, features=model.features._replace(labels=bounds.spell_like(given, names))
         )
 
@@ -256,7 +258,7 @@ def check_features(estimator: Any, model: Any, X: Any, n_rows: int) -> tuple[Any
     if features and features.names is not None and not hasattr(X, "columns"):
         X = np.asarray(X.toarray() if sparse.issparse(X) else X)
         X = nw.from_numpy(X, features.names.tolist(), backend=features.library).to_native()
-    model, x = calls.checked(estimator, model, X)
+    model, x = calls.check_features(estimator, model, X)
     if x.shape[0] != n_rows:
         raise ValueError(f"The transformers made {x.shape[0]} rows of features from {n_rows} rows.")
     return model, x

@@ -14,25 +14,25 @@ from sklearn.utils import Bunch
 from sklearn.utils.metadata_routing import MethodMapping
 
 from cfsm_sklearn._data.blocks import is_lazy
-from cfsm_sklearn._estimators import held
 from cfsm_sklearn._estimators.base import CSVRGEstimator
-from cfsm_sklearn._estimators.calls import Result
-from cfsm_sklearn._estimators.commits import Assignment
-from cfsm_sklearn._estimators.lazy import computed
 from cfsm_sklearn._estimators.params import NONE, POSITIVE, check_params, one_of
-from cfsm_sklearn._estimators.plans import Plan
-from cfsm_sklearn._estimators.removal import Removal
-from cfsm_sklearn._estimators.state import Fitted
-from cfsm_sklearn._estimators.trainable import Trainable
-from cfsm_sklearn._estimators.turns import lock_of, lock_to_train
 from cfsm_sklearn._pipeline import routing
-from cfsm_sklearn._pipeline.raw import form
+from cfsm_sklearn._pipeline.raw import form, reading
 from cfsm_sklearn._pipeline.raw.alike import read_alike
 from cfsm_sklearn._pipeline.raw.held import RawRows, read_raw
 from cfsm_sklearn._pipeline.raw.search import find_raw
 from cfsm_sklearn._pipeline.serving import ServingPipeline
 from cfsm_sklearn._pipeline.steps import clone_steps
 from cfsm_sklearn._pipeline.update import Update
+from cfsm_sklearn._training import held
+from cfsm_sklearn._training.calls import Result
+from cfsm_sklearn._training.commits import Assignment
+from cfsm_sklearn._training.lazy import compute_together
+from cfsm_sklearn._training.plans import Plan
+from cfsm_sklearn._training.removal import Removal
+from cfsm_sklearn._training.state import Fitted
+from cfsm_sklearn._training.trainable import Trainable
+from cfsm_sklearn._training.turns import lock_of, lock_to_train
 from cfsm_sklearn._typing import Array
 
 #: The router knows the last step by its name for ``fit``, and by this one for ``partial_fit``.
@@ -174,18 +174,18 @@ class IncrementalPipeline(ServingPipeline, Trainable):
         if state.front is None:
             # The labels of a multi-label frame must be kept only where they leave with their rows.
             has_labels = is_classifier(self) and len(getattr(y, "columns", ())) > 1
-            raw = form.encode(X, metadata, None if has_labels else y)
+            raw = reading.encode(X, metadata, None if has_labels else y)
         else:
             known = state.front.form
             alike = None if metadata else read_alike(known, X)
-            raw = alike or form.joining(known, X, metadata, self.steps[0][1])
+            raw = alike or reading.conform(known, X, metadata, self.steps[0][1])
         if not raw.size:
             raise ValueError("X has 0 samples, and at least 1 is required.")
         return state, raw
 
     def _find(self, state: Fitted, X: Any, y: Any, ids: Any, missing: str) -> Removal:
         if is_lazy(X):
-            X, (y, _, ids, _) = computed(X, (y, None, ids, None))
+            X, (y, _, ids, _) = compute_together(X, (y, None, ids, None))
         return find_raw(state, X, y, ids, missing)
 
     def _update(self, state: Fitted, plan: Plan, rows: form.Raw | None) -> Result:
@@ -214,7 +214,7 @@ class IncrementalPipeline(ServingPipeline, Trainable):
             self._get_raw_rows()
             return len(self._find(state, X, y, sample_ids, "ignore").slots)
 
-    def _retrained(self, **params: Any) -> Self:
+    def _retrain(self, **params: Any) -> Self:
         """Refit a copy on the rows held, with these parameters for its last step."""
         with lock_of(self):
             twin = self._copy_with(steps=clone_steps(self.steps))

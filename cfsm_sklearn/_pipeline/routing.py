@@ -11,7 +11,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.metadata_routing import get_routing_for_object
 
 from cfsm_sklearn._data.inputs import local
-from cfsm_sklearn._estimators.trainable import Given
+from cfsm_sklearn._training.trainable import Given
 
 Steps = list[tuple[str, Any]]
 _OF_A_FIT = ("sample_weight", "classes", "sample_ids", "timestamps")

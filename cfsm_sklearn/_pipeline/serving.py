@@ -18,18 +18,18 @@ from cfsm_sklearn._encodings import keep_encodings, name_rows
 from cfsm_sklearn._estimators.base import CSVRGEstimator
 from cfsm_sklearn._estimators.export import plain_pipeline
 from cfsm_sklearn._estimators.protocol import default_params
-from cfsm_sklearn._estimators.rewriting import get_memory_rows, replace_rows
-from cfsm_sklearn._estimators.stored import FORMAT, check_format
-from cfsm_sklearn._estimators.turns import lock_of
 from cfsm_sklearn._pipeline import format1, stored
 from cfsm_sklearn._pipeline.edits import Snapshot
 from cfsm_sklearn._pipeline.front import Front
-from cfsm_sklearn._pipeline.raw.form import is_unread
 from cfsm_sklearn._pipeline.raw.held import read_raw
+from cfsm_sklearn._pipeline.raw.reading import is_unread
 from cfsm_sklearn._pipeline.shipping import check_holds_no_rows
 from cfsm_sklearn._pipeline.steps import Steps, clone_steps, is_step, name_features
 from cfsm_sklearn._rows.base import RAW, drop_raw
 from cfsm_sklearn._rows.chunks import TableColumn
+from cfsm_sklearn._training.rewriting import get_memory_rows, replace_rows
+from cfsm_sklearn._training.stored import FORMAT, check_format
+from cfsm_sklearn._training.turns import lock_of
 from cfsm_sklearn._typing import Array
 
 

@@ -13,9 +13,6 @@ from sklearn import config_context, get_config
 from sklearn.pipeline import Pipeline
 
 from cfsm_sklearn import _encodings, _records
-from cfsm_sklearn._estimators.rewriting import get_memory_rows, replace_rows
-from cfsm_sklearn._estimators.state import Fitted
-from cfsm_sklearn._estimators.stored import is_for_a_folder
 from cfsm_sklearn._feedback import warn
 from cfsm_sklearn._pipeline.edits import Snapshot, are_same
 from cfsm_sklearn._pipeline.following.choice import choose_chain
@@ -33,6 +30,9 @@ from cfsm_sklearn._rows.base import RAW
 from cfsm_sklearn._rows.chunks import PICKLED, TableColumn
 from cfsm_sklearn._rows.segments import Segments
 from cfsm_sklearn._rows.threads import ahead
+from cfsm_sklearn._training.rewriting import get_memory_rows, replace_rows
+from cfsm_sklearn._training.state import Fitted
+from cfsm_sklearn._training.stored import is_for_a_folder
 from cfsm_sklearn._typing import Array, Plain, Table
 
 _COUNTS = ("n_fitted", "n_added", "n_removed", "why")
@@ -128,7 +128,7 @@ def _restore_features(holder: Any, front: Front) -> tuple[Fitted, Front]:
         column, size = None, 0
         with closing(ahead(follow, parts, _THREADS, _THREADS)) as blocks:
             for followed, x in blocks:  # noqa: B007
-                column = (column or Segments.like(x)).extended(size, x)
+                column = (column or Segments.like(x)).extend_by(size, x)
                 size += x.shape[0]
     except (ValueError, TypeError, AttributeError) as error:
         # As when another version of scikit-learn cannot run them. The rows must not be lost.

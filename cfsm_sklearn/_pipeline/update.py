@@ -10,11 +10,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import TargetEncoder
 
 from cfsm_sklearn._encodings import keep_encodings, name_rows
-from cfsm_sklearn._estimators import calls
-from cfsm_sklearn._estimators.calls import Result
-from cfsm_sklearn._estimators.plans import Plan
-from cfsm_sklearn._estimators.state import Fitted
-from cfsm_sklearn._frozen import evolved
+from cfsm_sklearn._frozen import evolve
 from cfsm_sklearn._pipeline import routing
 from cfsm_sklearn._pipeline.edits import Snapshot, are_same
 from cfsm_sklearn._pipeline.following.choice import choose_chain
@@ -23,11 +19,16 @@ from cfsm_sklearn._pipeline.following.scaler import Scaler
 from cfsm_sklearn._pipeline.following.tree import Chain, list_leaves
 from cfsm_sklearn._pipeline.front import Front
 from cfsm_sklearn._pipeline.last_step import LastStep
-from cfsm_sklearn._pipeline.raw.form import Raw, check_lacks_nothing
+from cfsm_sklearn._pipeline.raw.form import Raw
 from cfsm_sklearn._pipeline.raw.held import RawRows, widen
+from cfsm_sklearn._pipeline.raw.reading import check_lacks_nothing
 from cfsm_sklearn._pipeline.steps import CannotFitError, Steps, fit_steps, is_step, transform_rows
 from cfsm_sklearn._pipeline.values import BadValueError, check_values
 from cfsm_sklearn._rows.base import NO_SLOTS
+from cfsm_sklearn._training import calls
+from cfsm_sklearn._training.calls import Result
+from cfsm_sklearn._training.plans import Plan
+from cfsm_sklearn._training.state import Fitted
 from cfsm_sklearn._typing import Array
 
 #: Transformers that cannot be fitted on this many rows are not waiting for more.
@@ -86,8 +87,8 @@ class Update:
         else:
             encodings = ledger.collect_without(self.gone)
         assert result.state is not None
-        front = evolved(result.state.front, encodings=encodings)
-        return result._replace(state=evolved(result.state, front=front))
+        front = evolve(result.state.front, encodings=encodings)
+        return result._replace(state=evolve(result.state, front=front))
 
     def _train(self) -> Result:
         front, plan = self.front, self.plan
@@ -98,7 +99,7 @@ class Update:
         if self._has_new_code(front):
             self._check_added()
             if self._has_same_features(front):
-                front = evolved(front, chain=None)
+                front = evolve(front, chain=None)
             else:
                 self.has_same_steps = False
         if not self.has_same_steps:
@@ -111,7 +112,7 @@ class Update:
         if plan.is_idle:
             defers = self.fraction == "auto" and can_defer(self.estimator)
             result = self.last.keep(front.steps, None, defers)
-            return self._keep(front if defers else evolved(front, chain=None), result)
+            return self._keep(front if defers else evolve(front, chain=None), result)
         if plan.retrains:
             return self._refit()
         return self._follow(front) if self.fraction == "auto" else self._carry_on(front)
@@ -139,7 +140,7 @@ class Update:
             return self._refit()
         front = self._count(front, chain.step.steps)
         result = result._replace(refitted=tuple(type(step).__name__ for step in call.refitted))
-        return self._keep(evolved(front, chain=chain, defers=defers), result)
+        return self._keep(evolve(front, chain=chain, defers=defers), result)
 
     def _start_following(self, steps: Steps, defers: bool) -> Chain:
         """Choose the followers, and hold the features as they would give them: unscaled."""
@@ -173,7 +174,7 @@ class Update:
             if self.fraction is None:
                 raise
             return self._refit()
-        return self._keep(evolved(self._count(front, front.steps), chain=None), result)
+        return self._keep(evolve(self._count(front, front.steps), chain=None), result)
 
     def _refit(self, may_wait: bool = True) -> Result:
         """Fit every step from the start."""
@@ -283,10 +284,10 @@ class Update:
                 snapshot = snapshot.ignore_counters(
                     self.snapshot, self.front and self.front.snapshot
                 )
-            front = evolved(front, snapshot=snapshot, is_verified=True)
+            front = evolve(front, snapshot=snapshot, is_verified=True)
         if self.front and self.front.stored_bounds is not None:
-            front = evolved(front, stored_bounds=self.front.stored_bounds)
-        return result._replace(state=evolved(result.state, front=front))
+            front = evolve(front, stored_bounds=self.front.stored_bounds)
+        return result._replace(state=evolve(result.state, front=front))
 
     @cached_property
     def _before(self) -> RawRows:

@@ -41,7 +41,7 @@ class Storage(ABC):
     @abstractmethod
     def _holds(self, rows: Rows) -> bool: ...
 
-    def _connected(self) -> Any:
+    def _connect(self) -> Any:
         """The Dask client that has the rows, if one does."""
         return None
 
@@ -199,7 +199,7 @@ def drop_raw(rows: AnyRows) -> AnyRows:
     return rows.with_fields(lambda _: {RAW: None}, [])
 
 
-def grouped(numbers: Array) -> list[tuple[int, Array]]:
+def group_places(numbers: Array) -> list[tuple[int, Array]]:
     """Each distinct number, and where it is."""
     order = np.argsort(numbers, kind="stable")
     ends = (np.flatnonzero(np.diff(numbers[order])) + 1).tolist()

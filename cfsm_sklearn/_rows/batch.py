@@ -29,10 +29,10 @@ class Batch(NamedTuple):
         return Batch(self.x[which], self.y[which], self.weight[which], self.serial[which])
 
     def joined(self, other: Batch) -> Batch:
-        return Batch(*map(stacked, zip(self, other, strict=True)))
+        return Batch(*map(stack_batches, zip(self, other, strict=True)))
 
 
-def stacked(parts: Sequence[Table]) -> Table:
+def stack_batches(parts: Sequence[Table]) -> Table:
     if any(map(sparse.issparse, parts)):
         return sparse.vstack([sparse.csr_array(part) for part in parts], "csr")
     return np.concatenate(parts)

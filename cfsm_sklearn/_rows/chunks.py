@@ -42,7 +42,7 @@ class TableColumn:
             chunks.append(Chunk(np.arange(start, start := start + table.num_rows), table))
         return cls(chunks)
 
-    def extended(self, size: int, values: pa.Table) -> TableColumn:
+    def extend_by(self, size: int, values: pa.Table) -> TableColumn:
         return self.append(np.arange(size, size + values.num_rows), values)
 
     def append(self, slots: Array, values: pa.Table) -> TableColumn:

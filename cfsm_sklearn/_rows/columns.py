@@ -49,11 +49,11 @@ class DenseColumn:
         #: Whether it is sparse, and its dtype.
         self.form = False, buffer.dtype
 
-    def extended(self, size: int, values: Table) -> Column:
+    def extend_by(self, size: int, values: Table) -> Column:
         if isinstance(values, np.ndarray):
             buffer = _written(self.buffer, size, values)
             return self if buffer is self.buffer else DenseColumn(buffer)
-        return column_of(sparse.csr_array(self.buffer[:size])).extended(size, values)
+        return column_of(sparse.csr_array(self.buffer[:size])).extend_by(size, values)
 
     def take(self, slots: Array | slice) -> Array:
         return self.buffer[slots] if isinstance(slots, slice) else self.buffer.take(slots, 0)
@@ -87,7 +87,7 @@ class SparseColumn:
         self.data, self.indices, self.indptr, self.width = data, indices, indptr, width
         self.form = True, data.dtype
 
-    def extended(self, size: int, values: Table) -> Column:
+    def extend_by(self, size: int, values: Table) -> Column:
         if isinstance(values, np.ndarray):
             values = sparse.csr_array(values)
         filled = int(self.indptr[size])
@@ -176,7 +176,7 @@ def column_of(values: Table) -> Any:
     if hasattr(values, "erase_from"):  # it is a column already
         return values
     if isinstance(values, pa.Table):
-        return TableColumn().extended(0, values)
+        return TableColumn().extend_by(0, values)
     if not sparse.issparse(values):
         return DenseColumn(values)
     width = values.shape[1]

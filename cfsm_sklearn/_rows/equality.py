@@ -37,7 +37,7 @@ def _without_notes(values: Array) -> Array:
     return np.fromiter((split_note(row)[0] for row in values), object, len(values))
 
 
-def scrambled(positions: Array) -> Array:
+def scramble(positions: Array) -> Array:
     """An odd, random-looking number for each of ``positions``."""
     mixed = (positions.astype(np.uint64) + np.uint64(1)) * _GOLDEN
     mixed ^= mixed >> np.uint64(29)
@@ -48,7 +48,7 @@ def scrambled(positions: Array) -> Array:
 
 @lru_cache(8)
 def _first_scrambled(count: int) -> Array:
-    return scrambled(np.arange(count))
+    return scramble(np.arange(count))
 
 
 def _bits(values: Array) -> Array:
@@ -61,7 +61,7 @@ def hash_rows(values: Table, digest: Callable[[Any], int] = hash) -> Array:
     """A 64-bit key for each row. Zeros add nothing, so dense and sparse forms agree."""
     if not isinstance(values, np.ndarray):
         running = np.zeros(values.nnz + 1, np.uint64)
-        np.cumsum(_bits(values.data) * scrambled(values.indices), out=running[1:])
+        np.cumsum(_bits(values.data) * scramble(values.indices), out=running[1:])
         return np.diff(running[values.indptr])
     if values.dtype == object:
         values = _without_notes(values)

@@ -81,24 +81,24 @@ class MemoryRows(Rows):
         columns: Columns = {}
         size = 0
         for block in blocks:
-            columns = _appended(columns, size, block)
+            columns = _append(columns, size, block)
             size += len(block["y"])
         return cls(columns, size, size, next_serial, _Housekeeping(size))
 
     def add(
         self, x: Table, y: Array, weight: Array, extras: Fields | None
     ) -> tuple[MemoryRows, Batch]:
-        rows = self if self._shared.writable else self.packed()
+        rows = self if self._shared.writable else self.pack()
         count, shared = len(y), rows._shared
         fields = fields_of(x, y, weight, extras, rows.next_serial)
         shared.written = max(shared.written, rows.n_slots + count)
-        columns = _appended(rows.columns, rows.n_slots, fields)
+        columns = _append(rows.columns, rows.n_slots, fields)
         counts = rows.n_slots + count, rows.size + count, rows.next_serial + count
         added = Batch(x, y, weight, fields["serial"])
         return MemoryRows(columns, *counts, shared, rows._dropped, rows._first), added
 
     def without(self, slots: Array) -> MemoryRows:
-        rows = self if self._shared.writable else self.packed()
+        rows = self if self._shared.writable else self.pack()
         counts = rows.n_slots, rows.size - len(slots), rows.next_serial
         dropped = np.concatenate([rows._dropped, slots]) if len(rows._dropped) else slots
         return MemoryRows(rows.columns, *counts, rows._shared, dropped, rows._first)
@@ -159,7 +159,7 @@ class MemoryRows(Rows):
         index = self._index(RAW, hash_rows)
         return (slots := index.all_with(keys)), index.keys[slots]
 
-    def packed(self) -> MemoryRows:
+    def pack(self) -> MemoryRows:
         """The same rows in new buffers with no gaps."""
         return self.copying(self.fields(), self.next_serial)
 
@@ -171,7 +171,7 @@ class MemoryRows(Rows):
         if self.size < (1 - MAX_EMPTY) * self.n_slots:
             # Between calls, when a call's own memory is free. Gaps do no harm if this fails.
             with suppress(MemoryError):
-                self.__dict__ = vars(self.packed())
+                self.__dict__ = vars(self.pack())
 
     def prepare(self) -> None:
         shared, dropped = self._shared, self._dropped
@@ -392,7 +392,7 @@ class _Memory(Storage):
 MEMORY = _Memory()
 
 
-def _appended(columns: Columns, size: int, fields: Fields) -> Columns:
+def _append(columns: Columns, size: int, fields: Fields) -> Columns:
     """With these rows after the first ``size`` slots. A field that some rows lack is None there."""
     count = len(fields["y"])
     fields = {**fields, "held": np.ones(count, bool)}
@@ -417,7 +417,7 @@ def _appended(columns: Columns, size: int, fields: Fields) -> Columns:
         ):
             buffer[size:stop] = values
         else:
-            columns[name] = column.extended(size, values)
+            columns[name] = column.extend_by(size, values)
     return columns
 
 

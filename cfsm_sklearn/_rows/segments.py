@@ -32,12 +32,12 @@ class Segments:
     def form(self) -> tuple[bool, np.dtype]:
         return self.parts[0].form
 
-    def extended(self, size: int, values: Table) -> Segments:
+    def extend_by(self, size: int, values: Table) -> Segments:
         parts, length, count = list(self.parts), self.length, values.shape[0]
         filled, done = size - (len(parts) - 1) * length, 0
         if (not isinstance(values, np.ndarray), values.dtype) != parts[0].form:
             sizes = [length] * (len(parts) - 1) + [filled]
-            parts = [part.extended(n, values[:0]) for part, n in zip(parts, sizes, strict=True)]
+            parts = [part.extend_by(n, values[:0]) for part, n in zip(parts, sizes, strict=True)]
         while done < count:
             if filled == length:
                 if not isinstance(parts[-1], DenseColumn):  # it has no more use for room to grow
@@ -45,7 +45,7 @@ class Segments:
                 parts.append(self._next(parts[0]))
                 filled = 0
             step = min(length - filled, count - done)
-            parts[-1] = parts[-1].extended(
+            parts[-1] = parts[-1].extend_by(
                 filled, values if step == count else values[done : done + step]
             )
             filled, done = filled + step, done + step

@@ -30,7 +30,7 @@ class TargetStatistics(NamedTuple):
 
     @classmethod
     def of(cls, rows: Rows, n_codes: int) -> TargetStatistics:
-        def counted(shift: Array | None) -> TargetStatistics:
+        def count_shifted(shift: Array | None) -> TargetStatistics:
             def count(part: MemoryRows) -> TargetStatistics:
                 y = part.values("y")
                 zeros = np.zeros(y.shape[1] if y.ndim == 2 else 0)
@@ -44,16 +44,16 @@ class TargetStatistics(NamedTuple):
                 )
                 return empty._plus(y, part.values("weight"), 1)
 
-            return rows.reduce(count, cls._merged, "labels")
+            return rows.reduce(count, cls._merge, "labels")
 
-        statistics = counted(None)
+        statistics = count_shifted(None)
         return (
-            counted(statistics.target_mean)
+            count_shifted(statistics.target_mean)
             if len(statistics.shift) and statistics.weight[0]
             else statistics
         )
 
-    def _merged(self, other: TargetStatistics) -> TargetStatistics:
+    def _merge(self, other: TargetStatistics) -> TargetStatistics:
         return TargetStatistics(*map(np.add, self, other))._replace(shift=self.shift)
 
     def after(self, change: Change, rows: Rows, n_codes: int) -> TargetStatistics:

@@ -10,8 +10,8 @@ from typing import Any, Literal, NamedTuple
 
 from xxhash import xxh3_128_hexdigest
 
-from cfsm_sklearn._estimators.stored import FORMAT, check_format
 from cfsm_sklearn._saving.folder import File, Folder
+from cfsm_sklearn._training.stored import FORMAT, check_format
 
 _MANIFEST = re.compile(r"cfsm-([0-9]{8,})\.json")
 _DATA = re.compile(r"cfsm-([0-9]{8,})-[0-9a-f]{32}\.(pickle|arrow|array|partial)")
@@ -77,7 +77,7 @@ class Manifest(NamedTuple):
         ]
         plain = {"format": FORMAT, "model": self.model._asdict(), "earlier": self.earlier}
         plain |= {"arrays": [*map(entry, self.arrays)], "tables": [*map(entry, self.tables)]}
-        return _signed({**plain, "rows": rows, "has_pipeline": self.has_pipeline})
+        return _sign({**plain, "rows": rows, "has_pipeline": self.has_pipeline})
 
     @classmethod
     def read(cls, folder: Folder, number: int) -> Manifest | None:
@@ -142,5 +142,5 @@ def _checksum(plain: dict[str, Any]) -> str:
     return xxh3_128_hexdigest(json.dumps(plain, sort_keys=True).encode())
 
 
-def _signed(plain: dict[str, Any]) -> bytes:
+def _sign(plain: dict[str, Any]) -> bytes:
     return json.dumps({**plain, "checksum": _checksum(plain)}).encode()

@@ -14,15 +14,15 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from xxhash import xxh3_128_hexdigest
 
-from cfsm_sklearn._estimators import stored
 from cfsm_sklearn._estimators.base import CSVRGEstimator
-from cfsm_sklearn._estimators.turns import lock_of
 from cfsm_sklearn._pipeline.pipeline import IncrementalPipeline
 from cfsm_sklearn._rows import MemoryRows, Rows, Storage
 from cfsm_sklearn._saving import origins, pieces
 from cfsm_sklearn._saving.folder import folder_at
 from cfsm_sklearn._saving.manifest import Manifest, SavedRows, Stored
 from cfsm_sklearn._saving.transaction import Transaction
+from cfsm_sklearn._training import stored
+from cfsm_sklearn._training.turns import lock_of
 
 #: An array of this many bytes has a file of its own, which is kept for as long as it is unchanged.
 LARGE_ARRAY = 1 << 20
@@ -108,7 +108,7 @@ class _Pickler(pickle.Pickler):
         self._has_pipeline = False
         self._rows: list[Rows] = []
         self._holders: list[CSVRGEstimator] = []
-        super().__init__(self._content, 5, buffer_callback=_keeping_large(self._arrays))
+        super().__init__(self._content, 5, buffer_callback=_keep_large(self._arrays))
 
     def dump_estimator(self) -> None:
         """Into memory, so that a model that cannot be saved leaves the folder untouched."""
@@ -181,7 +181,7 @@ def _find_unpicklable(estimator: Any) -> str | None:
     return None
 
 
-def _keeping_large(arrays: list[pickle.PickleBuffer]) -> Any:
+def _keep_large(arrays: list[pickle.PickleBuffer]) -> Any:
     def goes_in_the_pickle(array: pickle.PickleBuffer) -> bool:
         if array.raw().nbytes < LARGE_ARRAY:
             return True

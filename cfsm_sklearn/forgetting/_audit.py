@@ -12,7 +12,8 @@ from sklearn.metrics import roc_auc_score
 
 from cfsm_sklearn._data.datasets import unpack_dataset
 from cfsm_sklearn._data.inputs import check_length, has_no_rows
-from cfsm_sklearn._data.targets import Labels, LabelSets, Targets
+from cfsm_sklearn._data.label_sets import LabelSets
+from cfsm_sklearn._data.targets import Labels, Targets
 from cfsm_sklearn._estimators.base import CSVRGEstimator
 from cfsm_sklearn._feedback import warn
 from cfsm_sklearn._pipeline.pipeline import IncrementalPipeline
@@ -91,7 +92,7 @@ def audit_removal(
             f"{type(estimator).__name__}."
         )
     holder = estimator._holder if isinstance(estimator, IncrementalPipeline) else estimator
-    seed, targets = holder._training().seed, holder._fitted().targets
+    seed, targets = holder._training().seed, holder._get_fitted().targets
     if isinstance(targets, LabelSets):
         raise ValueError("The audit takes one label a row, and this model is multi-label.")
     if before is not None and not (
@@ -101,13 +102,13 @@ def audit_removal(
     X_removed, y_removed = unpack_dataset(X_removed, y_removed)
     X_test, y_test = unpack_dataset(X_test, y_test)
     sets = {
-        "removed": (X_removed, _checked(targets, y_removed, "y_removed")),
+        "removed": (X_removed, _check_targets(targets, y_removed, "y_removed")),
         "kept": estimator._rows_held(),
-        "test": (X_test, _checked(targets, y_test, "y_test")),
+        "test": (X_test, _check_targets(targets, y_test, "y_test")),
     }
     # These come first, so that bad input is refused before the retraining.
     given = {"estimator": estimator} | ({} if before is None else {"before": before})
-    outputs = getattr(holder._fitted().model, "outputs", ())
+    outputs = getattr(holder._get_fitted().model, "outputs", ())
     if isinstance(targets, Labels):
         outputs = (*outputs, *np.unique(sets["removed"][1]).tolist())
     outcomes = {name: _outcomes(model, sets, outputs) for name, model in given.items()}
@@ -117,12 +118,12 @@ def audit_removal(
     if are_held:
         advice = " If those are other people's equal rows, pass sample_ids." * (sample_ids is None)
         warn(f"{n_held} of the removed rows are still held, so the audit cannot pass.{advice}")
-    outcomes[REFERENCE] = _outcomes(estimator._retrained(), sets, outputs)
-    outcomes[SECOND_SEED] = _outcomes(estimator._retrained(random_state=seed + 1), sets, outputs)
+    outcomes[REFERENCE] = _outcomes(estimator._retrain(), sets, outputs)
+    outcomes[SECOND_SEED] = _outcomes(estimator._retrain(random_state=seed + 1), sets, outputs)
 
     classify, reference = isinstance(targets, Labels), outcomes[REFERENCE]
     y_removed, y_kept, y_test = (y for _, y in sets.values())
-    weight = _matching(y_removed, y_test) if classify else np.ones(len(y_test))
+    weight = _match_weights(y_removed, y_test) if classify else np.ones(len(y_test))
     lines = {}
     for name, (removed, kept, test) in outcomes.items():
         values = [one.score.mean() for one in (removed, kept, test)]
@@ -132,11 +133,11 @@ def audit_removal(
         others = [outcomes[other] for other in (REFERENCE, SECOND_SEED) if other != name]
         values.append(_attack(outcomes[name], others, weight))
         lines[name] = Line(*(100 * float(value) for value in values))
-    allowed = _allowed(reference, outcomes[SECOND_SEED], weight)
+    allowed = _estimate_chance(reference, outcomes[SECOND_SEED], weight)
     return RemovalAudit(lines, "accuracy" if classify else "R²", allowed, are_held)
 
 
-def _checked(targets: Targets, y: Any, name: str) -> Array:
+def _check_targets(targets: Targets, y: Any, name: str) -> Array:
     if y is None or has_no_rows(y):
         raise ValueError(f"{name} has no rows, and an audit needs some.")
     known, encoded = targets.learn(y)
@@ -180,7 +181,7 @@ def _score_classes(model: Any, X: Any, outputs: tuple[Any, ...]) -> tuple[Array,
     So a label in ``outputs`` that the module lacks is read from the free output that it would take.
     """
     last = model[-1] if isinstance(model, IncrementalPipeline) else model
-    network: Any = last._fitted().model if isinstance(last, CSVRGEstimator) else None
+    network: Any = last._get_fitted().model if isinstance(last, CSVRGEstimator) else None
     if hasattr(network, "outputs"):
         if model is not last and len(model) > 1:
             X = model[:-1].transform(X)
@@ -218,7 +219,7 @@ def _row_scores(y: Array, predicted: Array, y_kept: Array, classify: bool) -> Ar
     return 1 - ((predicted - y) ** 2 / variance).reshape(len(y), -1).mean(axis=1)
 
 
-def _matching(y_removed: Array, y_test: Array) -> Array:
+def _match_weights(y_removed: Array, y_test: Array) -> Array:
     """Weights that give the test rows the removed rows' classes, lest the class give it away."""
     _, codes = np.unique(np.concatenate([y_removed, y_test]), return_inverse=True)
     removed, test = codes[: len(y_removed)], codes[len(y_removed) :]
@@ -257,7 +258,7 @@ def _attack(model: list[RowResults], references: list[list[RowResults]], weight:
     return max(lower, 1 - lower, 1 - _membership(abs(removed[0]), abs(test[0]), weight), pushed)
 
 
-def _allowed(first: list[RowResults], second: list[RowResults], weight: Array) -> Allowed:
+def _estimate_chance(first: list[RowResults], second: list[RowResults], weight: Array) -> Allowed:
     """What chance explains in each figure, from how two seeds differ row by row."""
     n_removed, n_test = len(first[0].score), weight.sum() ** 2 / (weight @ weight)
 

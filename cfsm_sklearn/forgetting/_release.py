@@ -18,17 +18,17 @@ from sklearn.utils import check_random_state
 from cfsm_sklearn._data.label_sets import LabelSets
 from cfsm_sklearn._data.targets import Labels, Values
 from cfsm_sklearn._estimators.base import CSVRGEstimator
-from cfsm_sklearn._estimators.calls import current_problem
-from cfsm_sklearn._estimators.linear import LinearModel
 from cfsm_sklearn._estimators.params import POSITIVE, RULES, Rule, check_params
-from cfsm_sklearn._estimators.penalties import Regularisation
-from cfsm_sklearn._estimators.rewriting import detach
-from cfsm_sklearn._estimators.state import Fitted
 from cfsm_sklearn._linear.radius import within
+from cfsm_sklearn._linear_model.model import LinearModel
+from cfsm_sklearn._linear_model.penalties import Regularisation
 from cfsm_sklearn._model import Problem
 from cfsm_sklearn._pipeline.pipeline import IncrementalPipeline
 from cfsm_sklearn._rows import MemoryRows
 from cfsm_sklearn._rows.statistics import TargetStatistics
+from cfsm_sklearn._training.calls import current_problem
+from cfsm_sklearn._training.rewriting import detach
+from cfsm_sklearn._training.state import Fitted
 from cfsm_sklearn._typing import Array
 
 #: How near the exact optimum the coefficients, and the intercepts, are brought before the noise.
@@ -96,14 +96,16 @@ def certified_release(
 
     _check(estimator)
     with estimator._reading() as state:
-        return _released(
+        return _release(
             estimator._with_state(detach(state)), float(epsilon), float(delta), random_state
         )
 
 
-def _released(estimator: Any, epsilon: float, delta: float, random_state: Any) -> Any:
-    problem = _recounted(estimator)
-    model = estimator._fitted().model.reshaped(estimator, problem).without_data(problem.targets)
+def _release(estimator: Any, epsilon: float, delta: float, random_state: Any) -> Any:
+    problem = _recount(estimator)
+    model = (
+        estimator._get_fitted().model.reshape_for(estimator, problem).without_data(problem.targets)
+    )
     parts, lines = model.objectives(problem), []
     rng = np.random.default_rng() if random_state is None else check_random_state(random_state)
     for objective, w in parts:  # there are several only for several labels
@@ -162,7 +164,7 @@ def _check(estimator: Any) -> None:
             "A network has no unique optimum, so its release cannot be certified. Use "
             "forget='retrain' and without_data(), or a linear model on a FrozenEncoder."
         )
-    loss = estimator.loss if is_classifier(estimator) else "squared_error"  # type: ignore[attr-defined]
+    loss = estimator.loss if is_classifier(estimator) else "squared_error"
     for name, plain in (("loss", loss), ("l1_ratio", 0), ("bounds", None)):
         if (value := getattr(estimator, name)) is not plain and not np.all(value == plain):
             raise ValueError(
@@ -173,9 +175,9 @@ def _check(estimator: Any) -> None:
         raise ValueError("certified_release needs alpha > 0, which makes the optimum unique.")
 
 
-def _recounted(estimator: Any) -> Problem:
+def _recount(estimator: Any) -> Problem:
     """The rows held under today's parameters, with no running total that a removed row was in."""
-    problem = current_problem(estimator, estimator._fitted(), estimator._training())
+    problem = current_problem(estimator, estimator._get_fitted(), estimator._training())
     targets = problem.targets
     statistics = TargetStatistics.of(problem.rows, targets.n_codes)
     class_weight = targets.class_weights(getattr(estimator, "class_weight", None), statistics)

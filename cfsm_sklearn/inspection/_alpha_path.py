@@ -16,7 +16,7 @@ from cfsm_sklearn.inspection._leave_one_out import (
     mean_loss,
 )
 from cfsm_sklearn.inspection._left_out import LeftOut
-from cfsm_sklearn.inspection._optimum import polished, reduced
+from cfsm_sklearn.inspection._optimum import polish, reduce_problem
 from cfsm_sklearn.inspection._subject import Subject, inspecting
 from cfsm_sklearn.inspection._tables import Table, new_axes
 
@@ -59,7 +59,7 @@ def alpha_path(estimator: Any, alphas: Any = None, *, by: str | bool | None = No
         subject.refuse_supervised_steps("Use GridSearchCV, which refits it.")
         groups = subject.groups(by)
         subject.has_C, l1_ratio = False, subject.model.regularisation.l1_ratio
-        parts = [reduced(_at(one, 1.0, l1_ratio), w) for one, w in subject.objectives()]
+        parts = [reduce_problem(_at(one, 1.0, l1_ratio), w) for one, w in subject.objectives()]
         path = _Path(subject, [objective for objective, _ in parts], l1_ratio, groups)
         if alphas is None:
             alphas = _default_alphas(parts, l1_ratio)
@@ -68,7 +68,7 @@ def alpha_path(estimator: Any, alphas: Any = None, *, by: str | bool | None = No
             between = np.sqrt(best * np.r_[alphas[:place][-1:], alphas[place + 1 :][:1]])
             best, alphas = path.search(between), np.union1d(alphas, between)
         else:
-            best = path.search(alphas := _checked(alphas))
+            best = path.search(alphas := _check_alphas(alphas))
         points = [path.points[alpha] for alpha in alphas]
         losses, reliable = zip(*((point.loss, point.is_reliable) for point in points), strict=True)
         return AlphaPath(
@@ -122,11 +122,11 @@ class _Path:
         for objective, w in zip(self._objectives, starts, strict=True):
             objective = _at(objective, alpha, self._l1_ratio)
             if not refines:
-                w = polished(objective, w, enough_for_a_step(objective))
+                w = polish(objective, w, enough_for_a_step(objective))
             parts.append(LeftOut(self._subject, objective, w, self._groups, n_probes))
             if refines:
                 parts[-1].refine()
-        loss, is_reliable = _scored(self._subject, parts)
+        loss, is_reliable = _score(self._subject, parts)
         has_few_probes = bool(parts[0].newton.inverse.n_probes)
         return _Point(
             loss=loss,
@@ -144,7 +144,7 @@ def _at(objective: LinearObjective, alpha: float, l1_ratio: float) -> LinearObje
     return objective.variant(penalty=penalty)
 
 
-def _scored(subject: Subject, parts: list[LeftOut]) -> tuple[float, bool]:
+def _score(subject: Subject, parts: list[LeftOut]) -> tuple[float, bool]:
     losses, weight = np.sum([part.losses() for part in parts], axis=0), subject.weight
     doubtful = ~np.all([part.reliable | part.is_last for part in parts], axis=0)
     return mean_loss(losses, weight), weight @ doubtful <= MAX_UNRELIABLE * weight.sum()
@@ -155,13 +155,13 @@ def _default_alphas(parts: list[tuple[LinearObjective, Array]], l1_ratio: float)
         return np.logspace(-7, 2, 19)
     slopes = []
     for objective, _ in parts:
-        null = polished(_at(objective, 1e100, l1_ratio), objective.baseline())
+        null = polish(_at(objective, 1e100, l1_ratio), objective.baseline())
         gradient = objective.full_gradient(null)[:, : objective.n_features] / objective.total_weight
         slopes.append(np.abs(gradient).max(initial=1e-12))
     return max(slopes) / l1_ratio * np.logspace(-4.5, 0, 19)
 
 
-def _checked(alphas: Any) -> Array:
+def _check_alphas(alphas: Any) -> Array:
     values = np.array(alphas, float)
     if values.ndim != 1 or not len(values) or not (np.isfinite(values) & (values > 0)).all():
         raise ValueError(f"alphas must be a list of finite numbers above 0. Got {alphas!r}.")

@@ -15,7 +15,7 @@ from cfsm_sklearn._linear.objective import Found, LinearObjective
 from cfsm_sklearn._linear.terms import Terms
 from cfsm_sklearn._typing import Array
 from cfsm_sklearn.inspection._newton import CHUNK
-from cfsm_sklearn.inspection._optimum import MAX_DIRECT, polished
+from cfsm_sklearn.inspection._optimum import MAX_DIRECT, polish
 from cfsm_sklearn.inspection._sandwich import Sandwich, correct_gradients, sum_gradients
 from cfsm_sklearn.inspection._subject import Subject
 from cfsm_sklearn.inspection._unpenalised import (
@@ -75,7 +75,7 @@ def estimate_errors(
         )
     fit = fit_unpenalised(objective, w)
     if method == "classical" and isinstance(objective.loss, Tweedie):
-        expected = fit.objective.viewed(
+        expected = fit.objective.view_through(
             lambda terms: terms.with_target(np.exp(terms.scores(fit.w)))
         )
         fit = fit._replace(inverse=factor(expected, fit.w))
@@ -104,7 +104,7 @@ def estimate_errors(
     is_given, penalty = note == "", objective.penalty
     estimate = _centre(objective, fit.w)
     if penalty.is_coercive or not penalty.is_smooth:
-        coef = polished(objective, w)
+        coef = polish(objective, w)
         centred = _centre(objective, coef)
         note[is_given & (np.abs(centred - estimate) > NOTABLE * error)] = MOVED
         coef = np.where(penalty.lasso == 0, centred, coef)
@@ -185,9 +185,9 @@ def _estimate_bias(fit: Unpenalised, contrasts: Array, meat: Array) -> Array:
     step = max(CHUNK // max(inverse.root[:1].size, 1), 1)
 
     def block(terms: Terms) -> Found:
-        design, pulls = inverse.restricted(terms.design), []
+        design, pulls = inverse.restrict(terms.design), []
         for span in (slice(start, start + step) for start in range(0, terms.size, step)):
-            rows, scores = inverse.whitened(design.select(span)), terms.scores(w)[:, span].T
+            rows, scores = inverse.whiten(design.select(span)), terms.scores(w)[:, span].T
             if len(w) == 1:
                 proba = expit(scores)
                 slope = proba * (1 - proba) * (1 - 2 * proba)

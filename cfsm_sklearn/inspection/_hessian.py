@@ -69,12 +69,12 @@ class InverseHessian(ABC):
         self._column = np.full(objective.n_features, -1, np.int32)
         self._column[self.columns[: self._count]] = np.arange(self._count)
 
-    def restricted(self, design: Design) -> Design:
+    def restrict(self, design: Design) -> Design:
         """In ``columns``."""
         is_whole = self._count == len(self._column)
         return design if is_whole else design.in_columns(self._column, self._count)
 
-    def whitened(self, restricted: Design) -> Array:
+    def whiten(self, restricted: Design) -> Array:
         """Of shape (rows, outputs, rank)."""
         flat = restricted.transformed(
             self.root.reshape(len(self.root), math.prod(self.root.shape[1:]))
@@ -102,15 +102,15 @@ class Factored(InverseHessian):
                 free = np.ones((len(w), basis.matrix.shape[1]), bool)
             self.root = self._root(objective, w, free, basis and basis.matrix, ZERO_PIVOT)
 
-    def whiten(self, gradient: Array) -> Array:
+    def whiten_gradient(self, gradient: Array) -> Array:
         return np.tensordot(gradient[:, self.columns].T, self.root)
 
     def solve(self, gradient: Array) -> Array:
         solution = np.zeros(self._shape)
-        solution[:, self.columns] = (self.root @ self.whiten(gradient)).T
+        solution[:, self.columns] = (self.root @ self.whiten_gradient(gradient)).T
         return solution
 
-    def whitened_penalty(self) -> Array:
+    def whiten_penalty(self) -> Array:
         """The L2 term's part of the whitened Hessian, which is the identity."""
         scaled = self.root * np.sqrt(self.ridge)[:, None, None]
         return np.tensordot(scaled, scaled, ([0, 1], [0, 1]))
@@ -123,7 +123,7 @@ class Factored(InverseHessian):
             return np.zeros((len(self.columns), count, 0))
 
         def block(terms: Terms) -> Found:
-            design = self.restricted(terms.design)
+            design = self.restrict(terms.design)
             design = design if basis is None else design.transformed(basis)
             return Found([loss.hessian_sum(design, terms.derivatives(loss, w)[1], terms.weight)])
 
@@ -157,7 +157,7 @@ class Probed(InverseHessian):
             self._preconditioner = preconditioner.diagonal(objective, moments)
         self.n_probes = max(min(n_probes, MAX_PROBE_ENTRIES // (len(w) * len(self.columns))), 16)
         root = np.empty((len(self.columns), len(w), self.n_probes))
-        forcing = min(PROBE_FORCING, FORCING_SHARE * math.sqrt(self._unfitted_share()))
+        forcing = min(PROBE_FORCING, FORCING_SHARE * math.sqrt(self._measure_unfitted_share()))
         for number in range(self.n_probes):
             root[..., number] = self.solve(self._noise(number), forcing)[:, self.columns].T
         self.root = np.divide(root, math.sqrt(self.n_probes), out=root)
@@ -177,7 +177,7 @@ class Probed(InverseHessian):
         if size * PROBES_PER_SCORE > self.n_probes:
             return rows
         objective, w = self._hessian
-        each = weighted_roots(objective.loss, terms, w).transpose(2, 0, 1)
+        each = weigh_roots(objective.loss, terms, w).transpose(2, 0, 1)
         each = each.reshape(count, -1, len(w), len(w))
         roots = np.einsum("girk,ij->girjk", each, np.eye(each.shape[1])).reshape(count, size, size)
         draws = _signs(terms.serial, len(w), range(self.n_probes))
@@ -189,18 +189,18 @@ class Probed(InverseHessian):
         without = rows @ rows.mT + unbiased * cross.mT @ np.linalg.solve(left @ left.mT, cross)
         leverage = np.square(fitted).reshape(count, -1, len(w) * self.n_probes).sum(axis=2)
         leverage /= max(len(w) - 1, 1)
-        values, vectors = _denoised(without, self.n_probes / ((1 + leverage) ** 2 + leverage**2))
+        values, vectors = _denoise(without, self.n_probes / ((1 + leverage) ** 2 + leverage**2))
         wide = vectors * np.sqrt(np.maximum(values, 0))[:, None]
         stiff = roots @ wide
         lower = np.linalg.cholesky(np.eye(wide.shape[2]) + stiff.mT @ stiff)
         return np.linalg.solve(lower, wide.mT).mT
 
-    def _unfitted_share(self) -> float:
+    def _measure_unfitted_share(self) -> float:
         """The mean of ``1 - leverage``, from one accurate probe."""
         (objective, w), solution = self._hessian, self.solve(self._noise(0), 1e-6)
 
         def block(terms: Terms) -> Found:
-            roots = weighted_roots(objective.loss, terms, w)
+            roots = weigh_roots(objective.loss, terms, w)
             fitted = np.einsum("rki,ki->ir", roots, terms.design.matvec(solution))
             return Found([np.square(_signs(terms.serial, len(w), [0])[..., 0] - fitted).sum()])
 
@@ -211,7 +211,7 @@ class Probed(InverseHessian):
         loss = objective.loss
 
         def block(terms: Terms) -> Found:
-            roots = terms.kept(w, "roots", lambda: weighted_roots(loss, terms, w))
+            roots = terms.kept(w, "roots", lambda: weigh_roots(loss, terms, w))
             draws = _signs(terms.serial, len(w), [probe])[..., 0]
             return Found([terms.design.rmatvec(np.einsum("rki,ir->ki", roots, draws))])
 
@@ -220,12 +220,12 @@ class Probed(InverseHessian):
         return objective.sweep(block).sums[0] + own
 
 
-def weighted_roots(loss: Loss, terms: Terms, w: Array) -> Array:
+def weigh_roots(loss: Loss, terms: Terms, w: Array) -> Array:
     """Of each row's Hessian in its scores, of shape (roots, outputs, rows)."""
     return loss.hessian_roots(terms.derivatives(loss, w)[1]) * np.sqrt(terms.weight)
 
 
-def _denoised(covariances: Array, sample_sizes: Array) -> tuple[Array, Array]:
+def _denoise(covariances: Array, sample_sizes: Array) -> tuple[Array, Array]:
     """Eigenvalues and eigenvectors of each group's covariance, with less of the probes' noise.
 
     Two rows of a group often have little to do with each other, so their correlation is mostly

@@ -9,10 +9,10 @@ import numpy as np
 from cfsm_sklearn._linear.objective import Found
 from cfsm_sklearn._linear.terms import Terms
 from cfsm_sklearn._typing import Array
-from cfsm_sklearn.inspection._hessian import Factored, weighted_roots
+from cfsm_sklearn.inspection._hessian import Factored, weigh_roots
 from cfsm_sklearn.inspection._leave_one_out import reliability_notes, row_index
 from cfsm_sklearn.inspection._left_out import LeftOut
-from cfsm_sklearn.inspection._optimum import polished, reduced
+from cfsm_sklearn.inspection._optimum import polish, reduce_problem
 from cfsm_sklearn.inspection._subject import Subject, inspecting
 from cfsm_sklearn.inspection._tables import Table, by_target, counted, new_axes
 
@@ -50,9 +50,9 @@ def row_influence(estimator: Any, X: Any, y: Any) -> RowInfluence:
         objectives, batch = subject.objectives(), subject.other_rows(X, y)
         parts, changes = [], np.zeros(subject.rows.size)
         for objective, w in objectives:
-            objective, w = reduced(objective, w)
-            parts.append(LeftOut(subject, objective, polished(objective, w), None, N_PROBES))
-            test = objective.viewed_rows(batch).with_weight(batch.weight / batch.size)
+            objective, w = reduce_problem(objective, w)
+            parts.append(LeftOut(subject, objective, polish(objective, w), None, N_PROBES))
+            test = objective.view_rows(batch).with_weight(batch.weight / batch.size)
             changes += _changes(parts[-1], test, subject.serials)
         return RowInfluence(subject, parts, changes)
 
@@ -67,7 +67,7 @@ def _changes(left_out: LeftOut, test: Terms, serials: Array) -> Array:
     if isinstance(inverse, Factored):
         curvature = np.zeros(inverse.root.shape[2:] * 2)
         for terms, design in newton.chunks(test):
-            rows = weighted_roots(loss, terms, w).transpose(2, 0, 1) @ inverse.whitened(design)
+            rows = weigh_roots(loss, terms, w).transpose(2, 0, 1) @ inverse.whiten(design)
             curvature += np.tensordot(rows, rows, ([0, 1], [0, 1]))
 
     def block(terms: Terms) -> Found:

@@ -46,7 +46,7 @@ def find_moves(left_out: LeftOut, new: Batch, serials: Array) -> Moves | None:
         )
 
     steps = np.concatenate(left_out.every_row.sweep(block).sums[0])
-    rows = inverse.whitened(inverse.restricted(newton.objective.viewed_rows(new).design))[:, 0]
+    rows = inverse.whiten(inverse.restrict(newton.objective.view_rows(new).design))[:, 0]
     return Moves(rows=rows, steps=steps)
 
 

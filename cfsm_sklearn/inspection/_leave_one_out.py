@@ -9,7 +9,7 @@ import numpy as np
 from cfsm_sklearn._linear.objective import LinearObjective
 from cfsm_sklearn._typing import Array
 from cfsm_sklearn.inspection._left_out import LeftOut
-from cfsm_sklearn.inspection._optimum import EXACT, polished, reduced
+from cfsm_sklearn.inspection._optimum import EXACT, polish, reduce_problem
 from cfsm_sklearn.inspection._subject import Subject, inspecting
 from cfsm_sklearn.inspection._tables import Table, by_target, counted, new_axes
 
@@ -58,9 +58,9 @@ def leave_out(subject: Subject, groups: Array | None) -> list[LeftOut]:
     """Find every row's scores without its group, for each of the objectives."""
     parts, n_probes = [], N_PROBES if groups is None else N_PROBES_BY_ID
     for objective, w in subject.objectives():
-        objective, w = reduced(objective, w)
+        objective, w = reduce_problem(objective, w)
         if subject.gap > (gap := enough_for_a_step(objective)):
-            w = polished(objective, w, gap)
+            w = polish(objective, w, gap)
         parts.append(LeftOut(subject, objective, w, groups, n_probes))
         parts[-1].refine()
     return parts

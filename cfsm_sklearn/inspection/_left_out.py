@@ -11,12 +11,12 @@ from cfsm_sklearn._linear.design import design_of
 from cfsm_sklearn._linear.losses import Huber
 from cfsm_sklearn._linear.objective import Found, LinearObjective
 from cfsm_sklearn._linear.terms import Terms
-from cfsm_sklearn._rows.base import grouped
+from cfsm_sklearn._rows.base import group_places
 from cfsm_sklearn._typing import Array
 from cfsm_sklearn.inspection._hessian import inverse_hessian
 from cfsm_sklearn.inspection._newton import Newton, Steps, magnitudes
 from cfsm_sklearn.inspection._optimum import features_of
-from cfsm_sklearn.inspection._refit import MAX_REFITS, MIN_REFITS, n_affordable, refitted
+from cfsm_sklearn.inspection._refit import MAX_REFITS, MIN_REFITS, n_affordable, refit_without
 from cfsm_sklearn.inspection._removal import Removal
 from cfsm_sklearn.inspection._subject import Subject
 
@@ -97,7 +97,7 @@ class LeftOut:
             if not penalty.is_coercive and is_unknown and not np.isnan(steps.leverages[rows[0]]):
                 continue  # these rows alone fix some coefficient, so without them it is arbitrary
             terms = self._terms_of(rows)
-            w = refitted(newton, terms, None if is_unknown else steps.duals[:, rows])
+            w = refit_without(newton, terms, None if is_unknown else steps.duals[:, rows])
             if w is None:
                 misses.append(np.inf)
                 continue
@@ -130,7 +130,7 @@ class LeftOut:
         return (np.flatnonzero(self._groups == number) for number in numbers)
 
     def _terms_of(self, rows: Array) -> Terms:
-        return self.every_row.viewed_rows(self._subject.rows.take(rows))
+        return self.every_row.view_rows(self._subject.rows.take(rows))
 
     def _by_group(self, groups: Array) -> Steps:
         if not self.newton.objective.is_local:
@@ -139,7 +139,9 @@ class LeftOut:
                 "many to copy from the cluster. Leave it out, or fit a copy with storage=None."
             )
         order, parts = np.argsort(groups, kind="stable"), []
-        by_size = [(size, order[run]) for size, run in grouped(np.bincount(groups)[groups[order]])]
+        by_size = [
+            (size, order[run]) for size, run in group_places(np.bincount(groups)[groups[order]])
+        ]
         design = design_of(features_of(self.every_row), self.every_row.intercept, False)
         y, loss = self._subject.y, self.newton.objective.loss
         table = Terms(design, y, loss.targets(y), self._subject.weight, self._subject.serials)

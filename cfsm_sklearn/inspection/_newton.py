@@ -53,9 +53,9 @@ class Newton:
         self._has_matrices = False
         if isinstance(inverse, Factored) and objective.loss.is_quadratic:
             # In the penalty's eigenvectors its change only rescales the axes, so squares are exact.
-            self._penalty_shares, vectors = np.linalg.eigh(inverse.whitened_penalty())
+            self._penalty_shares, vectors = np.linalg.eigh(inverse.whiten_penalty())
             inverse.root = inverse.root @ vectors
-            self._whitened = np.array(list(map(inverse.whiten, self.gradients)))
+            self._whitened = np.array(list(map(inverse.whiten_gradient, self.gradients)))
         elif isinstance(inverse, Factored) and inverse.is_well_conditioned and len(w) == 1:
             self._matrix, self._has_matrices = inverse.root[:, 0] @ inverse.root[:, 0].T, True
             self._ridge_matrix = (self._matrix * inverse.ridge) @ self._matrix
@@ -63,7 +63,7 @@ class Newton:
 
     def chunks(self, terms: Terms, size: int = 1) -> Iterator[tuple[Terms, Design]]:
         """Whole groups of ``size`` rows, and their design in the free columns."""
-        design, each = self.inverse.restricted(terms.design), size * self.inverse.root[:1].size
+        design, each = self.inverse.restrict(terms.design), size * self.inverse.root[:1].size
         step = size * max(CHUNK // max(each, 1), 1)
         for start in range(0, terms.size, step):
             span = slice(start, start + step)
@@ -81,11 +81,11 @@ class Newton:
     def whiten_steps(self, terms: Terms, duals: Array) -> Iterator[Array]:
         """Yield each single row's step ``e`` in whitened form, in chunks of shape (rows, rank)."""
         assert isinstance(self.inverse, Factored)
-        gradients, start = np.array(list(map(self.inverse.whiten, self.gradients[1:]))), 0
+        gradients, start = np.array(list(map(self.inverse.whiten_gradient, self.gradients[1:]))), 0
         for part, design in self.chunks(terms):
             own = duals[:, start : (start := start + part.size)]
             factors = self.removal.factors(self.objective, part, part.size)
-            steps = np.einsum("ikp,ki->ip", self.inverse.whitened(design), own)
+            steps = np.einsum("ikp,ki->ip", self.inverse.whiten(design), own)
             steps -= factors.coefficients()[:, 1:] @ gradients
             if self._penalty_shares is not None:
                 steps /= 1 - (1 - factors.penalty[:, None]) * self._penalty_shares
@@ -95,7 +95,7 @@ class Newton:
         """``_of_groups`` where every matrix is a number."""
         factors, design = self.removal.factors(self.objective, terms, terms.size), terms.design
         residual, curvature = terms.derivatives(self.objective.loss, self.w)
-        restricted = self.inverse.restricted(design)
+        restricted = self.inverse.restrict(design)
         forms = restricted.quadratic_forms(self._matrix)
         stiffness, offsets = curvature[0] * terms.weight, self._offsets(design, factors, 1)
         leverages = stiffness * forms
@@ -119,7 +119,7 @@ class Newton:
         residual, curvature = terms.derivatives(loss, self.w)
         units = np.eye(outputs)[:, :, None] * terms.weight
         hessians = np.stack([loss.hessian_product(curvature, unit).T for unit in units], axis=2)
-        rows = self.inverse.whitened(design)
+        rows = self.inverse.whiten(design)
         rows = rows.reshape(count, size * outputs, rows.shape[2])
         if isinstance(self.inverse, Probed):
             rows = self.inverse.rescaled(rows, terms)
@@ -133,11 +133,11 @@ class Newton:
             rows, stiff_rows = rows * scale, stiff_rows * scale
             offsets = -rows @ (scale * (factors.coefficients() @ self._whitened)[:, None]).mT
 
-        def stiffened(changes: Array) -> Array:
+        def stiffen(changes: Array) -> Array:
             return (hessians @ changes.reshape(terms.size, outputs, 1)).reshape(count, -1, 1)
 
         residual = residual * terms.weight * factors.of_rows(terms.y).ravel()
-        residual = residual.T.reshape(count, -1, 1) + stiffened(offsets)
+        residual = residual.T.reshape(count, -1, 1) + stiffen(offsets)
         pull = rows.mT @ residual
         # Solve in whichever space is smaller. The little extra keeps a singular group from raising.
         if shape[1] <= shape[2]:
@@ -148,7 +148,7 @@ class Newton:
             step = np.linalg.solve(np.nan_to_num(matrix), pull)
         moves = rows @ step
         changes, duals = (
-            a.reshape(-1, outputs).T for a in (moves + offsets, residual + stiffened(moves))
+            a.reshape(-1, outputs).T for a in (moves + offsets, residual + stiffen(moves))
         )
         errors = self._errors(changes, factors, terms)
         largest = _largest_leverage(matrix, leverages.reshape(count, size).sum(axis=1))

@@ -7,14 +7,14 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.extmath import safe_sparse_dot
 
 from cfsm_sklearn._feedback import warn
-from cfsm_sklearn._frozen import evolved
+from cfsm_sklearn._frozen import evolve
 from cfsm_sklearn._linear.design import design_of
 from cfsm_sklearn._linear.objective import LinearObjective
 from cfsm_sklearn._linear.penalty import Penalty
 from cfsm_sklearn._linear.progress import Goal, Stop
 from cfsm_sklearn._linear.stage import MAX_EPOCHS, solve
 from cfsm_sklearn._linear.terms import Terms
-from cfsm_sklearn._rows.batch import stacked
+from cfsm_sklearn._rows.batch import stack_batches
 from cfsm_sklearn._typing import Array, Table
 
 #: The most weights whose Hessian is formed.
@@ -25,7 +25,7 @@ EXACT, TOLERABLE = 1e-13, 1e-6
 LARGE = 1e6
 
 
-def reduced(objective: LinearObjective, w: Array) -> tuple[LinearObjective, Array]:
+def reduce_problem(objective: LinearObjective, w: Array) -> tuple[LinearObjective, Array]:
     """The same problem in the columns in use, or in the span of the rows if that is small."""
     if objective.size <= objective.rows.max_take:
         objective.blocks()  # one copy costs less than many trips to a cluster
@@ -40,11 +40,11 @@ def reduced(objective: LinearObjective, w: Array) -> tuple[LinearObjective, Arra
     return objective, w
 
 
-def polished(objective: LinearObjective, w: Array, gap: float = EXACT) -> Array:
+def polish(objective: LinearObjective, w: Array, gap: float = EXACT) -> Array:
     unit, solution = objective.null.unit, None
     if objective.null.is_attained or not objective.intercept:
         goal = Goal(gap * unit, objective.n_evals + objective.size * MAX_EPOCHS)
-        solution = solve(evolved(objective), w, goal).solution
+        solution = solve(evolve(objective), w, goal).solution
     if solution is None or solution.stop is Stop.NO_MINIMUM:
         raise ValueError(
             "The loss has no minimum on these rows, so there is no model to inspect. Either the "
@@ -63,7 +63,7 @@ def polished(objective: LinearObjective, w: Array, gap: float = EXACT) -> Array:
 def features_of(objective: LinearObjective) -> Table:
     """All its rows as one matrix, without the intercept's column."""
     blocks = [terms.design.table() for terms in objective.blocks()]
-    return stacked(blocks)[:, : objective.n_features]
+    return stack_batches(blocks)[:, : objective.n_features]
 
 
 def _in_row_space(objective: LinearObjective, w: Array) -> tuple[LinearObjective, Array]:
@@ -78,19 +78,19 @@ def _in_row_space(objective: LinearObjective, w: Array) -> tuple[LinearObjective
     kept = values > 1e-13 * values[-1]
     mixing = vectors[:, kept] / np.sqrt(values[kept])
 
-    def rotated(x: Table) -> Array:
+    def rotate(x: Table) -> Array:
         mixed = safe_sparse_dot(x[:, others], rows.T, dense_output=True) @ mixing
         return np.hstack([mixed, x[:, large] @ np.eye(len(large))])
 
     def view(terms: Terms) -> Terms:
-        return terms.with_design(design_of(rotated(terms.design.table()), intercept))
+        return terms.with_design(design_of(rotate(terms.design.table()), intercept))
 
     rank = mixing.shape[1] + len(large)
-    smaller = objective.viewed(
+    smaller = objective.view_through(
         view,
         penalty=Penalty(0.0, objective.penalty.l2, None, rank, intercept),
         usage=np.full(rank, objective.size),
         n_features=rank,
         width=rank + intercept,
     )
-    return smaller, np.hstack([rotated(w), w[:, objective.n_features :]])
+    return smaller, np.hstack([rotate(w), w[:, objective.n_features :]])

@@ -30,7 +30,7 @@ def n_affordable(newton: Newton) -> int:
     return int(np.clip(WORK // cost, MIN_REFITS, MAX_REFITS))
 
 
-def refitted(newton: Newton, terms: Terms, duals: Array | None) -> Array | None:
+def refit_without(newton: Newton, terms: Terms, duals: Array | None) -> Array | None:
     """The optimum without these rows, or None if there is none. ``duals`` gives the Newton step."""
     objective, w = newton.removal.without(newton.objective, terms), newton.w
     if duals is not None and _takes_lbfgs(newton):

@@ -79,9 +79,9 @@ class Removal(NamedTuple):
             )
 
         usage = np.asarray((terms.where(terms.weight > 0).design.table() != 0).sum(axis=0))
-        return objective.viewed(
+        return objective.view_through(
             view,
-            penalty=objective.penalty.scaled(penalty[0]),
+            penalty=objective.penalty.rescale_by(penalty[0]),
             null=objective.null._replace(loss=objective.null.loss * most),
             usage=np.maximum(objective.usage - usage[: objective.n_features], 0),
         )

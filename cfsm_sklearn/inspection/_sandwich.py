@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cfsm_sklearn._rows import Rows
-from cfsm_sklearn._rows.base import grouped
+from cfsm_sklearn._rows.base import group_places
 from cfsm_sklearn._typing import Array
-from cfsm_sklearn.inspection._hessian import weighted_roots
+from cfsm_sklearn.inspection._hessian import weigh_roots
 from cfsm_sklearn.inspection._newton import CHUNK
 from cfsm_sklearn.inspection._unpenalised import Unpenalised
 
@@ -101,7 +101,7 @@ def _read_groups(fit: Unpenalised, rows: Rows, groups: Array) -> Iterator[_Group
     order = order[np.argsort(groups[order], kind="stable")]
     outputs, rank = fit.inverse.root.shape[1:]
     step = max(min(CHUNK // max(outputs * rank, 1), rows.max_take), 1)
-    for size, run in grouped(np.bincount(groups[order])[groups[order]]):
+    for size, run in group_places(np.bincount(groups[order])[groups[order]]):
         members, count = order[run].reshape(-1, size), max(step // size, 1)
         for first in range(0, len(members), count):
             some = members[first : first + count]
@@ -123,10 +123,10 @@ def _read_groups(fit: Unpenalised, rows: Rows, groups: Array) -> Iterator[_Group
 def _whiten(fit: Unpenalised, rows: Rows, members: Array) -> tuple[Array, Array, Array]:
     """Return the gradient, the ``Z`` and the rows' weights of each line of ``members``."""
     objective, count = fit.objective, len(members)
-    terms = objective.viewed_rows(rows.take(members.ravel()))
-    whitened = fit.inverse.whitened(fit.inverse.restricted(terms.design))
+    terms = objective.view_rows(rows.take(members.ravel()))
+    whitened = fit.inverse.whiten(fit.inverse.restrict(terms.design))
     residual = terms.derivatives(objective.loss, fit.w)[0] * terms.weight
     slopes = np.einsum("ikp,ki->ip", whitened, residual).reshape(*members.shape, -1)
-    lines = weighted_roots(objective.loss, terms, fit.w).transpose(2, 0, 1) @ whitened
+    lines = weigh_roots(objective.loss, terms, fit.w).transpose(2, 0, 1) @ whitened
     weights = terms.weight.reshape(count, -1)
     return slopes.sum(axis=1), lines.reshape(count, -1, whitened.shape[2]), weights

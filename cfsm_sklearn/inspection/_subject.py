@@ -16,17 +16,17 @@ from cfsm_sklearn._data.ids import kinds_by_name
 from cfsm_sklearn._data.inputs import check_length, check_magnitude, has_no_rows
 from cfsm_sklearn._data.label_sets import LabelSets
 from cfsm_sklearn._data.targets import Labels
-from cfsm_sklearn._estimators import lazy
-from cfsm_sklearn._estimators.held import ids_of
 from cfsm_sklearn._estimators.holder import RowHolder
-from cfsm_sklearn._estimators.linear import LinearModel
-from cfsm_sklearn._estimators.turns import lock_of
 from cfsm_sklearn._family import INDICATOR_SQUARES
 from cfsm_sklearn._linear.objective import LinearObjective
+from cfsm_sklearn._linear_model.model import LinearModel
 from cfsm_sklearn._pipeline.pipeline import IncrementalPipeline
 from cfsm_sklearn._pipeline.raw.held import read_raw
 from cfsm_sklearn._rows import Batch
 from cfsm_sklearn._rows.ids import id_field
+from cfsm_sklearn._training import lazy
+from cfsm_sklearn._training.held import ids_of
+from cfsm_sklearn._training.turns import lock_of
 from cfsm_sklearn._typing import Array, Table
 from cfsm_sklearn.inspection._supervision import find_supervised_step
 
@@ -40,7 +40,7 @@ class Subject:
         caller: str,
         reads_labels: bool,
     ) -> None:
-        self.state, self._transform, self._caller = last._fitted(), transform, caller
+        self.state, self._transform, self._caller = last._get_fitted(), transform, caller
         model, self.problem = last._current(self.state)
         if not isinstance(model, LinearModel):
             raise ValueError(
@@ -163,7 +163,7 @@ class Subject:
     def check_features(self, X: Any) -> Table:
         """Put rows that are not held through the transformers, and in the store's form."""
         if is_lazy(X):
-            X = lazy.computed(X, (None, None, None, None))[0]
+            X = lazy.compute_together(X, (None, None, None, None))[0]
         if has_no_rows(X):
             raise ValueError(f"X has no rows, and {self._caller} needs at least one.")
         x = self.model.check_rows(self._transform(X), self._caller, predicting=True)[1]
@@ -173,7 +173,7 @@ class Subject:
     def other_rows(self, X: Any, y: Any) -> Batch:
         """Rows that are not held, in the store's form."""
         if is_lazy(X):
-            X, (y, *_) = lazy.computed(X, (y, None, None, None))
+            X, (y, *_) = lazy.compute_together(X, (y, None, None, None))
         x = self.check_features(X)
         codes = self.targets.encode(y)
         check_length(codes, x.shape[0], "y")

@@ -15,7 +15,7 @@ from cfsm_sklearn._linear.objective import Found, LinearObjective
 from cfsm_sklearn._linear.penalty import Penalty
 from cfsm_sklearn._typing import Array
 from cfsm_sklearn.inspection._hessian import Factored, free_weights
-from cfsm_sklearn.inspection._optimum import polished
+from cfsm_sklearn.inspection._optimum import polish
 
 #: The last Newton step is one that gains less than this share of a typical row's loss.
 SETTLED = 1e-8
@@ -50,7 +50,7 @@ def fit_unpenalised(objective: LinearObjective, start: Array) -> Unpenalised:
     is_collinear, usage = _find_collinear(whole)
     objective = whole.variant(usage=usage)
     if isinstance(objective.loss, Huber):  # far from the optimum, few rows have any curvature
-        w = polished(whole, start)
+        w = polish(whole, start)
         objective = _smooth_curvature(objective, objective.loss, w)
         return Unpenalised(objective, w, factor(objective, w), diverges, is_collinear)
     w = objective.baseline()

@@ -19,7 +19,7 @@ from cfsm_sklearn._pipeline.following.others import Identity, Passthrough
 from cfsm_sklearn._pipeline.following.scaler import Scaler
 from cfsm_sklearn._pipeline.following.tree import list_leaves
 from cfsm_sklearn._pipeline.pipeline import IncrementalPipeline
-from cfsm_sklearn._pipeline.raw import form
+from cfsm_sklearn._pipeline.raw import reading
 
 #: The followers that can transform rows that are not held.
 _QUICK = (OneHot, Scaler, NumberImputer, ValueImputer, Identity, Passthrough)
@@ -35,7 +35,7 @@ def skip_transformers(model: Any, X: Any) -> tuple[Any, Any]:
         return model, X
     if all(type(one) in _QUICK and not gives_frames(one.step) for one in list_leaves(chain)):
         with suppress(ValueError):  # scikit-learn's own route says what is wrong
-            raw = form.encode(X)
+            raw = reading.encode(X)
             if raw.form.dtypes == front.form.dtypes:
                 rows = Selection(raw.size, lambda: np.arange(raw.size), lambda: raw)
                 flow = chain.follow(start_flow(), Call(rows))[1]

@@ -198,7 +198,7 @@ def _forgets_exactly(estimator: Any) -> bool:
     A small gap is not enough. Where the objective is nearly flat, as along a direction that only
     the test rows had, any other method leaves the weights as those rows set them.
     """
-    model = get_last_step(estimator)._fitted().model
+    model = get_last_step(estimator)._get_fitted().model
     if not (model.state and model.penalty().l2 and model.penalty().is_smooth):
         return False
     expansions = (state and state.expansion for _, state in model.state)

@@ -54,11 +54,11 @@ class SelfSizing(nn.Module):
         self.to(getattr(torch, blueprint["dtype"]))
         self._blueprint, self.n_outputs = blueprint, n_outputs
 
-    def _normalised_weights(self) -> list[str]:
+    def _list_normalised_weights(self) -> list[str]:
         """The names of the weights whose scale a normalisation undoes."""
         return []
 
-    def _restarting_weights(self) -> list[str]:
+    def _list_restarting_weights(self) -> list[str]:
         """The names of the weights that a stream should pull back towards their random start."""
         return []
 

@@ -84,7 +84,7 @@ class MLP(SelfSizing):
             width = size
         return width
 
-    def _restarting_weights(self) -> list[str]:
+    def _list_restarting_weights(self) -> list[str]:
         return [name for name, _ in self.body.named_parameters("body")]
 
     def _features(self, x: Tensor) -> Tensor:

@@ -32,7 +32,7 @@ class _ForImages(SelfSizing):
             )
         return {"shape": shape[1:] if len(shape) == 4 else [1, *shape[1:]], "dtype": "float32"}
 
-    def _normalised_weights(self) -> list[str]:
+    def _list_normalised_weights(self) -> list[str]:
         return [name for name, weight in self.body.named_parameters("body") if weight.ndim == 4]
 
     def _features(self, x: Tensor) -> Tensor:

@@ -100,7 +100,7 @@ def test_the_lemmas_factor_rises_from_an_eighth_and_ends_before_one():
 def test_the_penaltys_gap_is_the_most_that_a_linear_loss_could_gain(l1, l2, bounds):
     rng, grid = np.random.default_rng(0), np.linspace(*(bounds or (-10, 10)), 300_001)
     penalty = Penalty(l1, l2, bounds and tuple(np.full(20, side) for side in bounds), 20, False)
-    w, slope = penalty.clipped(rng.normal(size=(1, 20)).round()), rng.normal(size=(1, 20))
+    w, slope = penalty.clip_to_bounds(rng.normal(size=(1, 20)).round()), rng.normal(size=(1, 20))
 
     def tilted(v):
         return l1 * abs(v) + l2 / 2 * v**2 + slope.T * v
@@ -132,7 +132,7 @@ def test_every_kind_of_design_gives_numpys_products(form, dtype, intercept, n_ou
         product = (w @ rows.T * factors[0]) @ rows
         assert_allclose(design.gram_product(factors[0], w), product, atol=1e-12)
         assert_allclose(design.quadratic_forms(w.T @ w), ((rows @ w.T) ** 2).sum(1), atol=1e-12)
-        assert_allclose(design.squared_norms(), (rows**2).sum(axis=1))
+        assert_allclose(design.sum_squares(), (rows**2).sum(axis=1))
         sums = [np.ones(shape) for shape in (rows.shape[1:] * 2, w.shape, w.shape, rows.shape[1])]
         weight, residual = rng.random(len(rows)), factors - 0.5
         design.add_moments(weight, factors[:1], residual, -1.0, *sums)

@@ -9,7 +9,7 @@ from benchmarks.linear.oracle import Oracle
 from cfsm_sklearn import CSVRGClassifier, CSVRGRegressor
 from cfsm_sklearn._data.inputs import check_table
 from cfsm_sklearn._data.targets import Values
-from cfsm_sklearn._estimators.linear import LinearModel
+from cfsm_sklearn._linear_model.model import LinearModel
 from cfsm_sklearn._model import Problem
 from cfsm_sklearn._paper.stage import Settings, Stage
 from cfsm_sklearn._rows import Change, MemoryRows

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.special import expit
 
-from cfsm_sklearn._paper.objective import corrected_gradient
+from cfsm_sklearn._paper.objective import correct_gradient
 from cfsm_sklearn._rows import MemoryRows
 from tests.helpers import flat_weights, make_data, make_model
 
@@ -127,7 +127,7 @@ def test_the_estimator_is_unbiased():
     [(objective, _)] = model._state.model.objectives(model._problem(model._state))
     w = np.array([[1, -2, 0.5, 0.3]])
     every_batch = [objective.rows.take(np.array(u)) for u in itertools.product(range(11), repeat=2)]
-    estimates = [corrected_gradient(objective, w, model._state.model.state, b) for b in every_batch]
+    estimates = [correct_gradient(objective, w, model._state.model.state, b) for b in every_batch]
     rows = [row_gradient("binary", X[u], y[u], w[0]) for u in range(11)]
     assert np.std(estimates, axis=0).min() > 0.01
     assert_allclose(np.mean(estimates, axis=0)[0], np.average(rows, axis=0, weights=weight[:11]))

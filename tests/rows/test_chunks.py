@@ -23,7 +23,7 @@ def test_it_holds_the_right_rows_and_no_byte_of_the_others(seed, monkeypatch):
     for _ in range(25):
         slots = np.arange(size, size + rng.choice([2, 40, 900]))
         table = draw_table(rng, slots, rng.choice([3, 12, 500]))
-        column, size = column.extended(size, table), size + len(slots)
+        column, size = column.extend_by(size, table), size + len(slots)
         held |= dict(zip(slots.tolist(), table.to_pylist(), strict=True))
         gone = rng.choice(list(held), rng.integers(len(held) // 3 + 1), replace=False)
         column = column.without(gone)
@@ -40,7 +40,7 @@ def test_it_holds_the_right_rows_and_no_byte_of_the_others(seed, monkeypatch):
 def test_a_packed_table_does_not_depend_on_the_calls_that_brought_its_rows():
     table, in_parts = draw_table(np.random.default_rng(0), np.arange(5000), 9), TableColumn()
     for start in range(0, 5000, 300):
-        in_parts = in_parts.extended(start, table.slice(start, 300))
-    packed = [one.pack(slice(700, 4950)) for one in (in_parts, TableColumn().extended(0, table))]
+        in_parts = in_parts.extend_by(start, table.slice(start, 300))
+    packed = [one.pack(slice(700, 4950)) for one in (in_parts, TableColumn().extend_by(0, table))]
     assert pa.types.is_dictionary(packed[0]["town"].type)
     assert len({tables.digest(tables.to_arrow({"raw": one})) for one in packed}) == 1

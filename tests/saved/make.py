@@ -16,7 +16,7 @@ from cfsm_sklearn import (
     make_incremental_pipeline,
     save,
 )
-from cfsm_sklearn._estimators.stored import FORMAT
+from cfsm_sklearn._training.stored import FORMAT
 from cfsm_sklearn.modules import MLP, Conv4, PreActResNet18
 from cfsm_sklearn.theory import pl_parameters
 from tests.saved import dated

@@ -95,7 +95,7 @@ def test_a_later_version_may_add_a_parameter_and_change_the_solvers_state(monkey
     model, (X, y) = trained(name, models()[name]), rows(name)
     del model.verbose
     saved = pickle.dumps(model)
-    monkeypatch.setattr("cfsm_sklearn._estimators.linear.LAYOUT", 0)
+    monkeypatch.setattr("cfsm_sklearn._linear_model.model.LAYOUT", 0)
     loaded = pickle.loads(saved)
     assert loaded._state.model.state is None
     assert true_gap(go_on(name, loaded), X, y) <= 1e-4

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 from cfsm_sklearn._data import blocks
-from cfsm_sklearn._estimators import calls
+from cfsm_sklearn._training import calls
 from tests.helpers import make_data, make_model, true_gap
 
 X, Y = make_data("multiclass", 900)
@@ -56,9 +56,9 @@ def test_every_method_takes_them(form, storage):
 
 @pytest.mark.parametrize("kind", ["regression", "multioutput"])
 def test_the_client_has_one_block_at_a_time_and_the_window_holds(kind, on_dask, monkeypatch):
-    (X, y), sizes, checked = make_data(kind, 1000), [], calls.checked
+    (X, y), sizes, checked = make_data(kind, 1000), [], calls.check_features
     monkeypatch.setattr(blocks, "BLOCK_BYTES", 300 * 5 * 8)
-    monkeypatch.setattr(calls, "checked", lambda *a: sizes.append(len(a[2])) or checked(*a))
+    monkeypatch.setattr(calls, "check_features", lambda *a: sizes.append(len(a[2])) or checked(*a))
     model = make_model(kind, max_samples=450).fit(da.from_array(X), y, da.arange(1000))
     assert sizes == [300, 300, 300, 100]
     assert true_gap(model, X[550:], y[550:], np.arange(550, 1000)) <= 1e-4

@@ -9,10 +9,10 @@ import numpy as np
 
 from cfsm_sklearn._linear.design.base import Design
 from cfsm_sklearn._linear.design.dense import Explicit, add_counts, dense_design
-from cfsm_sklearn._linear.design.sparse import Sparse, compressed
+from cfsm_sklearn._linear.design.sparse import Sparse, compress
 from cfsm_sklearn._typing import Array, Table
 
-__all__ = ["Design", "Explicit", "column_counts", "compressed", "design_of"]
+__all__ = ["Design", "Explicit", "column_counts", "compress", "design_of"]
 
 
 def design_of(block: Table, intercept: bool, may_copy: bool = True) -> Design:

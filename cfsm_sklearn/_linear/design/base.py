@@ -85,7 +85,7 @@ class Design(ABC):
         """``x @ matrix @ x`` for each row ``x``."""
         return np.concatenate([np.vecdot(rows @ matrix, rows) for rows, _ in self.chunks()])
 
-    def squared_norms(self) -> Array:
+    def sum_squares(self) -> Array:
         return np.concatenate([np.vecdot(rows, rows) for rows, _ in self.chunks()])
 
     @abstractmethod

@@ -46,7 +46,7 @@ class Explicit(_Dense):
         return w.dot(self._rows.T)
 
     def rmatvec(self, factors: Array, power: int = 0) -> Array:
-        return factors.dot(_raised(self._rows, power))
+        return factors.dot(_raise_to(self._rows, power))
 
     def select(self, which: Array | slice) -> Design:
         return Explicit(self._rows[which])
@@ -89,7 +89,7 @@ class View(_Dense):
             spread = np.zeros((len(factors), len(self._block)))
             spread[:, self._places] = factors
         for rows, span in self._pieces(len(factors), copied=power > 0):
-            total[:, : rows.shape[1]] += spread[:, span] @ _raised(rows, power)
+            total[:, : rows.shape[1]] += spread[:, span] @ _raise_to(rows, power)
         if self._intercept:
             total[:, -1] = factors.sum(axis=1)
         return total
@@ -123,7 +123,7 @@ def _with_ones(block: Array, width: int) -> Array:
     return rows
 
 
-def _raised(rows: Array, power: int) -> Array:
+def _raise_to(rows: Array, power: int) -> Array:
     return rows if not power else np.abs(rows) if power == 1 else np.square(rows)
 
 

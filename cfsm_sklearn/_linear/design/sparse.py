@@ -37,7 +37,7 @@ class Sparse(Design):
             if len(lanes) == 1:
                 by_feature = np.ascontiguousarray(lines.T)
             else:
-                by_feature = _aligned_zeros(self.width, len(lanes))
+                by_feature = _allocate_aligned(self.width, len(lanes))
                 by_feature[:, : len(lines)] = lines.T
             _kernels().matvec(*self._rows, self._intercept, lanes, by_feature, scores[span])
         return scores
@@ -47,7 +47,7 @@ class Sparse(Design):
         for span, lanes in _lanes(len(factors)):
             by_row, part = (
                 np.ascontiguousarray(factors[span]),
-                _aligned_zeros(self.width, len(lanes)),
+                _allocate_aligned(self.width, len(lanes)),
             )
             _kernels().rmatvec(*self._rows, self._intercept, lanes, by_row, power, part)
             total[span] = part.T[: len(by_row)]
@@ -94,7 +94,7 @@ class Sparse(Design):
             return super().quadratic_forms(matrix)
         return _kernels().quadratic_forms(*self._rows, self._intercept, matrix)
 
-    def squared_norms(self) -> Array:
+    def sum_squares(self) -> Array:
         entries, owners = self._entries()
         squares = np.square(self._rows[0][entries], dtype=np.float64)
         return np.bincount(owners, squares, self.size) + self._intercept
@@ -143,7 +143,7 @@ class Sparse(Design):
         return self.size > 256 and bool((ends - starts).mean() > 12 + 0.15 * self.width)
 
 
-def compressed(x: Array) -> Table:
+def compress(x: Array) -> Table:
     """As a CSR array. SciPy's own conversion takes several times as long."""
     count = np.count_nonzero(x != 0)
     data, indices = np.empty(count + 1, x.dtype), np.empty(count + 1, np.int32)
@@ -152,7 +152,7 @@ def compressed(x: Array) -> Table:
     return sparse.csr_array((data[:-1], indices[:-1], indptr), shape=x.shape)
 
 
-def _aligned_zeros(n_lines: int, n_lanes: int) -> Array:
+def _allocate_aligned(n_lines: int, n_lanes: int) -> Array:
     """Starting on a cache line, so that no vector lies across two."""
     if n_lanes < 4:
         return np.zeros((n_lines, n_lanes))

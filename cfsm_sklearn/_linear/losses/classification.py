@@ -29,7 +29,7 @@ class Logistic(Loss):
         return np.log1p(np.exp(np.maximum(-np.abs(margin), -SATURATION))) - np.minimum(margin, 0)
 
     def derivatives(self, scores: Array, target: Array) -> tuple[Array, Array]:
-        odds = np.exp(_saturated(scores * target))
+        odds = np.exp(_saturate(scores * target))
         wrong = 1 / (1 + odds)
         odds *= wrong
         odds *= wrong
@@ -43,7 +43,7 @@ class Logistic(Loss):
         deviation = super().deviation(points, scores)
         if deviation.max(initial=0) <= MAX_DEVIATION:
             return deviation
-        return super().deviation(_saturated(points), _saturated(scores))
+        return super().deviation(_saturate(points), _saturate(scores))
 
 
 class Multinomial(Loss):
@@ -115,7 +115,7 @@ class Multinomial(Loss):
         return math.sqrt(max((lengths + lengths[:, None] - 2 * gram).max(), 0))
 
 
-def _saturated(scores: Array) -> Array:
+def _saturate(scores: Array) -> Array:
     return np.minimum(np.maximum(scores, -SATURATION), SATURATION)
 
 

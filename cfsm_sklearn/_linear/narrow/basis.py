@@ -60,7 +60,7 @@ def find_basis(objective: LinearObjective) -> Basis | None:
     matrix, gram = np.eye(objective.width), _gram(objective, None)
     used, size = np.flatnonzero(gram.diagonal()), np.sqrt(gram.diagonal())
     if not objective.penalty.is_smooth:
-        return _centring(gram) if objective.intercept else None
+        return _make_centring(gram) if objective.intercept else None
     replaced = null = np.zeros(objective.width, bool)
     for number in range(MAX_ROUNDS):
         # The first regression is as inexact as the matrix that it came from, so it is refined.
@@ -87,7 +87,7 @@ def _gram(objective: LinearObjective, matrix: Array | None) -> Array:
     return objective.sweep(block).sums[0]
 
 
-def _centring(gram: Array) -> Basis | None:
+def _make_centring(gram: Array) -> Basis | None:
     mean = gram[-1] / gram[-1, -1]
     far = mean * gram[-1] > (1 - DEPENDENT) * gram.diagonal()
     if not far[:-1].any():

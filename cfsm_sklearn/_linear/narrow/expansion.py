@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cfsm_sklearn._frozen import evolved
+from cfsm_sklearn._frozen import evolve
 from cfsm_sklearn._linear import cost
 from cfsm_sklearn._linear.columns import take_columns
 from cfsm_sklearn._linear.losses import Loss, Remainder, gap_factor
@@ -81,25 +81,25 @@ class Expansion:
 
     def rebuilt(self, objective: LinearObjective, w: Array) -> Expansion:
         fresh = self.at(objective, w, self.basis)
-        return evolved(fresh, leverage=self.leverage, n_checks=self.n_checks + 1)
+        return evolve(fresh, leverage=self.leverage, n_checks=self.n_checks + 1)
 
-    def adding(self, objective: LinearObjective, terms: Terms) -> Expansion | None:
+    def add_terms(self, objective: LinearObjective, terms: Terms) -> Expansion | None:
         """None if the new rows tell apart some columns that were dependent."""
         if self.basis is not None and not self.basis.holds_for(objective, terms.design):
             return None
         rows = Expanded(terms, terms.design.matvec(self.centre))
-        return evolved(
+        return evolve(
             self,
             sums=self.sums.plus(objective, rows, self.basis),
             leverage=self.leverage and self.leverage.with_rows(terms.design, self.basis),
             probe=self.probe and self.probe.with_rows(objective.loss, terms.design),
         )
 
-    def removing(self, objective: LinearObjective, terms: Terms) -> Expansion:
+    def remove_terms(self, objective: LinearObjective, terms: Terms) -> Expansion:
         scores = terms.design.matvec(self.centre)
         points = self._points(terms, scores)
         rows = Expanded(terms, points, None if points is scores else scores - points)
-        return evolved(self, sums=self.sums.plus(objective, rows, self.basis, -1.0))
+        return evolve(self, sums=self.sums.plus(objective, rows, self.basis, -1.0))
 
     def expand_again(self, objective: LinearObjective, terms: Terms) -> Expansion | None:
         """Add rows that were just removed, and so may be among ``serials``."""
@@ -107,7 +107,7 @@ class Expansion:
         known, points = places < len(self.serials), self.points.copy()
         if known.any():
             points[:, places[known]] = terms.design.matvec(self.centre)[:, known]
-        return evolved(self, points=points).adding(objective, terms)
+        return evolve(self, points=points).add_terms(objective, terms)
 
     def take(self, source: Array, n_features: int) -> Expansion:
         """Change the columns. No row has one that comes or goes, and there is no basis."""
@@ -115,14 +115,14 @@ class Expansion:
         centre = take_columns(self.centre, source, n_features)
         # Columns that have changed are likely to again, and then no check is sure to be spared.
         spent = {"leverage": None, "probe": None, "n_checks": -SURE_CHECKS}
-        return evolved(self, centre=centre, sums=sums, **spent)
+        return evolve(self, centre=centre, sums=sums, **spent)
 
     def align(self, penalty: Penalty) -> Expansion:
         """Share dependent columns' weights as this penalty prefers, which changes no score."""
         if (basis := self.basis) is None or not basis.null_space.size:
             return self
         centre = basis.without_null(self.centre, penalty)
-        return evolved(self, centre=centre, basis=basis.align(penalty))
+        return evolve(self, centre=centre, basis=basis.align(penalty))
 
     def with_outputs(self, centre: Array, carry: Callable[[Array], Array]) -> Expansion:
         """Change the outputs of a quadratic loss, and keep its Hessian.
@@ -135,7 +135,7 @@ class Expansion:
             )
             for code, part in self.sums.items()
         }
-        return evolved(self, centre=centre, sums=ClassSums(sums))
+        return evolve(self, centre=centre, sums=ClassSums(sums))
 
     def with_leverage(self, objective: LinearObjective) -> Expansion:
         loss = objective.loss
@@ -150,12 +150,10 @@ class Expansion:
         if price > (self.n_checks + SURE_CHECKS) * cost.price_pass(objective) / 2:
             return self
         hessian = self.sums.weighted(objective.class_weight).hessian
-        return evolved(self, leverage=Leverage.of(objective, hessian, self.basis), n_checks=0)
+        return evolve(self, leverage=Leverage.of(objective, hessian, self.basis), n_checks=0)
 
-    def probed(self, objective: LinearObjective, step: Array) -> Expansion:
-        return evolved(
-            self, probe=Probe.of(objective, step, self.basis), n_checks=self.n_checks + 1
-        )
+    def add_probes(self, objective: LinearObjective, step: Array) -> Expansion:
+        return evolve(self, probe=Probe.of(objective, step, self.basis), n_checks=self.n_checks + 1)
 
     def largest_move(self, loss: Loss, step: Array) -> float:
         """At least what ``step`` adds to any row's deviation. It reads no row."""
@@ -203,7 +201,7 @@ class Expansion:
             gap += overshoot * objective.ceiling()
         return Check(gap, Spread(abs(quartic), abs(quadratic), largest))
 
-    def recentred(
+    def recentre(
         self, objective: LinearObjective, w: Array, step: Array, spread: Spread, goal: float
     ) -> Expansion | None:
         """About ``w``, which is ``step`` away and has this spread, with its stale rows expanded

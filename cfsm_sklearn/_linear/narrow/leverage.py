@@ -18,7 +18,7 @@ from cfsm_sklearn._linear.losses import Loss
 from cfsm_sklearn._linear.narrow.basis import Basis
 from cfsm_sklearn._linear.objective import Found, LinearObjective
 from cfsm_sklearn._linear.terms import Terms
-from cfsm_sklearn._rows.batch import stacked
+from cfsm_sklearn._rows.batch import stack_batches
 from cfsm_sklearn._typing import Array
 
 #: Added to the diagonal, relatively. It keeps the inverse exact to far better than ``MARGIN``.
@@ -44,7 +44,7 @@ class Leverage(NamedTuple):
         metric = hessian.reshape(count, -1, count, len(hessian) // count).trace(axis1=0, axis2=2)
         if basis is None:
             metric += np.diag(objective.penalty.ridge * objective.total_weight)
-        if (plain := cls._inverted(metric)) is None:
+        if (plain := cls._invert(metric)) is None:
             return None
         share = min(HEAVY_SHARE, HEAVY_PER_COLUMN * len(metric) / objective.size)
 
@@ -60,11 +60,11 @@ class Leverage(NamedTuple):
         (heavy,), (light, largest) = objective.sweep(block)
         fitted = None
         if largest > 4 * light > 0 and objective.size > 20 * len(metric):
-            fitted = plain._fitted_to(design_of(stacked(heavy), False), light)
+            fitted = plain._fit_to(design_of(stack_batches(heavy), False), light)
         return fitted or plain._replace(largest=largest)
 
     @classmethod
-    def _inverted(cls, metric: Array) -> Leverage | None:
+    def _invert(cls, metric: Array) -> Leverage | None:
         diagonal = metric.diagonal()
         metric = metric + np.diag(np.where(diagonal > 1e-200, JITTER * diagonal, 1.0))
         factor, failed = lapack.dpotrf(metric, 1)
@@ -73,7 +73,7 @@ class Leverage(NamedTuple):
         root = lapack.dtrtri(factor, 1)[0]
         return cls(metric, root.T @ root)
 
-    def _fitted_to(self, heavy: Design, light: float) -> Leverage | None:
+    def _fit_to(self, heavy: Design, light: float) -> Leverage | None:
         """Add the heavy rows to the metric, with weights that bring their leverage near ``light``.
 
         That only lowers the other rows'. These are two multiplicative steps towards the least
@@ -83,7 +83,7 @@ class Leverage(NamedTuple):
         weight = np.full(heavy.size, 0.2 * heavy.width / heavy.size / light)
         for _ in range(2):
             weight = np.minimum(weight * (forms / light) ** 1.5, 1 / light)
-            if (fitted := self._inverted(self.metric + heavy.grams(weight[None])[0])) is None:
+            if (fitted := self._invert(self.metric + heavy.grams(weight[None])[0])) is None:
                 return None
             forms = heavy.quadratic_forms(fitted.inverse)
         return fitted and fitted._replace(largest=1.3 * np.maximum(forms.max(), light))

@@ -118,7 +118,7 @@ class System:
             solution.put(places, factor.solve(gradient.take(places)))
         return solution
 
-    def descended(self, w: Array, gradient: Array) -> Array:
+    def descend(self, w: Array, gradient: Array) -> Array:
         w = w.copy()
         coordinate_descent.on_matrix(*self._problem(w, gradient), MAX_SWEEPS)
         return w
@@ -162,7 +162,7 @@ def newton_step(objective: LinearObjective, expansion: Expansion, goal: float) -
         step = factor.solve(-gradient).reshape(len(centre), -1)
         w = centre + (step if basis is None else step @ basis.matrix.T)
     else:
-        w, step, error = _constrained(objective, expansion, system, sums, negligible)
+        w, step, error = _step_constrained(objective, expansion, system, sums, negligible)
     squares = sums.gross_diagonal if basis is None else np.ravel(sums.gross_squares)
     length, slope, stiffness, scores = kernels.measure(
         step.reshape(-1, size),
@@ -193,7 +193,7 @@ def _bound(factor: Factor, residual: float, negligible: float) -> float:
     return bound if bound <= negligible else residual**2 / 2 * factor.inverse_norm(is_sharp=True)
 
 
-def _constrained(
+def _step_constrained(
     objective: LinearObjective,
     expansion: Expansion,
     system: System,
@@ -204,7 +204,7 @@ def _constrained(
     penalty, total, centre = objective.penalty, objective.total_weight, expansion.centre
     root = np.sqrt(system.diagonal).reshape(centre.shape)
     ceiling = objective.ceiling() if penalty.l1 else math.inf  # which may cost a pass
-    summed, noise = penalty.scaled(total), system.noise
+    summed, noise = penalty.rescale_by(total), system.noise
     places = np.arange(objective.n_features, centre.size, objective.width)[: centre.size]
     places = places if objective.intercept else places[:0]
     coupling = system.matrix[places]

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cfsm_sklearn._frozen import evolved
+from cfsm_sklearn._frozen import evolve
 from cfsm_sklearn._jit import kernel
 from cfsm_sklearn._linear.design import Explicit
 from cfsm_sklearn._linear.losses import ROUNDING
@@ -96,7 +96,7 @@ def update(
         losses = loss.value(w.dot(rows[:n_added].T), target[..., :n_added])
         new_loss = float(losses.dot(added.weight) / np.add.reduce(added.weight))
     by_class = ClassSums({ALL: Sums(*sums, 0.0)})
-    expansion = evolved(expansion, sums=by_class, leverage=leverage, probe=probe)
+    expansion = evolve(expansion, sums=by_class, leverage=leverage, probe=probe)
     return Update(expansion, Step(new, step, stiffness, -slope / 2, error, True), n_rows, new_loss)
 
 

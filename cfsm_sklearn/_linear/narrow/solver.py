@@ -41,7 +41,7 @@ def solve(
     if expansion is not None and (step := step or newton_step(objective, expansion, goal.gap)):
         gap = bound_without_pass(objective, expansion, step)
         if not gap <= goal.gap and _may_probe(objective, expansion, step, goal.gap):
-            expansion = expansion.probed(objective, step.step)
+            expansion = expansion.add_probes(objective, step.step)
             gap = bound_without_pass(objective, expansion, step)
         if gap <= goal.gap:
             return Outcome(Solution(step.w, gap, Stop.PROVEN), expansion, False)
@@ -50,7 +50,7 @@ def solve(
     return _Iteration(objective, goal, fresh, True).run(None)
 
 
-def polished(objective: LinearObjective, solution: Solution, expansion: Expansion) -> Solution:
+def polish(objective: LinearObjective, solution: Solution, expansion: Expansion) -> Solution:
     """One more step, if that is provably no worse. It uses the rows that a check has refreshed."""
     if solution.w is expansion.centre and (step := newton_step(objective, expansion, solution.gap)):
         gap = bound_without_pass(objective, expansion, step)
@@ -146,7 +146,7 @@ class _Iteration:
         is_stuck = goes_on and not step.error < self.goal.gap / 64
         can_move = objective.is_local and math.isfinite(check.spread.quadratic)
         if can_move and loss is objective.loss and not is_stuck:
-            moved = self.expansion.recentred(
+            moved = self.expansion.recentre(
                 objective, step.w, step.step, check.spread, self.goal.gap
             )
         objective.loss = loss

@@ -77,7 +77,7 @@ class Sums(NamedTuple):
     def __add__(self, other: Sums) -> Sums:  # type: ignore[override]
         return Sums(*map(operator.add, self, other))
 
-    def scaled(self, factor: float) -> Sums:
+    def rescale_by(self, factor: float) -> Sums:
         return Sums(*(factor * part for part in self))  # type: ignore[arg-type]
 
     def take(self, source: Array, n_features: int) -> Sums:
@@ -146,5 +146,5 @@ class ClassSums(dict[int, Sums]):
     def weighted(self, class_weight: Array | None) -> Sums:
         if class_weight is None or ALL in self:
             return self[ALL]
-        first, *rest = (self[code].scaled(class_weight[code]) for code in sorted(self))
+        first, *rest = (self[code].rescale_by(class_weight[code]) for code in sorted(self))
         return sum(rest, first)

@@ -79,7 +79,7 @@ def certify(objective: LinearObjective, w: Array, step: Array | None = None) -> 
     if is_uniform:
         deviation = loss.deviation(np.zeros(shift.shape), shift)[0]
         gap = gap_factor(deviation) * deviation**2 * second_order
-    new = w.copy() if step is None else penalty.clipped(w + step)
+    new = w.copy() if step is None else penalty.clip_to_bounds(w + step)
     new[:, objective.n_features :] += shift
     gradient = losses_gradient / total + penalty.ridge * new
     gradient[:, objective.n_features :] = 0

@@ -62,7 +62,7 @@ class ConjugateGradients:
             if self.n_products >= limit:
                 return solution
 
-    def descended(self, w: Array, gradient: Array) -> Array | None:
+    def descend(self, w: Array, gradient: Array) -> Array | None:
         return None
 
     def _is_short(self, residual: Array, size: float, first: float) -> bool:

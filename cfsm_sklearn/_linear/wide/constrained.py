@@ -16,7 +16,7 @@ from cfsm_sklearn._linear.terms import Terms
 from cfsm_sklearn._linear.wide import preconditioner
 from cfsm_sklearn._linear.wide.conjugate_gradients import ConjugateGradients
 from cfsm_sklearn._linear.wide.hessian import Hessian
-from cfsm_sklearn._rows.batch import stacked
+from cfsm_sklearn._rows.batch import stack_batches
 from cfsm_sklearn._typing import Array
 
 #: Products before coordinate descent joins in, which needs a copy of the working set's columns.
@@ -32,7 +32,7 @@ MIN_ENTERING = 60
 MAX_SWEEPS, MAX_ROUNDS = 200, 200
 
 
-def constrained_step(solver: ConjugateGradients, w: Array, gradient: Array) -> tuple[Array, float]:
+def step_constrained(solver: ConjugateGradients, w: Array, gradient: Array) -> tuple[Array, float]:
     """Weights near the minimum of the expansions plus the penalty, and how much lower that is.
 
     Stopping one coefficient at 0 or a bound would move every score by its column's mean. So columns
@@ -47,7 +47,7 @@ def constrained_step(solver: ConjugateGradients, w: Array, gradient: Array) -> t
     def move_intercepts(w: Array, sign: float) -> Array:
         return np.column_stack([w[:, :-1], w[:, -1] + sign * w.dot(means)])
 
-    centred = objective.viewed(lambda terms: terms.with_design(terms.design.shift(-means)))
+    centred = objective.view_through(lambda terms: terms.with_design(terms.design.shift(-means)))
     solver.hessian = Hessian(centred, move_intercepts(at, 1))
     solver.preconditioner = solver.preconditioner._replace(mean=mean - means[:-1])
     solver.roots = None if solver.roots is None else solver.roots - solver.roots[..., -1:] * means
@@ -70,14 +70,14 @@ def _minimise_in_columns(
     limit = solver.max_products
     wanted = max(solver.forcing * objective.penalty.measure_slope(w, gradient), solver.enough)
     solver.forcing, solver.max_products = max(solver.forcing, 0.1), min(limit, QUICK_PRODUCTS)
-    columns, new, slope = _working_set(solver.hessian, w, gradient), w, gradient
+    columns, new, slope = _choose_working_set(solver.hessian, w, gradient), w, gradient
     is_small = len(columns) <= SMALL_SET * objective.width and solver.roots is None
     is_small |= len(columns) * cost.count_classes(objective) <= FEW_WEIGHTS and solver.roots is None
     if not is_small:
         new, slope = _minimise(solver, w, gradient, wanted)
         if objective.penalty.measure_slope(new, slope) <= wanted or solver.n_products >= limit:
             return new, slope
-        columns = _working_set(solver.hessian, new, slope)
+        columns = _choose_working_set(solver.hessian, new, slope)
 
     features = columns[: len(columns) - objective.intercept]
     if objective.is_local:
@@ -116,7 +116,7 @@ def _minimise_in_columns(
     return new, gradient
 
 
-def _working_set(hessian: Hessian, w: Array, gradient: Array) -> Array:
+def _choose_working_set(hessian: Hessian, w: Array, gradient: Array) -> Array:
     """The columns with a weight here or at the Hessian, and those that most need one."""
     is_set = ((w != 0) | (hessian.w != 0)).any(axis=0)
     is_set[hessian.objective.n_features :] = True
@@ -124,7 +124,7 @@ def _working_set(hessian: Hessian, w: Array, gradient: Array) -> Array:
     if penalty.bounds is not None:  # under L1 alone, one that nearly needs a weight soon may
         gradient = penalty.least_subgradient(w, gradient)
     push = np.abs(penalty.unscale(gradient)).max(axis=0)
-    return np.flatnonzero(active_set.entering(push, is_set, MIN_ENTERING))
+    return np.flatnonzero(active_set.choose_entering(push, is_set, MIN_ENTERING))
 
 
 def _minimise_directly(hessian: Hessian, w: Array, gradient: Array) -> tuple[Array, Array]:
@@ -151,7 +151,7 @@ def _minimise(
 class _WithDescent(ConjugateGradients):
     """For few enough columns to copy, as coordinate descent must."""
 
-    def descended(self, w: Array, gradient: Array) -> Array:
+    def descend(self, w: Array, gradient: Array) -> Array:
         (objective, _), w = self.hessian, w.copy()
         penalty, is_softmax = objective.penalty, objective.loss.is_shift_invariant
         terms = penalty.ridge, penalty.lasso, *penalty.box
@@ -167,5 +167,5 @@ class _WithDescent(ConjugateGradients):
             return Found([[terms.design.table()], [terms.weight], [curvature]])
 
         tables, weights, curvatures = objective.sweep(block).sums
-        x, weight = sparse.csc_array(stacked(tables)), np.concatenate(weights)
+        x, weight = sparse.csc_array(stack_batches(tables)), np.concatenate(weights)
         return x.data, x.indices, x.indptr, weight / objective.total_weight, np.hstack(curvatures)

@@ -29,7 +29,7 @@ class Outliers(NamedTuple):
     @classmethod
     def of(cls, objective: LinearObjective) -> Outliers | None:
         def block(terms: Terms) -> Found:
-            size = terms.design.squared_norms() * terms.weight
+            size = terms.design.sum_squares() * terms.weight
             return Found([[size], [terms.serial]])
 
         size, serial = map(np.concatenate, objective.sweep(block).sums)
@@ -37,7 +37,7 @@ class Outliers(NamedTuple):
         if not 0 < len(far) * count <= min(MAX_ROOTS, MAX_ENTRIES / count / objective.width):
             return None
         found = objective.sweep(lambda terms: Found([[terms.copy(np.isin(terms.serial, far))]]))
-        rest = objective.viewed(lambda terms: terms.where(~np.isin(terms.serial, far)))
+        rest = objective.view_through(lambda terms: terms.where(~np.isin(terms.serial, far)))
         return cls([terms for terms in found.sums[0] if terms.size], rest)
 
     def roots(self, w: Array) -> Array:

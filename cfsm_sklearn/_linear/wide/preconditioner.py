@@ -14,7 +14,7 @@ from cfsm_sklearn._linear.design import design_of
 from cfsm_sklearn._linear.losses import Loss
 from cfsm_sklearn._linear.objective import Found, LinearObjective
 from cfsm_sklearn._linear.terms import Terms
-from cfsm_sklearn._rows.batch import stacked
+from cfsm_sklearn._rows.batch import stack_batches
 from cfsm_sklearn._typing import Array
 
 #: The most features whose covariance is inverted. Beyond the first, it must not outweigh the rows.
@@ -181,7 +181,7 @@ def measure_correlations(
     objective.count(objective.size)
     first, sampled, gram, *weights = objective.sweep(block).sums
     if is_gathered:
-        gram = design_of(stacked(gram), False).grams(np.concatenate(weights[0])[None])[0]
+        gram = design_of(stack_batches(gram), False).grams(np.concatenate(weights[0])[None])[0]
     total, ridge = len(first) * objective.total_weight, objective.penalty.ridge[:count]
     floor = 1e-13 * gram.diagonal()[:count] / total
     covariance = gram[:count, :count]

@@ -17,7 +17,7 @@ from cfsm_sklearn._linear.progress import Goal, Progress, Solution, Stop
 from cfsm_sklearn._linear.wide import preconditioner as preconditioners
 from cfsm_sklearn._linear.wide.certificate import Certificate, certify
 from cfsm_sklearn._linear.wide.conjugate_gradients import ConjugateGradients
-from cfsm_sklearn._linear.wide.constrained import constrained_step
+from cfsm_sklearn._linear.wide.constrained import step_constrained
 from cfsm_sklearn._linear.wide.hessian import Hessian
 from cfsm_sklearn._linear.wide.memory import Memory
 from cfsm_sklearn._linear.wide.outliers import Outliers
@@ -142,7 +142,7 @@ class _Iteration:
             step = solver.solve(-gradient)
             target, decrease = start + step, -float(np.vdot(step, gradient)) / 2
         else:
-            target, decrease = constrained_step(solver, start, gradient)
+            target, decrease = step_constrained(solver, start, gradient)
             step = target - start
         if solver.n_products > SLOW_SOLVE:
             self._start_afresh()

@@ -10,11 +10,11 @@ import numpy as np
 import pyarrow as pa
 from sklearn.base import clone
 
-from cfsm_sklearn._estimators.rewriting import ColumnMap
 from cfsm_sklearn._pipeline.following.data import Data, to_native
 from cfsm_sklearn._pipeline.following.flow import Call, Flow
 from cfsm_sklearn._pipeline.raw.columns import PICKLED, ColumnType
 from cfsm_sklearn._pipeline.raw.form import Raw
+from cfsm_sklearn._training.rewriting import ColumnMap
 from cfsm_sklearn._typing import Array, Table
 from cfsm_sklearn.preprocessing import AdditiveFeatures
 from cfsm_sklearn.preprocessing._basis import Basis

@@ -26,7 +26,7 @@ from cfsm_sklearn._pipeline.following.others import (
 from cfsm_sklearn._pipeline.following.scaler import Scaler, is_scaler
 from cfsm_sklearn._pipeline.following.tree import Branches, Chain, list_branches, list_leaves
 from cfsm_sklearn._pipeline.following.vocabulary import Vocabulary
-from cfsm_sklearn._pipeline.raw.columns import missing_kind
+from cfsm_sklearn._pipeline.raw.columns import identify_missing
 from cfsm_sklearn._pipeline.steps import is_step
 from cfsm_sklearn.preprocessing import AdditiveFeatures
 
@@ -64,7 +64,7 @@ def choose_follower(step: Any, defers: bool, is_read: bool) -> Follower:
     if kind is SimpleImputer and step.strategy in ("most_frequent", "constant"):
         return ValueImputer(step)
     is_numeric = kind is SimpleImputer and step.strategy in ("mean", "median")
-    if is_numeric and missing_kind(step.missing_values) in ("nan", "NA"):
+    if is_numeric and identify_missing(step.missing_values) in ("nan", "NA"):
         return NumberImputer(step)
     if kind is AdditiveFeatures:
         return Additive(step)

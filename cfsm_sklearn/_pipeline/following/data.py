@@ -9,7 +9,7 @@ from scipy import sparse
 from sklearn import get_config
 from sklearn.utils import _safe_indexing, check_array
 
-from cfsm_sklearn._pipeline.raw import columns, form
+from cfsm_sklearn._pipeline.raw import columns, reading
 from cfsm_sklearn._pipeline.raw.columns import Column
 from cfsm_sklearn._pipeline.raw.form import Raw
 from cfsm_sklearn._typing import Array, Table
@@ -34,7 +34,7 @@ def split_columns(data: Data) -> list[Column]:
         data = np.array(data, object)
     if isinstance(data, np.ndarray) and data.dtype.kind in "biuf" and data.ndim == 2:
         return [columns.from_numpy(column) for column in data.T]
-    return [] if sparse.issparse(data) else form.encode(data).columns()
+    return [] if sparse.issparse(data) else reading.encode(data).columns()
 
 
 def to_matrix(data: Data) -> Any:

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from cfsm_sklearn._estimators.rewriting import ColumnMap, Scaling
 from cfsm_sklearn._pipeline.following.data import Data
 from cfsm_sklearn._pipeline.raw.form import Raw
 from cfsm_sklearn._rows.base import NO_SLOTS
+from cfsm_sklearn._training.rewriting import ColumnMap, Scaling
 from cfsm_sklearn._typing import Array, Table
 
 

@@ -11,8 +11,7 @@ import numpy as np
 import pyarrow as pa
 from sklearn.base import clone
 
-from cfsm_sklearn._estimators.rewriting import ColumnMap
-from cfsm_sklearn._frozen import evolved
+from cfsm_sklearn._frozen import evolve
 from cfsm_sklearn._pipeline.following.data import (
     Data,
     gives_frames,
@@ -27,6 +26,7 @@ from cfsm_sklearn._pipeline.raw import columns
 from cfsm_sklearn._pipeline.raw.columns import Column, ColumnType
 from cfsm_sklearn._pipeline.raw.form import Form, Raw
 from cfsm_sklearn._rows.search import among
+from cfsm_sklearn._training.rewriting import ColumnMap
 from cfsm_sklearn._typing import Array, Table
 
 
@@ -99,9 +99,10 @@ class NumberImputer:
             summary = (Moments if old.strategy == "mean" else Medians).measure(X)
             gaps = Gaps.find(call.held.serials, X)
         fill = summary.mean if isinstance(summary, Moments) else summary.values
-        if flow.columns or not _has_same_columns(old, ~np.isnan(fill), gaps.is_missing.any(axis=0)):
+        has_gaps = np.asarray(gaps.is_missing.any(axis=0))
+        if flow.columns or not _has_same_columns(old, ~np.isnan(fill), has_gaps):
             return NumberImputer(_fit_again(old, flow.after[call.held]), summary, gaps), True
-        step = evolved(old, statistics_=fill) if (fill != old.statistics_).any() else old
+        step = evolve(old, statistics_=fill) if (fill != old.statistics_).any() else old
         return NumberImputer(step, summary, gaps), False
 
 
@@ -155,7 +156,7 @@ class ValueImputer:
         # scikit-learn takes a null for a value like any other, unless it is written as the marker.
         values, marker = [column.type.missing_value, *found], self.step.missing_values
         for value, count in zip(values, np.bincount(codes + 1).tolist(), strict=False):
-            kind, wanted = columns.missing_kind(value), columns.missing_kind(marker)
+            kind, wanted = columns.identify_missing(value), columns.identify_missing(marker)
             is_missing = (
                 kind == wanted or wanted == "NA" if kind else not wanted and value == marker
             )
@@ -179,12 +180,12 @@ def _fill_values(step: Any, data: Data) -> Data:
     """Text stays in Arrow, where an encoder reads it far quicker."""
     is_plain = isinstance(data, Raw) and data.form.kind in ("frame", "table")
     if is_plain and not (step.add_indicator or gives_frames(step)):
-        marker = columns.missing_kind(step.missing_values)
+        marker = columns.identify_missing(step.missing_values)
         pairs = list(zip(data.columns(), step.statistics_, strict=True))
         if all(
             columns.is_text(kind.arrow)
             and isinstance(fill, str)
-            and marker == columns.missing_kind(kind.missing_value)
+            and marker == columns.identify_missing(kind.missing_value)
             for (_, kind), fill in pairs
         ):
             text = ColumnType(pa.large_string(), "object", "object")
@@ -202,7 +203,7 @@ def _find_empty(step: Any) -> Array:
     fill = step.statistics_
     if fill.dtype.kind == "f":
         return np.isnan(fill)
-    return np.array([columns.missing_kind(one) == "nan" for one in fill.tolist()])
+    return np.array([columns.identify_missing(one) == "nan" for one in fill.tolist()])
 
 
 def _has_same_columns(step: Any, present: Array, missing: Array) -> bool:

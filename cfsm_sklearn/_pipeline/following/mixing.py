@@ -42,7 +42,7 @@ def mixes_rows(step: Any, twin: Any, flow: Flow, call: Call) -> bool:
     rows = Selection(len(chosen), lambda: held.serials[chosen], lambda: held.read().take(chosen))
     X, places = flow.after[rows], np.arange(rows.size)[:, None]
     # A step that cannot take a row alone counts as one that mixes them.
-    with suppress(Exception), warnings.catch_warnings(action="ignore"), name_rows(tuple):
+    with suppress(Exception), warnings.catch_warnings(action="ignore"), name_rows(None):
         together = step.transform(to_native(X))
         alone = (twin.transform(to_native(take_rows(X, place))) for place in places)
         return not all(map(_are_close, alone, (take_rows(together, place) for place in places)))
@@ -51,7 +51,7 @@ def mixes_rows(step: Any, twin: Any, flow: Flow, call: Call) -> bool:
 
 def find_gaps(flow: Flow, rows: Selection, call: Call) -> frozenset[int]:
     """Find the raw columns in which these rows have a missing value."""
-    return frozenset(np.isnan(_read_numbers(flow, rows, call)).any(axis=0).nonzero()[0].tolist())
+    return frozenset(np.flatnonzero(np.isnan(_read_numbers(flow, rows, call)).any(axis=0)).tolist())
 
 
 def _read_numbers(flow: Flow, rows: Selection, call: Call) -> Array:

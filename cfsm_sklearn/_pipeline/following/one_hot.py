@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import clone
 
-from cfsm_sklearn._estimators.rewriting import ColumnMap
-from cfsm_sklearn._frozen import evolved
+from cfsm_sklearn._frozen import evolve
 from cfsm_sklearn._pipeline.following.data import (
     Data,
     get_sparse_class,
@@ -24,6 +23,7 @@ from cfsm_sklearn._pipeline.following.data import (
 )
 from cfsm_sklearn._pipeline.following.flow import Call, Flow
 from cfsm_sklearn._pipeline.raw import columns
+from cfsm_sklearn._training.rewriting import ColumnMap
 from cfsm_sklearn._typing import Array
 
 #: Up to this many rows of text are looked up one by one, which is quicker than Arrow is to start.
@@ -34,14 +34,14 @@ Coded = tuple[Data, Array | None]
 
 def _key(category: Any) -> Any:
     """NaN does not equal itself, so a missing value goes by its kind."""
-    kind = columns.missing_kind(category)
+    kind = columns.identify_missing(category)
     return (kind,) if kind else category
 
 
 @lru_cache(16)
 def _make_blank(kind: type, shape: tuple[int, int]) -> Any:
     """SciPy's checks of a new matrix take longer than encoding a hundred rows."""
-    return evolved(kind(shape), indptr=None)
+    return evolve(kind(shape), indptr=None)
 
 
 class Layout:
@@ -108,7 +108,7 @@ class Layout:
         ends = np.zeros(len(places) + 1, np.int32)
         np.cumsum(is_set.sum(axis=1), out=ends[1:])
         blank = _make_blank(get_sparse_class(), shape)
-        return evolved(blank, data=np.ones(len(indices), step.dtype), indices=indices, indptr=ends)
+        return evolve(blank, data=np.ones(len(indices), step.dtype), indices=indices, indptr=ends)
 
     def count(self, coded: Array) -> Array:
         return np.bincount((coded.T + self.starts[:-1]).ravel("K"), minlength=self.starts[-1])

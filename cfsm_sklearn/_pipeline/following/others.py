@@ -15,12 +15,12 @@ from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder, PolynomialFeatu
 from sklearn.utils import get_tags
 
 from cfsm_sklearn._encodings import name_rows
-from cfsm_sklearn._estimators.rewriting import ColumnMap
-from cfsm_sklearn._frozen import evolved
+from cfsm_sklearn._frozen import evolve
 from cfsm_sklearn._pipeline.cloning import are_alike, clone_as_given, note_overwritten
 from cfsm_sklearn._pipeline.following.data import Data, take_rows, to_native
 from cfsm_sklearn._pipeline.following.flow import Call, Flow, Reader, Selection
 from cfsm_sklearn._pipeline.following.mixing import find_gaps, may_mix_rows, mixes_rows
+from cfsm_sklearn._training.rewriting import ColumnMap
 
 
 def learns_nothing(step: Any) -> bool:
@@ -73,7 +73,7 @@ class Stateless:
                 return Refitted(self.step, mixes=True).follow(flow, call)
             new = Stateless(self.step, call.held.size, find_gaps(flow, call.held, call))
         if call.removed and get_caches(self.step):
-            new = evolved(new, step=clone(self.step))
+            new = evolve(new, step=clone(self.step))
         return new, transform_flow(self.step, new.step, flow, call)
 
     def _needs_trial(self, flow: Flow, call: Call) -> bool:

@@ -14,11 +14,11 @@ import numpy as np
 from sklearn.base import clone
 from sklearn.preprocessing import MaxAbsScaler, MinMaxScaler, RobustScaler, StandardScaler
 
-from cfsm_sklearn._estimators.rewriting import ColumnMap, Scaling
-from cfsm_sklearn._frozen import evolved
+from cfsm_sklearn._frozen import evolve
 from cfsm_sklearn._pipeline.following.data import Data, gives_frames, to_native, to_numbers
 from cfsm_sklearn._pipeline.following.flow import Call, Flow
 from cfsm_sklearn._pipeline.following.moments import Extremes, Moments
+from cfsm_sklearn._training.rewriting import ColumnMap, Scaling
 from cfsm_sklearn._typing import Table
 
 _SUMMARIES: dict[type, Any] = {
@@ -60,16 +60,16 @@ class Scaler:
         for X, sign in numbers.list_changes(call) if summary else ():
             summary = summary.update(X, sign) if summary and isinstance(X, np.ndarray) else None
         if summary and summary.is_exact:
-            return evolved(self, step=_advance(self.step, summary, call), summary=summary)
+            return evolve(self, step=_advance(self.step, summary, call), summary=summary)
         X, kind = numbers.after[call.held], _SUMMARIES[type(self.step)]
         summary = kind.measure(X) if kind and isinstance(X, np.ndarray) else None
         has_same_columns = flow.columns is None or flow.columns.is_identity(
             self.step.n_features_in_
         )
         if isinstance(summary, Moments) and has_same_columns:
-            return evolved(self, step=_advance(self.step, summary, call), summary=summary)
+            return evolve(self, step=_advance(self.step, summary, call), summary=summary)
         step = clone(self.step).fit(to_native(flow.after[call.held]))
-        return evolved(self, step=step, summary=summary)
+        return evolve(self, step=step, summary=summary)
 
 
 def read_scaling(step: Any) -> Scaling:
@@ -90,7 +90,7 @@ def read_scaling(step: Any) -> Scaling:
 
 def _advance(old: Any, summary: Moments | Extremes, call: Call) -> Any:
     """Copy a fitted scaler, with what a fit on the rows of ``summary`` would learn."""
-    step = evolved(old)
+    step = evolve(old)
     if isinstance(summary, Extremes):
         step.n_samples_seen_ = call.held.size
         return step

@@ -15,8 +15,7 @@ from sklearn.compose import ColumnTransformer
 from sklearn.pipeline import FeatureUnion
 from sklearn.utils import _safe_indexing, check_array
 
-from cfsm_sklearn._estimators.rewriting import ColumnMap, Scaling, patch_rows
-from cfsm_sklearn._frozen import evolved
+from cfsm_sklearn._frozen import evolve
 from cfsm_sklearn._pipeline.following.data import (
     Data,
     get_sparse_class,
@@ -31,7 +30,8 @@ from cfsm_sklearn._pipeline.following.others import Identity, Passthrough, Refit
 from cfsm_sklearn._pipeline.following.scaler import Scaler
 from cfsm_sklearn._pipeline.raw.form import Raw
 from cfsm_sklearn._rows.base import NO_SLOTS
-from cfsm_sklearn._rows.batch import stacked
+from cfsm_sklearn._rows.batch import stack_batches
+from cfsm_sklearn._training.rewriting import ColumnMap, Scaling, patch_rows
 from cfsm_sklearn._typing import Array, Table
 
 
@@ -49,7 +49,7 @@ class Chain:
             part, flow = follow_part(part, flow, call, stored if number == last else None)
             parts.append(part)
             steps[number] = steps[number][0], part.step
-        return Chain(evolved(self.step, steps=steps), tuple(parts)), flow
+        return Chain(evolve(self.step, steps=steps), tuple(parts)), flow
 
 
 class Branch(NamedTuple):
@@ -111,7 +111,7 @@ class Branches:
             (name, parts[name].follower.step if name in parts else old, *rest)
             for name, old, *rest in getattr(self.step, field)
         ]
-        new = evolved(self, step=evolved(self.step, **{field: fitted}), parts=parts)
+        new = evolve(self, step=evolve(self.step, **{field: fitted}), parts=parts)
         befores, afters, *_ = zip(*outputs.values(), strict=True)
         output = Flow(
             before=Reader(partial(self._stack, befores)),
@@ -172,7 +172,7 @@ class Branches:
         room = (step.sparse_threshold * sum(widths) - n_dense) * size
         if not counted or room <= 0:
             step.sparse_output_ = False
-            return evolved(self, n_entries=None)
+            return evolve(self, n_entries=None)
         is_known = self.n_entries is not None and not joint.is_new
         n_entries = self.n_entries if self.n_entries and is_known else 0
         for output in counted:
@@ -181,7 +181,7 @@ class Branches:
             ):
                 n_entries += sign * X.nnz
         step.sparse_output_ = n_entries < room
-        return evolved(self, n_entries=n_entries)
+        return evolve(self, n_entries=n_entries)
 
 
 def follow_part(part: Follower, flow: Flow, call: Call, stored: Stored) -> tuple[Follower, Flow]:
@@ -207,7 +207,7 @@ def follow_part(part: Follower, flow: Flow, call: Call, stored: Stored) -> tuple
             edited = call.select(output.edited)
             X = patch_rows(X, call.locate(edited), _to_floats(to_matrix(output.after[edited])))
         if call.added:
-            X = stacked([X, _to_floats(sample)])
+            X = stack_batches([X, _to_floats(sample)])
         if not hasattr(sample, "columns"):
             return X
         frame = nw.from_native(sample)  # a scaler that comes next notes the names

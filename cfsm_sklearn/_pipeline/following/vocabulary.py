@@ -14,10 +14,10 @@ from scipy import sparse
 from sklearn.feature_extraction import DictVectorizer
 from sklearn.feature_extraction.text import TfidfVectorizer
 
-from cfsm_sklearn._estimators.rewriting import ColumnMap
 from cfsm_sklearn._pipeline.following.data import Data, get_sparse_class, gives_frames, to_native
 from cfsm_sklearn._pipeline.following.flow import Call, Flow, Reader, Selection
 from cfsm_sklearn._pipeline.raw.columns import objects
+from cfsm_sklearn._training.rewriting import ColumnMap
 from cfsm_sklearn._typing import Array, Table
 
 

@@ -38,7 +38,7 @@ def read_alike(held: Form, X: Any) -> Raw | None:
         elif kind.container == "string" and dtype.name == kind.name:
             array = pa.array(values, columns.TEXT)
         elif len(arrays) < len(held.names):
-            column = promotion.joining(kind, columns.from_pandas(X.iloc[:, len(arrays)]))
+            column = promotion.conform(kind, columns.from_pandas(X.iloc[:, len(arrays)]))
             array = column.values if column and column.type is kind else None
         else:
             return None

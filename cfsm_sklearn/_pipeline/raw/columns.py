@@ -92,7 +92,7 @@ def is_number(arrow: pa.DataType) -> bool:
     return arrow in NUMBERS
 
 
-def missing_kind(cell: Any) -> str | None:
+def identify_missing(cell: Any) -> str | None:
     if cell is None:
         return "None"
     if isinstance(cell, float | np.floating):
@@ -101,7 +101,7 @@ def missing_kind(cell: Any) -> str | None:
 
 
 def are_missing(cells: Array) -> Array:
-    return np.fromiter(map(missing_kind, cells.flat), object).astype(bool).reshape(cells.shape)
+    return np.fromiter(map(identify_missing, cells.flat), object).astype(bool).reshape(cells.shape)
 
 
 def is_blank(values: Values) -> bool:
@@ -116,7 +116,7 @@ def objects(cells: Sequence[Any]) -> Array:
 def from_cells(cells: list[Any]) -> Column:
     kinds, missing = set(map(type, cells)), None
     if not kinds <= {str, int, bool, dict, list}:
-        marks = list(map(missing_kind, cells))
+        marks = list(map(identify_missing, cells))
         if missing := next(filter(None, marks), None):
             cells = [None if mark else cell for cell, mark in zip(cells, marks, strict=True)]
             kinds = set(map(type, cells)) - {type(None)}

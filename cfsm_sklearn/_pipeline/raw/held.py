@@ -7,12 +7,13 @@ from itertools import chain
 import numpy as np
 import pyarrow as pa
 
-from cfsm_sklearn._estimators.rewriting import get_memory_rows, replace_rows
-from cfsm_sklearn._estimators.state import Fitted
 from cfsm_sklearn._pipeline.raw import columns
-from cfsm_sklearn._pipeline.raw.form import Form, Raw, converted
+from cfsm_sklearn._pipeline.raw.form import Form, Raw
+from cfsm_sklearn._pipeline.raw.reading import convert
 from cfsm_sklearn._rows.base import NO_SLOTS, RAW
 from cfsm_sklearn._rows.chunks import TableColumn
+from cfsm_sklearn._training.rewriting import get_memory_rows, replace_rows
+from cfsm_sklearn._training.state import Fitted
 from cfsm_sklearn._typing import Array
 
 
@@ -83,7 +84,7 @@ def widen(state: Fitted, form: Form) -> Fitted:
     old = state.front.form
     if _list_types(form) == _list_types(old):
         return state
-    store, table = get_memory_rows(state), converted(RawRows(old, state).all(), form).table
+    store, table = get_memory_rows(state), convert(RawRows(old, state).all(), form).table
     column = TableColumn().append(np.flatnonzero(store.in_use()), table)
     return replace_rows(state, store.with_column(RAW, column))
 

@@ -39,15 +39,15 @@ def keys_of(raw: Raw) -> Array:
     X = sparse.csr_array(X)
     X.eliminate_zeros()
     running = np.zeros(X.nnz + 1, np.uint64)
-    np.cumsum(_mixed(_bits(X.data) + _mixed(X.indices.astype(np.uint64))), out=running[1:])
+    np.cumsum(_mix(_bits(X.data) + _mix(X.indices.astype(np.uint64))), out=running[1:])
     return np.diff(running[X.indptr])
 
 
 def _sums(bits: Array) -> Array:
-    return _mixed(bits + _mixed(np.arange(bits.shape[1], dtype=np.uint64))).sum(axis=1)
+    return _mix(bits + _mix(np.arange(bits.shape[1], dtype=np.uint64))).sum(axis=1)
 
 
-def _mixed(bits: Array) -> Array:
+def _mix(bits: Array) -> Array:
     """The output function of the SplitMix64 generator."""
     bits = bits + np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -85,7 +85,7 @@ def _canonical(cell: Any) -> Any:
         cell = cell.tolist()
     if isinstance(cell, str | bytes):
         return cell
-    if columns.missing_kind(cell) or (isinstance(cell, decimal.Decimal) and cell.is_nan()):
+    if columns.identify_missing(cell) or (isinstance(cell, decimal.Decimal) and cell.is_nan()):
         return None
     if isinstance(cell, int | float | decimal.Decimal):
         return int(cell) if abs(cell) != np.inf and cell == int(cell) else float(cell)

@@ -30,27 +30,27 @@ def first(column: Column) -> Column:
     return column._replace(type=column.type._replace(blank=blank))
 
 
-def joining(held: ColumnType, column: Column) -> Column | None:
+def conform(held: ColumnType, column: Column) -> Column | None:
     """The column in the held type, which is widened if it must be. None if no type has both."""
     given = column.type
     if given.container == "numpy" != held.container:  # to Arrow and Polars, NaN is not missing
         column = column._replace(values=nan_as_null(column.values))
     if given.arrow == held.arrow and not held.blank:
-        return _noted(held, given, column.values)
+        return _note(held, given, column.values)
     if is_blank(column.values):
-        return _noted(held, given, pa.nulls(len(column.values), held.arrow))
+        return _note(held, given, pa.nulls(len(column.values), held.arrow))
     if held.blank:
         return Column(column.values, _with_missing(given, given.missing))
     if _is_narrow(held) and is_number(given.arrow) and given.container != "category":
         # The values may fit, but a step's arithmetic on them would overflow.
         whole = pa.int64() if pa.types.is_floating(given.arrow) else given.arrow
-        held = held._replace(arrow=_promoted(held.arrow, whole))
+        held = held._replace(arrow=_promote(held.arrow, whole))
     if (values := same_values(column, held.arrow)) is not None:
-        return _noted(held, given, values)
-    wider = _promoted(held.arrow, given.arrow)
+        return _note(held, given, values)
+    wider = _promote(held.arrow, given.arrow)
     if wider is not None and (values := same_values(column, wider)) is not None:
         missing = held.missing if held.container == "object" else None
-        return _noted(held._replace(arrow=wider, missing=missing), given, values)
+        return _note(held._replace(arrow=wider, missing=missing), given, values)
     return mixed(held, column) if held.container == given.container == "object" else None
 
 
@@ -61,8 +61,8 @@ def mixed(held: ColumnType, column: Column) -> Column:
     return Column(pickle_cells(column.cells()), kind)
 
 
-def converted(column: Column, to: ColumnType) -> Values:
-    """Held values in a type that ``joining`` has widened theirs to."""
+def convert(column: Column, to: ColumnType) -> Values:
+    """Held values in a type that ``conform`` has widened theirs to."""
     if column.type.arrow == to.arrow:
         return column.values
     if column.type.blank:
@@ -93,7 +93,7 @@ def same_values(column: Column, to: pa.DataType) -> Values | None:
     return None
 
 
-def sought(column: Column, to: pa.DataType) -> tuple[Values, Array]:
+def cast_sought(column: Column, to: pa.DataType) -> tuple[Values, Array]:
     """The values as a column of this type would hold them, and which of them it could hold."""
     values = _as_written(column, to)
     if values is not None:
@@ -102,7 +102,9 @@ def sought(column: Column, to: pa.DataType) -> tuple[Values, Array]:
     if size == 1:
         return pa.nulls(1, to), np.zeros(1, bool)
     halves = (column.values[: size // 2], column.values[size // 2 :])
-    parts, valid = zip(*(sought(Column(half, column.type), to) for half in halves), strict=True)
+    parts, valid = zip(
+        *(cast_sought(Column(half, column.type), to) for half in halves), strict=True
+    )
     chunks = [chunk for part in parts for chunk in getattr(part, "chunks", [part])]
     return pa.chunked_array(chunks, to), np.concatenate(valid)
 
@@ -125,7 +127,7 @@ def _as_written(column: Column, to: pa.DataType) -> Values | None:
     return None
 
 
-def _noted(held: ColumnType, given: ColumnType, values: Values) -> Column:
+def _note(held: ColumnType, given: ColumnType, values: Values) -> Column:
     """With what these values add to the type: a first missing value, or a category."""
     if given.lacks_cells and not held.lacks_cells:
         held = held._replace(lacks_cells=True, blank=False)
@@ -203,7 +205,7 @@ def _cast(values: Values, to: pa.DataType) -> Values:
     return values.cast(to, safe=not pa.types.is_floating(to))
 
 
-def _promoted(held: pa.DataType, given: pa.DataType) -> pa.DataType | None:
+def _promote(held: pa.DataType, given: pa.DataType) -> pa.DataType | None:
     if _family(held) != _family(given):
         return None
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from cfsm_sklearn._data.blocks import is_lazy
 from cfsm_sklearn._data.inputs import local
-from cfsm_sklearn._pipeline.raw import columns, form, promotion
+from cfsm_sklearn._pipeline.raw import columns, form, promotion, reading
 from cfsm_sklearn._pipeline.raw.columns import Column, ColumnType
 from cfsm_sklearn._pipeline.raw.form import Form, Raw
 
@@ -38,7 +38,7 @@ class Conformer:
             X = X.tz_convert(self._index_zone)
         is_series = held.kind == "items" and held.names
         if is_series and pa.types.is_temporal(held.types["0"].arrow) and not hasattr(X, "columns"):
-            return self._converted(X, held, first_step)
+            return self._convert(X, held, first_step)
         if held.kind != "frame" or not hasattr(X, "columns"):
             return X
         X = _in_order(X, held.names)
@@ -48,7 +48,7 @@ class Conformer:
             pairs = ((self._types.get(name), dtype) for name, dtype in X.schema.items())
             if all(kind is None or _suits_polars(kind, dtype) for kind, dtype in pairs):
                 return X
-        return self._converted(X, held, first_step)
+        return self._convert(X, held, first_step)
 
     def _array(self, X: Any, held: Form) -> Any:
         if X.dtype.kind in "mM" and X.dtype.kind == np.dtype(held.dtype).kind:
@@ -84,8 +84,8 @@ class Conformer:
                 X.isetitem(place, columns.to_pandas(column))
         return X
 
-    def _converted(self, X: Any, held: Form, first_step: Any) -> Any:
-        if (parsed := form.labelled(X)) is None:
+    def _convert(self, X: Any, held: Form, first_step: Any) -> Any:
+        if (parsed := reading.read_labelled(X)) is None:
             return X
         given, named = parsed
         for place, name in enumerate(given.names if given.kind == "frame" else held.names):
@@ -100,9 +100,9 @@ class Conformer:
         is_like = given.container == "category" and given.name == kind.name
         if kind.blank or given.lacks_cells or (is_like and _has_same_codes(kind, given.categories)):
             return column
-        joined = promotion.joining(kind, column)
-        if joined is None and not form.is_unread(self._held.names.index(name), first_step):
-            raise ValueError(form.mismatch(name, column, kind))
+        joined = promotion.conform(kind, column)
+        if joined is None and not reading.is_unread(self._held.names.index(name), first_step):
+            raise ValueError(reading.describe_mismatch(name, column, kind))
         if joined is None or joined.type.arrow == columns.PICKLED != kind.arrow:
             return column
         if pa.types.is_temporal(kind.arrow):  # the transformers have learnt in this unit

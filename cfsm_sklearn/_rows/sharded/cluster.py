@@ -110,7 +110,7 @@ class Cluster:
 
         async def attempt() -> list[Result]:
             by_worker = defaultdict(list)
-            for number, replica in enumerate(self._balanced(shard for shard, _ in jobs)):
+            for number, replica in enumerate(self._balance(shard for shard, _ in jobs)):
                 by_worker[replica.worker].append((number, getattr(replica, of), jobs[number][1]))
             step = SUMMARIES_A_TASK if of == "summary" else 1
             inputs = [
@@ -134,13 +134,13 @@ class Cluster:
         """The rows of a cohort of several shards are dealt out afresh before the ``work``."""
 
         async def attempt() -> list[Result]:
-            replicas, inputs = iter(self._balanced(one for some in cohorts for one in some)), []
+            replicas, inputs = iter(self._balance(one for some in cohorts for one in some)), []
             for cohort in cohorts:
                 inputs += self._dealt(cohort, [next(replicas) for _ in cohort], of)
             results = await self._workers.map(work, inputs)
             while len(results) > FAN_IN:
                 groups = [results[i : i + FAN_IN] for i in range(0, len(results), FAN_IN)]
-                results = self.client.map(_merged, groups, merge=merge, pure=False)
+                results = self.client.map(_merge_results, groups, merge=merge, pure=False)
             return await self._workers.gather(results)
 
         return functools.reduce(merge, self._retry([s for some in cohorts for s in some], attempt))
@@ -248,7 +248,7 @@ class Cluster:
             places.append(min(ranked)[-1])
         return places[len(taken) :]
 
-    def _balanced(self, shards: Iterable[Shard]) -> list[Replica]:
+    def _balance(self, shards: Iterable[Shard]) -> list[Replica]:
         """One replica of each shard, so that the running workers have about as many rows each."""
         load: Counter[str] = Counter()
         chosen, paused = [], self._workers.paused
@@ -273,7 +273,7 @@ class Cluster:
         ]
 
 
-def _merged(results: list[Result], merge: Callable[[Result, Result], Result]) -> Result:
+def _merge_results(results: list[Result], merge: Callable[[Result, Result], Result]) -> Result:
     return functools.reduce(merge, results[1:], copy.deepcopy(results[0]))
 
 

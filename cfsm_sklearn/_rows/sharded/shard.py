@@ -11,7 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from cfsm_sklearn._rows.base import LABEL_FIELDS, NO_SLOTS, Fields
-from cfsm_sklearn._rows.batch import Batch, stacked
+from cfsm_sklearn._rows.batch import Batch, stack_batches
 from cfsm_sklearn._rows.equality import hash_ids, hash_pairs
 from cfsm_sklearn._rows.ids import is_id_field
 from cfsm_sklearn._typing import Array, Table
@@ -28,12 +28,12 @@ class Part:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Arrays arrive as views of a message, at any offset. BLAS cannot use one that is unaligned.
-        self.fields, self.n_bytes = _aligned(state["fields"]), state["n_bytes"]
+        self.fields, self.n_bytes = _align(state["fields"]), state["n_bytes"]
         for values in filter(sparse.issparse, self.fields.values()):
-            vars(values).update(_aligned(vars(values)))
+            vars(values).update(_align(vars(values)))
 
 
-def _aligned(values: dict[str, Any]) -> dict[str, Any]:
+def _align(values: dict[str, Any]) -> dict[str, Any]:
     return {
         name: np.require(value, requirements="A") if isinstance(value, np.ndarray) else value
         for name, value in values.items()
@@ -51,7 +51,7 @@ class Form(NamedTuple):
         is_sparse, dtype = other or (False, x.dtype)
         return cls(is_sparse or sparse.issparse(x), np.promote_types(x.dtype, dtype).str)
 
-    def widened(self, fields: Fields) -> Fields:
+    def widen_fields(self, fields: Fields) -> Fields:
         if "x" not in fields:
             return fields
         x = sparse.csr_array(fields["x"]) if self.is_sparse else fields["x"]
@@ -80,7 +80,9 @@ def selected(fields: Fields, which: Array | slice) -> Fields:
 def joined(blocks: Sequence[Fields]) -> Fields:
     """A copy. Rows that came without ids get None."""
     return {
-        name: stacked([one[name] if name in one else np.full(n_rows(one), None) for one in blocks])
+        name: stack_batches(
+            [one[name] if name in one else np.full(n_rows(one), None) for one in blocks]
+        )
         for name in dict.fromkeys(name for one in blocks for name in one)
     }
 
@@ -107,7 +109,7 @@ def rewritten(parts: Sequence[Part], leaving: Array) -> Part:
     return Part(fields)
 
 
-def edited(
+def edit_shard(
     parts: Sequence[Part], _: Array, work: Callable[[Fields], Fields], names: Sequence[str]
 ) -> Part:
     """One shard after ``Rows.with_fields``."""
@@ -149,7 +151,7 @@ def _digest(value: Any) -> int:
     return hash(value or 0)
 
 
-def having(summary: Part, kind: str, wanted: Array) -> Array:
+def find_keys(summary: Part, kind: str, wanted: Array) -> Array:
     """The places of the rows whose key is one of ``wanted``, which are distinct."""
     keys = summary.fields.get(f"keys of {kind}")
     if keys is None:

@@ -74,14 +74,14 @@ class DaskStorage(Storage):
         return ShardedRows.copying(self._new_cluster(), blocks, next_serial)
 
     def _new_cluster(self) -> Cluster:
-        return Cluster(self._connected(), self._replicas)
+        return Cluster(self._connect(), self._replicas)
 
     def _holds(self, rows: Rows) -> bool:
         if not isinstance(rows, ShardedRows) or rows.cluster.n_replicas != self._replicas:
             return False
-        return self._client is None or self._connected() is rows.cluster.client
+        return self._client is None or self._connect() is rows.cluster.client
 
-    def _connected(self) -> Any:
+    def _connect(self) -> Any:
         if isinstance(self._client, str):
             self._client = distributed.get_client(self._client)
         try:

@@ -10,8 +10,16 @@ from typing import Any, Literal, NoReturn, TypeVar
 
 import numpy as np
 
-from cfsm_sklearn._rows.base import LABEL_FIELDS, NO_SLOTS, Fields, Result, Rows, fields_of, grouped
-from cfsm_sklearn._rows.batch import Batch, stacked
+from cfsm_sklearn._rows.base import (
+    LABEL_FIELDS,
+    NO_SLOTS,
+    Fields,
+    Result,
+    Rows,
+    fields_of,
+    group_places,
+)
+from cfsm_sklearn._rows.batch import Batch, stack_batches
 from cfsm_sklearn._rows.ids import IdQuery
 from cfsm_sklearn._rows.memory import BLOCK_BYTES, MemoryRows, rows_within
 from cfsm_sklearn._rows.search import among
@@ -44,7 +52,7 @@ class ShardedRows(Rows):
     def copying(cls, cluster: Cluster, blocks: Iterable[Fields], next_serial: int) -> ShardedRows:
         first = next(blocks := iter(blocks))
         empty = cls(cluster, (), 0, 0, Form.of(first["x"]), _row_bytes(first))
-        return empty._extended(itertools.chain([first], blocks), next_serial)
+        return empty._extend(itertools.chain([first], blocks), next_serial)
 
     @classmethod
     def around(cls, cluster: Cluster, shards: Sequence[Shard], next_serial: int) -> ShardedRows:
@@ -74,15 +82,15 @@ class ShardedRows(Rows):
     ) -> tuple[ShardedRows, Batch]:
         self.cluster.check(self.shards)
         new = fields_of(x, y, weight, extras, serial=self.next_serial)
-        rows = self._extended([new], self.next_serial + len(y))
+        rows = self._extend([new], self.next_serial + len(y))
         return rows._rewritten({}), Batch(x, y, weight, new["serial"])
 
     def without(self, slots: Array) -> ShardedRows:
-        leaving = {shard: places for shard, _, places in self._located(slots)}
+        leaving = {shard: places for shard, _, places in self._locate(slots)}
         return replace(self._rewritten(leaving), size=self.size - len(slots), erasing=True)
 
     def with_fields(self, work: Callable[[Fields], Fields], names: Sequence[str]) -> ShardedRows:
-        return self._remade(self.cluster, partial(parts.edited, work=work, names=names))
+        return self._remade(self.cluster, partial(parts.edit_shard, work=work, names=names))
 
     def erase_dropped(self) -> None:
         self.cluster.release_all_but(self.shards, wait=self.erasing)
@@ -99,12 +107,12 @@ class ShardedRows(Rows):
         return self._ranks(parts.older_than, time)
 
     def latest(self, ignoring: Array) -> float:
-        ignored = {shard: places for shard, _, places in self._located(ignoring)}
+        ignored = {shard: places for shard, _, places in self._locate(ignoring)}
         jobs = [(shard, ignored.get(shard, NO_SLOTS)) for shard in self.shards]
         return max(self.cluster.map(parts.latest, jobs, "summary"))
 
     def find_ids(self, field: str, ids: Array, names: Sequence[str] = ()) -> tuple[Array, Fields]:
-        ranks = self._having(field, parts.keys_of(ids))
+        ranks = self._find_keys(field, parts.keys_of(ids))
         candidates = self.select(ranks, [field, *names])
         match = among(candidates[field], ids)
         return ranks[match], parts.selected(candidates, match)
@@ -123,16 +131,16 @@ class ShardedRows(Rows):
         return ranks[slots], missing
 
     def find_alike(self, x: Table, y: Array) -> Array:
-        return self._having("x", parts.keys_of(x, y))
+        return self._find_keys("x", parts.keys_of(x, y))
 
     def select(self, slots: Array | None, names: Sequence[str]) -> Fields:
         if slots is None:
             of = "summary" if set(names) <= set(LABEL_FIELDS) else "rows"
             work = partial(parts.taken, names=(*names, "serial"))
             found = self.cluster.map(work, [(shard, slice(None)) for shard in self.shards], of)
-            fields = self.form.widened(parts.joined([part.fields for part in found]))
+            fields = self.form.widen_fields(parts.joined([part.fields for part in found]))
         else:
-            fields = self._fetched(slots, names)
+            fields = self._fetch(slots, names)
         count = parts.n_rows(fields)
         return {name: fields[name] if name in fields else np.full(count, None) for name in names}
 
@@ -140,20 +148,20 @@ class ShardedRows(Rows):
         return self.ranks_of(serials)
 
     def at(self, slots: Array) -> Batch:
-        return Batch(**self._fetched(slots, Batch._fields))
+        return Batch(**self._fetch(slots, Batch._fields))
 
     def take(self, ranks: Array) -> Batch:
         return self.at(ranks)
 
     def take_each(self, draws: Iterable[Array]) -> Iterator[Batch]:
-        for group in _batched(draws, len, self.max_take):
+        for group in _batch(draws, len, self.max_take):
             ranks, places = np.unique(np.concatenate(group), return_inverse=True)
             fetched, ends = self.take(ranks), np.cumsum([len(draw) for draw in group])
             yield from map(fetched.select, np.split(places, ends[:-1]))
 
     def ranks_of(self, serials: Array) -> Array:
         numbers = np.searchsorted([one.first_serial for one in self.shards], serials, "right") - 1
-        groups, ranks = grouped(numbers), self._starts[numbers]
+        groups, ranks = group_places(numbers), self._starts[numbers]
         jobs = [(self.shards[number], serials[where]) for number, where in groups]
         found = self.cluster.map(parts.places_of, jobs, "summary")
         for (_, where), places in zip(groups, found, strict=True):
@@ -169,7 +177,7 @@ class ShardedRows(Rows):
 
     def fields(self) -> Iterator[Fields]:
         for start, stop in itertools.pairwise(self._starts):
-            yield self._fetched(np.arange(start, stop), None)
+            yield self._fetch(np.arange(start, stop), None)
 
     def values(self, name: str) -> Table:
         return self.select(None, [name])[name]
@@ -186,7 +194,9 @@ class ShardedRows(Rows):
 
         def on_worker(some: list[Part]) -> Result:
             blocks = [{k: p.fields[k] for k in names if k in p.fields} for p in some]
-            return work(_local(form.widened(parts.joined(blocks) if blocks[1:] else blocks[0])))
+            return work(
+                _local(form.widen_fields(parts.joined(blocks) if blocks[1:] else blocks[0]))
+            )
 
         cohorts = [self.shards[start::count] for start in range(count)]
         return self.cluster.reduce(
@@ -221,7 +231,7 @@ class ShardedRows(Rows):
     def _starts(self) -> Array:
         return np.cumsum([0, *(shard.size for shard in self.shards)])
 
-    def _extended(self, blocks: Iterable[Fields], next_serial: int) -> ShardedRows:
+    def _extend(self, blocks: Iterable[Fields], next_serial: int) -> ShardedRows:
         shards, form = list(self.shards), self.form
         for fields in parts.recut(blocks, self._length):
             shard = Shard(parts.n_rows(fields), int(fields["serial"][0]))
@@ -257,27 +267,32 @@ class ShardedRows(Rows):
             self.cluster.rewrite(plans)
         return replace(self, shards=tuple(shards))
 
-    def _located(self, ranks: Array) -> list[tuple[Shard, Array, Array]]:
+    def _locate(self, ranks: Array) -> list[tuple[Shard, Array, Array]]:
         """Each shard that has some of ``ranks``, their places in ``ranks``, and in it."""
-        groups = grouped(np.searchsorted(self._starts, ranks, "right") - 1)
+        groups = group_places(np.searchsorted(self._starts, ranks, "right") - 1)
         return [(self.shards[n], where, ranks[where] - self._starts[n]) for n, where in groups]
 
-    def _fetched(self, ranks: Array, names: Sequence[str] | None) -> Fields:
-        located = self._located(ranks) or [(self.shards[0], NO_SLOTS, NO_SLOTS)]
+    def _fetch(self, ranks: Array, names: Sequence[str] | None) -> Fields:
+        located = self._locate(ranks) or [(self.shards[0], NO_SLOTS, NO_SLOTS)]
         work = partial(parts.taken, names=None if names is None else (*names, "serial"))
         found = self.cluster.map(work, [(shard, _compact(places)) for shard, _, places in located])
-        fields, order = parts.joined([p.fields for p in found]), stacked([w for _, w, _ in located])
+        fields, order = (
+            parts.joined([p.fields for p in found]),
+            stack_batches([w for _, w, _ in located]),
+        )
         in_order = (np.diff(order) > 0).all()
-        return self.form.widened(fields if in_order else parts.selected(fields, np.argsort(order)))
+        return self.form.widen_fields(
+            fields if in_order else parts.selected(fields, np.argsort(order))
+        )
 
-    def _having(self, kind: str, keys: Array) -> Array:
+    def _find_keys(self, kind: str, keys: Array) -> Array:
         """The ranks of the rows that have one of these keys."""
-        return self._ranks(partial(parts.having, wanted=np.unique(keys)), kind)
+        return self._ranks(partial(parts.find_keys, wanted=np.unique(keys)), kind)
 
     def _ranks(self, find: Callable[[Part, Any], Array], argument: Any) -> Array:
         """Of the places that ``find(summary, argument)`` gives in each shard."""
         found = self.cluster.map(find, [(shard, argument) for shard in self.shards], "summary")
-        return stacked([places + i for places, i in zip(found, self._starts, strict=False)])
+        return stack_batches([places + i for places, i in zip(found, self._starts, strict=False)])
 
 
 def _row_bytes(fields: Fields) -> float:
@@ -294,9 +309,7 @@ def _compact(places: Array) -> Array | slice:
     return slice(int(places[0]), int(places[-1]) + 1) if unbroken else places
 
 
-def _batched(
-    items: Iterable[Item], size: Callable[[Item], int], limit: int
-) -> Iterator[list[Item]]:
+def _batch(items: Iterable[Item], size: Callable[[Item], int], limit: int) -> Iterator[list[Item]]:
     group: list[Item] = []
     total = 0
     for item in items:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cfsm_sklearn._data.times import elapsed
+from cfsm_sklearn._data.times import measure_elapsed
 from cfsm_sklearn._rows import MemoryRows, Rows
 from cfsm_sklearn._rows.base import Fields
 from cfsm_sklearn._typing import Array
@@ -54,7 +54,7 @@ class Weighting(NamedTuple):
         power = power - float(self.exponent)
         if self.half_life is not None:
             assert times is not None
-            power += elapsed(times, self.origin) / self.half_life
+            power += measure_elapsed(times, self.origin) / self.half_life
         return mantissa, power
 
 
@@ -62,7 +62,7 @@ def is_in_range(total: float) -> bool:
     return MIN_TOTAL <= total <= MAX_TOTAL
 
 
-def suiting(
+def choose_weighting(
     rows: Rows | Fields, current: Weighting | None, half_life: float | None, now: float | None
 ) -> Weighting | None:
     """The weighting under which the heaviest of these rows weighs about 1, if they need one."""
@@ -86,7 +86,7 @@ def suiting(
     return trial._replace(exponent=math.ceil(top) if total else 0)
 
 
-def weighed(fields: Fields, weighting: Weighting | None) -> Fields:
+def weigh_fields(fields: Fields, weighting: Weighting | None) -> Fields:
     """The two weight fields of these rows under ``weighting``. One that is not needed is None."""
     given = fields["given_weight" if "given_weight" in fields else "weight"]
     if weighting is None:
@@ -94,15 +94,17 @@ def weighed(fields: Fields, weighting: Weighting | None) -> Fields:
     return {"weight": weighting.weights(given, fields.get("time")), "given_weight": given}
 
 
-def reweighed(rows: Rows, old: Weighting | None, new: Weighting | None) -> Rows:
+def reweigh(rows: Rows, old: Weighting | None, new: Weighting | None) -> Rows:
     if new == old:
         return rows
-    return rows.with_fields(partial(weighed, weighting=new), _inputs(old, new and new.half_life))
+    return rows.with_fields(
+        partial(weigh_fields, weighting=new), _inputs(old, new and new.half_life)
+    )
 
 
 def weights_at(rows: Rows, slots: Array, old: Weighting | None, new: Weighting | None) -> Array:
     """Under ``new``, of some rows that are held under ``old``."""
-    return weighed(rows.select(slots, _inputs(old, new and new.half_life)), new)["weight"]
+    return weigh_fields(rows.select(slots, _inputs(old, new and new.half_life)), new)["weight"]
 
 
 def given_field(weighting: Weighting | None) -> str:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cfsm_sklearn._data.classes import INACTIVE, coefficients_of, regrouped
+from cfsm_sklearn._data.classes import INACTIVE, coefficients_of, regroup
 from cfsm_sklearn._data.label_sets import LabelSets
 from cfsm_sklearn._data.targets import Labels, Targets
 from cfsm_sklearn._family import INDICATOR_SQUARES, Family
@@ -73,7 +73,7 @@ class Lines(NamedTuple):
     ) -> Array:
         """Return weights for these lines that predict as ``w`` did for the ``old`` ones."""
         if isinstance(targets, Labels) and family != INDICATOR_SQUARES:
-            return regrouped(w, old.active, self.active)
+            return regroup(w, old.active, self.active)
         if not self.active or not old.active:
             return np.zeros((self.count_lines(targets), w.shape[1]))
         return self.carry_from(old, targets).map_weights(w, has_intercept)

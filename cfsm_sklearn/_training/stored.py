@@ -13,11 +13,11 @@ from typing import Any
 from cfsm_sklearn import _records
 from cfsm_sklearn._data.label_sets import LabelSets
 from cfsm_sklearn._data.targets import Labels, Targets, Values
-from cfsm_sklearn._estimators.linear import LinearModel
-from cfsm_sklearn._estimators.state import Fitted, Training
-from cfsm_sklearn._frozen import evolved
+from cfsm_sklearn._frozen import evolve
+from cfsm_sklearn._linear_model.model import LinearModel
 from cfsm_sklearn._rows import MemoryRows, Rows
 from cfsm_sklearn._rows.statistics import TargetStatistics
+from cfsm_sklearn._training.state import Fitted, Training
 from cfsm_sklearn._typing import Plain
 
 FORMAT = 3
@@ -51,9 +51,9 @@ def to_plain(state: Fitted) -> Plain:
     if (training := state.training) is None:
         return plain | {"training": None}
     if training.statistics_remember_removed:
-        training = evolved(training, statistics=None, statistics_remember_removed=False)
+        training = evolve(training, statistics=None, statistics_remember_removed=False)
     if is_for_a_folder():
-        fields = _records.to_plain(evolved(training, rows=None)) | {"rows": training.rows}
+        fields = _records.to_plain(evolve(training, rows=None)) | {"rows": training.rows}
         return plain | {"training": fields}
     return plain | {"training": _records.to_plain(training)}
 
@@ -99,4 +99,4 @@ def _read_training(plain: Plain, n_codes: int) -> Training:
     old = {"statistics": plain.get("tally"), "statistics_remember_removed": False}  # formats 1, 2
     training = _records.from_plain(Training, old | plain | {"rows": None})
     statistics = training.statistics or TargetStatistics.of(rows, n_codes)
-    return evolved(training, rows=rows, statistics=statistics)
+    return evolve(training, rows=rows, statistics=statistics)

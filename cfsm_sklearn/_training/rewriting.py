@@ -9,15 +9,15 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from scipy import sparse
 
-from cfsm_sklearn._estimators.state import Fitted
-from cfsm_sklearn._frozen import evolved
+from cfsm_sklearn._frozen import evolve
 from cfsm_sklearn._linear.scaling import Scaling
 from cfsm_sklearn._model import Model
 from cfsm_sklearn._rows import MemoryRows
 from cfsm_sklearn._rows.base import drop_raw
-from cfsm_sklearn._rows.batch import stacked
+from cfsm_sklearn._rows.batch import stack_batches
 from cfsm_sklearn._rows.columns import SparseColumn
 from cfsm_sklearn._rows.segments import Segments
+from cfsm_sklearn._training.state import Fitted
 from cfsm_sklearn._typing import Array, Table
 
 __all__ = ["ColumnMap", "Scaling"]
@@ -95,7 +95,7 @@ def patch_rows(x: Table, positions: Array, rows: Table) -> Table:
         return x
     order = np.arange(x.shape[0])
     order[positions] = np.arange(len(order), len(order) + len(positions))
-    return stacked([x, rows])[order]
+    return stack_batches([x, rows])[order]
 
 
 def edit_features(
@@ -143,11 +143,11 @@ def replace_features(state: Fitted, model: Model, slots: Array | None, x: Table)
         order = slots.argsort(kind="stable")
         slots, x = slots[order], x[order]
     rows = rows.with_column("x", _spread(x, slots, rows.n_slots))
-    return replace_rows(evolved(state, model=model), rows)
+    return replace_rows(evolve(state, model=model), rows)
 
 
 def replace_rows(state: Fitted, rows: MemoryRows) -> Fitted:
-    return evolved(state, training=evolved(state.training, rows=rows))
+    return evolve(state, training=evolve(state.training, rows=rows))
 
 
 def detach(state: Fitted) -> Fitted:
@@ -155,7 +155,7 @@ def detach(state: Fitted) -> Fitted:
     model: Any = state.model
     scaling = getattr(model, "scaling", None)
     if state.front is not None:
-        state = evolved(state, front=None)
+        state = evolve(state, front=None)
         if state.training is not None:
             state = replace_rows(state, drop_raw(get_memory_rows(state)))
     if scaling is None or state.training is None:

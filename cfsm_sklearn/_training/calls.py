@@ -16,19 +16,19 @@ from sklearn.utils import check_random_state
 from cfsm_sklearn._data.ids import IdKind
 from cfsm_sklearn._data.inputs import check_length, check_magnitude
 from cfsm_sklearn._data.targets import Labels, Targets
-from cfsm_sklearn._estimators import weighting as weights
-from cfsm_sklearn._estimators.contents import Contents
-from cfsm_sklearn._estimators.history import History, Record, describe_call
-from cfsm_sklearn._estimators.linear import LinearModel
-from cfsm_sklearn._estimators.plans import Call, Plan, spans_of
-from cfsm_sklearn._estimators.state import Fitted, Timeline, Training
-from cfsm_sklearn._estimators.weighting import Weighting
 from cfsm_sklearn._feedback import progress_bar
+from cfsm_sklearn._linear_model.model import LinearModel
 from cfsm_sklearn._model import Model, Problem, Report
 from cfsm_sklearn._paper.stage import Settings, Stage
 from cfsm_sklearn._rows import MEMORY, Batch, Change, Rows, Storage
 from cfsm_sklearn._rows.base import Fields, fields_of
 from cfsm_sklearn._rows.statistics import TargetStatistics
+from cfsm_sklearn._training import weighting as weights
+from cfsm_sklearn._training.contents import Contents
+from cfsm_sklearn._training.history import History, Record, describe_call
+from cfsm_sklearn._training.plans import Call, Plan, spans_of
+from cfsm_sklearn._training.state import Fitted, Timeline, Training
+from cfsm_sklearn._training.weighting import Weighting
 from cfsm_sklearn._typing import Array, Table
 
 _settings_of = attrgetter(*Settings._fields)
@@ -58,7 +58,7 @@ class Step(NamedTuple):
     is_recounted: bool = True
 
 
-def checked(estimator: Any, model: AnyModel, X: Any) -> tuple[AnyModel, Table]:
+def check_features(estimator: Any, model: AnyModel, X: Any) -> tuple[AnyModel, Table]:
     """``X`` fit to train on, and the model with what a first ``X`` fixes."""
     model, x = model.check_rows(X, type(estimator).__name__)
     check_magnitude(x, "X")
@@ -82,11 +82,11 @@ def run(estimator: Any, state: Fitted, plan: Plan, x: Table | None) -> Result:
             return retrain(estimator, Fitted(state.model, targets, after), plan, before)
         if len(plan.leaving) and len(plan.leaving) > before.rows.max_take:
             return _in_stages(estimator, state, plan, x)
-    step = changed(estimator, before, plan, x, targets.n_codes)
+    step = change_rows(estimator, before, plan, x, targets.n_codes)
     model = state.model
     if before is not None and step.weighting != before.weighting:
         model = model.without_solver_state()
-    return trained(estimator, model, targets, id_kind, before, plan, step)
+    return train(estimator, model, targets, id_kind, before, plan, step)
 
 
 def restart(
@@ -94,7 +94,7 @@ def restart(
 ) -> Result:
     """Train as ``fit`` does on all the rows that ``plan`` leaves, and go on with the history."""
     step = _new_store(storage_of(estimator), plan, x, held)._replace(change=None)
-    return trained(estimator, model, held.targets, held.id_kind, before, plan, step)
+    return train(estimator, model, held.targets, held.id_kind, before, plan, step)
 
 
 def retrain(estimator: Any, state: Fitted, plan: Plan, before: Training | None) -> Result:
@@ -106,15 +106,15 @@ def retrain(estimator: Any, state: Fitted, plan: Plan, before: Training | None) 
         recode = np.zeros(targets.n_codes, np.int32)
         targets, recode[held] = targets.relearn(held)
 
-    def renumbered() -> Iterator[Fields]:
+    def renumber() -> Iterator[Fields]:
         start = 0
         for block in rows.fields():
             y = block["y"] if recode is None else recode[block["y"]]
             yield {**block, "y": y, "serial": np.arange(start, start := start + len(y))}
 
-    fresh = storage_of(estimator)._hold(renumbered(), rows.size)
-    step = recounted(fresh, state.training.weighting, plan, targets.n_codes)
-    return trained(estimator, state.model.restarted(), targets, state.id_kind, before, plan, step)
+    fresh = storage_of(estimator)._hold(renumber(), rows.size)
+    step = recount(fresh, state.training.weighting, plan, targets.n_codes)
+    return train(estimator, state.model.restart(), targets, state.id_kind, before, plan, step)
 
 
 def pay_scrub(estimator: Any, state: Fitted) -> Fitted:
@@ -147,14 +147,14 @@ def current_problem(estimator: Any, state: Fitted, training: Training) -> Proble
     rows, statistics, weighting = training.rows, training.statistics, training.weighting
     spans, timeline = spans_of(estimator, state.time_unit), training.timeline
     if (half_life := spans and spans.half_life) != training.half_life:
-        weighting = weights.suiting(rows, weighting, half_life, timeline and timeline.now)
-        rows = weights.reweighed(rows, training.weighting, weighting)
+        weighting = weights.choose_weighting(rows, weighting, half_life, timeline and timeline.now)
+        rows = weights.reweigh(rows, training.weighting, weighting)
         statistics = TargetStatistics.of(rows, state.targets.n_codes)
     class_weight = _class_weights(estimator, state.targets, statistics)
     return Problem(rows, statistics, state.targets, class_weight, _scale(weighting, timeline))
 
 
-def changed(
+def change_rows(
     estimator: Any, before: Training | None, plan: Plan, x: Table | None, n_codes: int
 ) -> Step:
     if before is None:
@@ -177,7 +177,7 @@ def changed(
         is_in_range = weights.MIN_TOTAL <= total <= weights.MAX_TOTAL
         if is_in_range or (old is None and not statistics.weighted_count.any()):
             return Step(rows, statistics, old, change, is_recounted=False)
-    step = recounted(rows, old, plan, n_codes)
+    step = recount(rows, old, plan, n_codes)
     if added is not None and plan.new is not None:
         added = added._replace(weight=plan.new.for_store(step.weighting)[0])
     if removed is not None:
@@ -186,14 +186,16 @@ def changed(
     return step._replace(change=Change(added, removed, forgotten))
 
 
-def recounted(rows: Rows, old: Weighting | None, plan: Plan, n_codes: int) -> Step:
+def recount(rows: Rows, old: Weighting | None, plan: Plan, n_codes: int) -> Step:
     """These rows, which are held under ``old``, as a ``fit`` would weigh and count them."""
-    weighting = weights.suiting(rows, old, plan.half_life, plan.timeline and plan.timeline.now)
-    rows = weights.reweighed(rows, old, weighting)
+    weighting = weights.choose_weighting(
+        rows, old, plan.half_life, plan.timeline and plan.timeline.now
+    )
+    rows = weights.reweigh(rows, old, weighting)
     return Step(rows, TargetStatistics.of(rows, n_codes), weighting, None)
 
 
-def trained(
+def train(
     estimator: Any,
     model: Model,
     targets: Targets,
@@ -209,7 +211,7 @@ def trained(
         seed = new_seed(estimator)
     else:
         seed = before.seed
-    targets = targets.pruned(statistics)
+    targets = targets.prune(statistics)
     class_weight = getattr(estimator, "class_weight", None)
     if class_weight is not None:
         class_weight = targets.class_weights(class_weight, statistics)
@@ -306,7 +308,9 @@ def _in_stages(estimator: Any, state: Fitted, plan: Plan, x: Table | None) -> Re
 def _new_store(storage: Storage, plan: Plan, x: Table, held: Contents) -> Step:
     check_length(held.y, x.shape[0], "y")
     given = {"weight": held.weight, "time": held.times}
-    weighting = weights.suiting(given, None, plan.half_life, plan.timeline and plan.timeline.now)
+    weighting = weights.choose_weighting(
+        given, None, plan.half_life, plan.timeline and plan.timeline.now
+    )
     fields = fields_of(x, held.y, *held.for_store(weighting))
     rows = storage._hold([fields], len(held.y))
     added = Batch(*(fields[name] for name in Batch._fields))
@@ -338,7 +342,7 @@ def _has_work(estimator: Any, state: Fitted, targets: Targets, method: str) -> b
     if model.gap_bound > model.tolerance(estimator, problem):
         return True
     same_weights = np.array_equal(problem.class_weight, training.class_weight)  # type: ignore[arg-type]
-    return not same_weights or model.reshaped(estimator, problem) is not model
+    return not same_weights or model.reshape_for(estimator, problem) is not model
 
 
 def _idle(state: Fitted, before: Training, plan: Plan) -> Result:

@@ -10,10 +10,10 @@ from sklearn.utils import Bunch
 
 from cfsm_sklearn._data.ids import fields_of_ids, ids_as_given
 from cfsm_sklearn._data.times import times_as_given
-from cfsm_sklearn._estimators.contents import Contents
-from cfsm_sklearn._estimators.removal import Request, find
-from cfsm_sklearn._estimators.state import Fitted
 from cfsm_sklearn._rows import Rows
+from cfsm_sklearn._training.contents import Contents
+from cfsm_sklearn._training.removal import Request, find
+from cfsm_sklearn._training.state import Fitted
 from cfsm_sklearn._typing import Array, Table
 
 

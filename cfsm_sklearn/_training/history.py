@@ -11,8 +11,8 @@ from cfsm_sklearn._model import Report
 from cfsm_sklearn._typing import Plain
 
 if TYPE_CHECKING:
-    from cfsm_sklearn._estimators.plans import Call
-    from cfsm_sklearn._estimators.state import Training
+    from cfsm_sklearn._training.plans import Call
+    from cfsm_sklearn._training.state import Training
 
 HISTORY_LENGTH = 1000
 _NO_TRAINING = Report()

@@ -11,9 +11,9 @@ from cfsm_sklearn._data.ids import IdKind, check_ids, fields_of_ids
 from cfsm_sklearn._data.inputs import MAX_CELLS, check_cells, check_length, check_weights
 from cfsm_sklearn._data.targets import Targets
 from cfsm_sklearn._data.times import Unit, check_times
-from cfsm_sklearn._estimators.state import Fitted
-from cfsm_sklearn._estimators.weighting import Weighting, given_field
 from cfsm_sklearn._rows.base import RAW, Fields
+from cfsm_sklearn._training.state import Fitted
+from cfsm_sklearn._training.weighting import Weighting, given_field
 from cfsm_sklearn._typing import Array
 
 

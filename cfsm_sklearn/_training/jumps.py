@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cfsm_sklearn._data.times import Unit, elapsed, span_in_ticks, time_as_text
+from cfsm_sklearn._data.times import Unit, measure_elapsed, span_in_ticks, time_as_text
 from cfsm_sklearn._typing import Array
 
 #: A pause of this many half-lives leaves the rows before it a thousandth of their weight.
@@ -73,7 +73,7 @@ def check_times(
         _check_arrivals(np.append(earlier.read_times(), times), shortest, spans, may_drop)
     if now - earlier.now <= shortest and not earlier.has_new_spans:
         return warnings
-    recent, held = times[elapsed(times, earlier.now) > -spans.horizon], earlier.read_times()
+    recent, held = times[measure_elapsed(times, earlier.now) > -spans.horizon], earlier.read_times()
     jump = _find_jump(np.append(held, recent), earlier.now, shortest, spans)
     if jump is None and earlier.has_new_spans:  # it may have got in while it did no harm
         jump = _find_jump(held, None, shortest, spans)
@@ -101,7 +101,7 @@ def _check_arrivals(times: Array, shortest: float, spans: Spans, may_drop: bool)
     """Look for a few times so late that most of the rows would never count."""
     if (jump := _find_jump(times, None, shortest, spans)) is None:
         return []
-    span = -elapsed(times, now := times.max().item()).min()
+    span = -measure_elapsed(times, now := times.max().item()).min()
     if spans.max_age is not None and span > spans.max_age and not may_drop:
         raise ValueError(
             f"{jump.describe(spans)} That looks like a mistake, so nothing was changed. If it is "
@@ -126,7 +126,7 @@ def _find_jump(times: Array, since: float | None, shortest: float, spans: Spans)
     if not len(times) or times.max().item() - times.min().item() <= shortest:
         return None
     points, counts = np.unique(times, return_counts=True)
-    pauses = np.diff(elapsed(points, points[-1].item()))
+    pauses = np.diff(measure_elapsed(points, points[-1].item()))
     longest = np.maximum.accumulate(np.append(0, pauses[:-1]))
     ordinary = np.maximum(spans.limit_pause(RATIO * longest), 1.1 * longest)
     # With no pause to go by, this may be a job that fills its whole window in each call.

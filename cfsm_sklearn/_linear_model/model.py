@@ -13,18 +13,18 @@ from scipy import sparse
 from cfsm_sklearn import _records
 from cfsm_sklearn._data.inputs import Features, check_table
 from cfsm_sklearn._data.targets import Labels, Targets, Values
-from cfsm_sklearn._estimators import linear_stages as stages
-from cfsm_sklearn._estimators.lines import Lines
-from cfsm_sklearn._estimators.penalties import Regularisation
 from cfsm_sklearn._family import INDICATOR_SQUARES, Family, choose_family
-from cfsm_sklearn._frozen import evolved
+from cfsm_sklearn._frozen import evolve
 from cfsm_sklearn._linear.columns import take_columns
-from cfsm_sklearn._linear.design import compressed
+from cfsm_sklearn._linear.design import compress
 from cfsm_sklearn._linear.objective import LinearObjective
 from cfsm_sklearn._linear.penalty import Penalty
 from cfsm_sklearn._linear.scaling import Scaling
 from cfsm_sklearn._linear.stage import LAYOUT, optimality_gap
 from cfsm_sklearn._linear.tally import Tally
+from cfsm_sklearn._linear_model import stages
+from cfsm_sklearn._linear_model.lines import Lines
+from cfsm_sklearn._linear_model.penalties import Regularisation
 from cfsm_sklearn._model import Problem, Report
 from cfsm_sklearn._paper import algorithms as paper
 from cfsm_sklearn._paper.objective import total_weight
@@ -67,7 +67,7 @@ class LinearModel:
     universal: tuple[int, ...] = ()
     #: From the columns held to the features. ``weights`` are those of the columns held.
     scaling: Scaling | None = None
-    #: What the last stage was for. While these stay, ``reshaped`` has nothing to do.
+    #: What the last stage was for. While these stay, ``reshape_for`` has nothing to do.
     _targets: Targets | None = None
     _form: tuple[Any, ...] | None = None
     net = None
@@ -84,7 +84,7 @@ class LinearModel:
     def has_intercept(self) -> bool:
         return bool(self.weights.shape[1] > self._width)
 
-    def restarted(self) -> Self:
+    def restart(self) -> Self:
         return type(self)(self.features, self.compresses, scaling=self.scaling)
 
     def without_solver_state(self) -> Self:
@@ -122,11 +122,11 @@ class LinearModel:
         if scale is not None or shift is not None:
             scaling = Scaling.of(scale, shift, self._width)
         if not len(self.weights) or scaling is old:
-            return evolved(self, scaling=scaling)
+            return evolve(self, scaling=scaling)
         if scaling is not None and scaling.shift.any() and not self.has_intercept:
             # The estimator has been given an intercept since the last stage.
-            model = evolved(self.without_solver_state(), weights=self._with_intercept(True))
-            return evolved(model, _penalty=None, _form=None).with_scaling(scale, shift)
+            model = evolve(self.without_solver_state(), weights=self._with_intercept(True))
+            return evolve(model, _penalty=None, _form=None).with_scaling(scale, shift)
         if old is None or scaling is None:
             model, weights = self.without_solver_state(), self._feature_weights
             weights = weights if scaling is None else scaling.restore_weights(weights)
@@ -134,11 +134,11 @@ class LinearModel:
             return self
         else:
             model, weights = self, self.weights
-        model = evolved(model, scaling=scaling, _penalty=None)
+        model = evolve(model, scaling=scaling, _penalty=None)
         penalty = model.penalty()
         if penalty.bounds is not None and not np.array_equal(penalty.box, self.penalty().box):
-            model, weights = model.without_solver_state(), penalty.clipped(weights)
-        return evolved(model, weights=weights, _penalty=penalty)
+            model, weights = model.without_solver_state(), penalty.clip_to_bounds(weights)
+        return evolve(model, weights=weights, _penalty=penalty)
 
     def apply_scaling(self, problem: Problem) -> tuple[Self, Problem]:
         """Return the same model and problem with no scaling, on a copy of the rows in memory."""
@@ -165,7 +165,7 @@ class LinearModel:
         """
         model = self
         if source is not None:
-            model = evolved(
+            model = evolve(
                 self,
                 features=features,
                 weights=take_columns(self.weights, source, self._width),
@@ -177,14 +177,14 @@ class LinearModel:
         loss = stages.loss_of(self.family, problem, self.active)
         has_lost_bounds = source is not None and self.regularisation.bounds is not None
         if not (tally and loss and self.state) or self.solver != "auto" or has_lost_bounds:
-            return evolved(model.without_solver_state(), tally=tally)
+            return evolve(model.without_solver_state(), tally=tally)
         with np.errstate(all="ignore"):
             each = stages.objectives(
                 problem, loss, model.penalty(), tally.usage, self.state, Change()
             )
             weights = self.weights, model.weights
             state = stages.rewrite_rows(each, weights, self.state, Change(after, before), source)
-        return evolved(model, state=state, tally=tally, remembers_removed=True)
+        return evolve(model, state=state, tally=tally, remembers_removed=True)
 
     def check_rows(self, X: Any, owner: str, predicting: bool = False) -> tuple[Self, Table]:
         x, features = check_table(X, self.features, owner)
@@ -193,7 +193,7 @@ class LinearModel:
         compresses = isinstance(x, np.ndarray) and (
             self.compresses or (self.features is None and _is_mostly_zero(x))
         )
-        x = compressed(x) if compresses else x
+        x = compress(x) if compresses else x
         if features is not self.features or compresses != self.compresses:
             return replace(self, features=features, compresses=compresses), x
         return self, x
@@ -206,11 +206,11 @@ class LinearModel:
     ) -> tuple[Self, Report]:
         model, change, form = self, stage.change, _describe_form(estimator, problem)
         if form is None or problem.targets is not self._targets or form != self._form:
-            model = self.reshaped(estimator, problem)
+            model = self.reshape_for(estimator, problem)
         elif estimator.C is not None:
             assert self.features is not None
             regularisation = Regularisation.of(estimator, problem, self.features)
-            model = evolved(self, regularisation=regularisation, _penalty=None)
+            model = evolve(self, regularisation=regularisation, _penalty=None)
         n_lines = len(model.weights)
         if problem.rows.size * n_lines > MAX_SCORES < problem.rows.max_take * n_lines:
             raise ValueError(
@@ -222,7 +222,7 @@ class LinearModel:
         tally, is_proving = model._tally(problem, change), model.solver == "auto"
         loss, penalty = stages.loss_of(model.family, problem, model.active), model.penalty()
         if loss is None:
-            weights = penalty.clipped(np.zeros_like(model.weights))
+            weights = penalty.clip_to_bounds(np.zeros_like(model.weights))
             trained = stages.Trained(weights, None, Report(gap_bound=0.0 if is_proving else None))
         else:
             parts = model.state if is_proving else None
@@ -239,7 +239,7 @@ class LinearModel:
                         each[0], model.weights, model.state, stage, model.solver
                     )
         weights, state, report = trained
-        return evolved(
+        return evolve(
             model,
             weights=weights,
             state=state,
@@ -301,7 +301,7 @@ class LinearModel:
         model = self.with_scaling(None, None)
         return replace(model, state=None, tally=None, remembers_removed=False)
 
-    def reshaped(self, estimator: Any, problem: Problem) -> Self:
+    def reshape_for(self, estimator: Any, problem: Problem) -> Self:
         """This model under today's parameters and classes. Solver state that they outdate goes."""
         assert self.features is not None
         targets, lines, solver = problem.targets, Lines.of(problem), estimator.solver
@@ -324,7 +324,7 @@ class LinearModel:
             if new.alpha == old.alpha:
                 return self
             if solver == "auto" or estimator.C is not None:  # the sums do not have the penalty
-                return evolved(self, regularisation=new, _penalty=None, _form=None)
+                return evolve(self, regularisation=new, _penalty=None, _form=None)
         if family.power is not None and family != self.family:
             _check_held_targets(family, problem.rows)
         w, penalty = np.zeros(shape), self._make_penalty(new, intercept)
@@ -337,7 +337,7 @@ class LinearModel:
             state = stages.carry_state(self.state, lines.carry_from(self.lines, targets))
         return replace(
             self,
-            weights=penalty.clipped(w),
+            weights=penalty.clip_to_bounds(w),
             active=lines.active,
             universal=lines.universal,
             family=family,
@@ -354,7 +354,7 @@ class LinearModel:
             state = None
         else:
             state = [*map(_records.to_plain, state)] if is_proving else _records.to_plain(state)
-        plain = _records.to_plain(evolved(self, tally=None, remembers_removed=False))
+        plain = _records.to_plain(evolve(self, tally=None, remembers_removed=False))
         return plain | {"kind": "linear", "state": state, "layout": LAYOUT}
 
     @classmethod
@@ -401,7 +401,7 @@ class LinearModel:
 
 
 def _describe_form(estimator: Any, problem: Problem) -> tuple[Any, ...] | None:
-    """Return all that ``reshaped`` reads but for the targets, if that is quick to compare."""
+    """Return all that ``reshape_for`` reads but for the targets, if that is quick to compare."""
     if estimator.bounds is not None or problem.class_weight is not None:
         return None
     has_weight = (problem.statistics.weighted_count > 0).tobytes()

@@ -14,14 +14,14 @@ from typing import Any
 
 import numpy as np
 
-from cfsm_sklearn._data.blocks import blocks_of, is_lazy, n_rows, named_columns
-from cfsm_sklearn._estimators import calls, plans
-from cfsm_sklearn._estimators.calls import Result, Stages
-from cfsm_sklearn._estimators.contents import Contents
-from cfsm_sklearn._estimators.history import History
-from cfsm_sklearn._estimators.plans import Call, Plan
-from cfsm_sklearn._estimators.state import Fitted, Training
+from cfsm_sklearn._data.blocks import blocks_of, is_lazy, list_named_columns, n_rows
 from cfsm_sklearn._rows.base import NO_SLOTS, Fields, fields_of
+from cfsm_sklearn._training import calls, plans
+from cfsm_sklearn._training.calls import Result, Stages
+from cfsm_sklearn._training.contents import Contents
+from cfsm_sklearn._training.history import History
+from cfsm_sklearn._training.plans import Call, Plan
+from cfsm_sklearn._training.state import Fitted, Training
 from cfsm_sklearn._typing import Table
 
 Block = tuple[Any, dict[str, Any]]
@@ -31,7 +31,7 @@ Columns = tuple[Any, Any, Any, Any]
 Steps = Generator[tuple[Plan, Table], None, None]
 
 
-def computed(X: Any, columns: Columns) -> tuple[Any, Columns]:
+def compute_together(X: Any, columns: Columns) -> tuple[Any, Columns]:
     """In one computation, lest a step that shuffles give each an order of its own."""
     import dask
 
@@ -45,7 +45,7 @@ def add(
     estimator: Any, state: Fitted, call: Call, X: Any, columns: Columns, classes: Any, if_held: str
 ) -> Result | None:
     by_name = dict(zip(("y", "sample_weight", "sample_ids", "timestamps"), columns, strict=True))
-    blocks = blocks_of(estimator.storage._connected(), X, **by_name)
+    blocks = blocks_of(estimator.storage._connect(), X, **by_name)
     reader = _Reader(estimator, state, call, classes)
     is_plain = if_held == "add" and by_name["timestamps"] is None
     with closing(reader.each(blocks) if is_plain else reader.whole(blocks, if_held)) as steps:
@@ -54,11 +54,11 @@ def add(
 
 def blocks_to_remove(estimator: Any, X: Any, y: Any, ids: Any) -> Iterator[tuple[Any, Any, Any]]:
     """Lists of ids go with the rows of the blocks. A set, or a single id, goes with every block."""
-    named = named_columns(ids)
+    named = list_named_columns(ids)
     columns = {None: ids} if named is None else named
     columns = {name: _set_of_single(column) for name, column in columns.items()}
     ids = columns[None] if named is None else columns
-    client = calls.storage_of(estimator)._connected()
+    client = calls.storage_of(estimator)._connect()
     for block, read in blocks_of(client, X, y=y, sample_ids=ids):
         yield block, read["y"], read["sample_ids"]
 
@@ -77,15 +77,15 @@ def _fit(estimator: Any, reader: _Reader, steps: Steps) -> Result:
     for plan, x in steps:
         assert plan.new is not None
         model, new = reader.state.model, plan.new
-        step = calls.changed(estimator, reader.state.training, plan, x, new.targets.n_codes)
+        step = calls.change_rows(estimator, reader.state.training, plan, x, new.targets.n_codes)
         untrained = False, None, new.id_kind, 0, 0, 0, History(), plan.timeline, step.weighting
         reader.state = Fitted(model, new.targets, Training(step.rows, step.statistics, *untrained))
     state, held = reader.state, reader.state.training
     if held is None:
         raise ValueError("X has 0 samples, and at least 1 is required.")
     plan = reader.total
-    step = calls.recounted(held.rows, held.weighting, plan, state.targets.n_codes)
-    return calls.trained(estimator, state.model, state.targets, held.id_kind, None, plan, step)
+    step = calls.recount(held.rows, held.weighting, plan, state.targets.n_codes)
+    return calls.train(estimator, state.model, state.targets, held.id_kind, None, plan, step)
 
 
 def _partial_fit(estimator: Any, reader: _Reader, steps: Steps) -> Result | None:
@@ -114,8 +114,8 @@ class _Reader:
 
     def each(self, blocks: Iterable[Block]) -> Steps:
         for block in blocks:
-            x, new = self._checked(block, self.state)
-            plan, total = plans.adding(self.estimator, self.state, new), self.total
+            x, new = self._check_block(block, self.state)
+            plan, total = plans.plan_addition(self.estimator, self.state, new), self.total
             call = total.call._replace(
                 n_added=self._n_read, n_expired=total.call.n_expired + plan.call.n_expired
             )
@@ -125,19 +125,19 @@ class _Reader:
     def whole(self, blocks: Iterable[Block], if_held: str) -> Steps:
         parts: list[Contents] = []
 
-        def parked(block: Block) -> Fields:
-            x, new = self._checked(block, parts[-1] if parts else self.state)
+        def park(block: Block) -> Fields:
+            x, new = self._check_block(block, parts[-1] if parts else self.state)
             parts.append(new)
             return fields_of(x, new.y, new.weight, None, self._n_read - len(new.y))
 
-        fields = map(parked, blocks)
+        fields = map(park, blocks)
         if (first := next(fields, None)) is None:
             return
         features = self.estimator.storage._hold(chain([first], fields), 0)
         try:
             method, started, *_ = self.total.call
             new, parts = Contents.joined(parts), []
-            plan = plans.adding(self.estimator, self.state, new, method, if_held, started)
+            plan = plans.plan_addition(self.estimator, self.state, new, method, if_held, started)
             assert plan.new is not None
             self.total, new = plan, plan.new
             entering = np.arange(features.size) if plan.entering is None else plan.entering
@@ -149,9 +149,9 @@ class _Reader:
         finally:
             features.give_way_to(None)
 
-    def _checked(self, block: Block, known: Fitted | Contents) -> tuple[Table, Contents]:
+    def _check_block(self, block: Block, known: Fitted | Contents) -> tuple[Table, Contents]:
         try:
-            model, x = calls.checked(self.estimator, self.state.model, block[0])
+            model, x = calls.check_features(self.estimator, self.state.model, block[0])
             new = Contents.checked(known, x.shape[0], classes=self.classes, **block[1])
         except ValueError as error:
             error.add_note(f"This is about the block that begins at row {self._n_read} of X.")

@@ -19,17 +19,17 @@ from cfsm_sklearn._data.blocks import is_lazy
 from cfsm_sklearn._data.datasets import unpack_dataset
 from cfsm_sklearn._data.ids import check_order
 from cfsm_sklearn._data.inputs import has_no_rows
-from cfsm_sklearn._estimators import lazy, plans
-from cfsm_sklearn._estimators.calls import Result
-from cfsm_sklearn._estimators.commits import Assignment, commit
-from cfsm_sklearn._estimators.contents import Contents
-from cfsm_sklearn._estimators.history import History, Record, describe_call
-from cfsm_sklearn._estimators.plans import Call, Plan
-from cfsm_sklearn._estimators.removal import Removal, Request, asks_for_nothing, find
-from cfsm_sklearn._estimators.state import Fitted
 from cfsm_sklearn._feedback import warn
-from cfsm_sklearn._frozen import evolved
+from cfsm_sklearn._frozen import evolve
 from cfsm_sklearn._rows.base import NO_SLOTS
+from cfsm_sklearn._training import lazy, plans
+from cfsm_sklearn._training.calls import Result
+from cfsm_sklearn._training.commits import Assignment, commit
+from cfsm_sklearn._training.contents import Contents
+from cfsm_sklearn._training.history import History, Record, describe_call
+from cfsm_sklearn._training.plans import Call, Plan
+from cfsm_sklearn._training.removal import Removal, Request, asks_for_nothing, find
+from cfsm_sklearn._training.state import Fitted
 
 _LOGGER = logging.getLogger("cfsm_sklearn")
 
@@ -72,7 +72,7 @@ class Trainable:
                     return self._commit(call, None)
             known, rows = self._read(known, X, given.y, given.metadata)
             new = Contents.checked(known, rows.shape[0], given.y, given.classes, *given[1:4])
-            plan = plans.adding(estimator, known, new, method, given.if_held, call.started)
+            plan = plans.plan_addition(estimator, known, new, method, given.if_held, call.started)
             return self._commit(plan.call, self._update(known, plan, rows))
 
     def _remove(self, X: Any, y: Any, ids: Any, before: Any, missing: str) -> Self:
@@ -83,20 +83,20 @@ class Trainable:
             is_void = asks_for_nothing(X, y, ids, missing, before)
             if is_void or (state is None and (missing == "ignore" or (X is None and ids is None))):
                 return self._commit(call, None)
-            state = state or self._holder._fitted()
+            state = state or self._holder._get_fitted()
             if X is None:
                 removal = find(state, [Request(None, None, ids, before)], missing)
             else:
                 removal = self._find(state, X, y, ids, missing)
-            plan = plans.removing(estimator, state, removal, call.method, call.started)
+            plan = plans.plan_removal(estimator, state, removal, call.method, call.started)
             return self._commit(plan.call, self._update(state, plan, None))
 
     def _refit(self) -> Self:
         with self._take_turn():
             started = time.perf_counter()
             estimator, state = self._begin("refit")
-            state = state or self._holder._fitted()
-            plan = plans.removing(estimator, state, Removal(NO_SLOTS, 0), "refit", started)
+            state = state or self._holder._get_fitted()
+            plan = plans.plan_removal(estimator, state, Removal(NO_SLOTS, 0), "refit", started)
             return self._commit(plan.call, self._update(state, plan, None))
 
     def _commit(self, call: Call, result: Result | None) -> Self:
@@ -119,7 +119,7 @@ class Trainable:
             history = state.training.history
             if holder._past and call.method != "fit":
                 history = History.from_plain(holder._past).extend(history)
-                state = evolved(state, training=evolved(state.training, history=history))
+                state = evolve(state, training=evolve(state.training, history=history))
         new = state.training if state else None
         attributes = {"_state": state, "_past": past}
         assignments, reports = self._assign(call.method, attributes), []
@@ -166,7 +166,7 @@ class Trainable:
 def _gather(X: Any, given: Given) -> tuple[Any, Given]:
     """Read a Dask collection or a torch ``Dataset`` into memory."""
     if is_lazy(X):
-        X, columns = lazy.computed(X, given[:4])
+        X, columns = lazy.compute_together(X, given[:4])
         return X, Given(*columns, *given[4:])
     X, y = unpack_dataset(X, given.y)
     return X, given if y is given.y else given._replace(y=y)

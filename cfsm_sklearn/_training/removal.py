@@ -10,11 +10,11 @@ import numpy as np
 from cfsm_sklearn._data.ids import check_query, fields_of_ids
 from cfsm_sklearn._data.inputs import check_cells, check_length, has_no_rows
 from cfsm_sklearn._data.times import check_times
-from cfsm_sklearn._estimators.state import Fitted
 from cfsm_sklearn._rows import Rows
 from cfsm_sklearn._rows.base import NO_SLOTS
 from cfsm_sklearn._rows.equality import hash_pairs
 from cfsm_sklearn._rows.ids import IdQuery
+from cfsm_sklearn._training.state import Fitted
 from cfsm_sklearn._typing import Array, Table
 
 
@@ -78,11 +78,11 @@ def find(state: Fitted, requests: Iterable[Request], missing: str) -> Removal:
             n_asked, n_absent = n_asked + x.shape[0], n_absent + len(absent)
             slots = np.union1d(slots, found) if len(slots) else found
             continue
-        cutoff = None if before is None else _checked_time(before, state)
+        cutoff = None if before is None else _check_time(before, state)
         if query is None:
             assert cutoff is not None
             return Removal(rows.older_than(cutoff), 0)
-        slots, (n_absent, n_asked, unit, first) = _matching(rows, query)
+        slots, (n_absent, n_asked, unit, first) = _find_matches(rows, query)
         if cutoff is not None:
             slots = slots[rows.select(slots, ["time"])["time"] < cutoff]
     if n_absent and query is not None and state.id_kind is None:
@@ -139,7 +139,7 @@ def _lines(columns: list[Array]) -> list[tuple[Any, ...]]:
     return list(zip(*(column.tolist() for column in columns), strict=True))
 
 
-def _checked_time(before: Any, state: Fitted) -> float:
+def _check_time(before: Any, state: Fitted) -> float:
     if state.time_unit is None:
         raise ValueError("before= needs the rows' times, and these were added without timestamps.")
     if np.ndim(before):
@@ -147,7 +147,7 @@ def _checked_time(before: Any, state: Fitted) -> float:
     return check_times(before, state.time_unit, 1, "before")[0].item()
 
 
-def _matching(rows: Rows, query: IdQuery) -> tuple[Array, _Absent]:
+def _find_matches(rows: Rows, query: IdQuery) -> tuple[Array, _Absent]:
     (field, ids), *others = query.columns.items()
     slots, found = rows.find_ids(field, ids, [name for name, _ in others])
     if others:

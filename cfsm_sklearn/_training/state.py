@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from cfsm_sklearn._data.ids import IdKind
 from cfsm_sklearn._data.targets import Targets
 from cfsm_sklearn._data.times import Unit
-from cfsm_sklearn._estimators.history import History
-from cfsm_sklearn._estimators.weighting import Weighting
 from cfsm_sklearn._model import Model
 from cfsm_sklearn._rows import Rows
 from cfsm_sklearn._rows.statistics import TargetStatistics
+from cfsm_sklearn._training.history import History
+from cfsm_sklearn._training.weighting import Weighting
 from cfsm_sklearn._typing import Array
 
 

@@ -16,15 +16,15 @@ import numpy as np
 
 from cfsm_sklearn._data.ids import fields_of_ids
 from cfsm_sklearn._data.times import Unit, span_in_ticks, time_as_text
-from cfsm_sklearn._estimators import jumps
-from cfsm_sklearn._estimators.contents import Contents
-from cfsm_sklearn._estimators.jumps import Spans
-from cfsm_sklearn._estimators.removal import Removal
-from cfsm_sklearn._estimators.state import Fitted, Timeline, Training
-from cfsm_sklearn._estimators.strays import check_strays
 from cfsm_sklearn._rows import Rows
 from cfsm_sklearn._rows.base import NO_SLOTS, Fields
 from cfsm_sklearn._rows.search import among
+from cfsm_sklearn._training import jumps
+from cfsm_sklearn._training.contents import Contents
+from cfsm_sklearn._training.jumps import Spans
+from cfsm_sklearn._training.removal import Removal
+from cfsm_sklearn._training.state import Fitted, Timeline, Training
+from cfsm_sklearn._training.strays import check_strays
 from cfsm_sklearn._typing import Array
 
 
@@ -78,7 +78,7 @@ class Plan(NamedTuple):
         return held if self.new is None else Contents.joined([held, self.new])
 
 
-def adding(
+def plan_addition(
     estimator: Any,
     state: Fitted | None,
     new: Contents,
@@ -106,14 +106,16 @@ def adding(
     twins = _twins(held, new, if_held)
     replaced = twins.slots if if_held == "replace" else NO_SLOTS
     held_now = _now_without(held, replaced)
-    skipped, kept_twins, now = _skipped(new, twins if if_held == "skip" else None, held_now, spans)
+    skipped, kept_twins, now = _find_skipped(
+        new, twins if if_held == "skip" else None, held_now, spans
+    )
     counted, expired, warnings = np.ones(n_rows, bool), NO_SLOTS, []
     if spans is not None:
         assert new.times is not None
         assert now is not None
         if spans.max_age is not None:
             counted = skipped | (new.times >= now - spans.max_age)
-        expired = _expired(held, replaced, now, spans)
+        expired = _find_expired(held, replaced, now, spans)
         _check_not_months(estimator.max_age, held, new.times, now, spans)
         if len(replaced) and spans.max_age is not None:
             _check_replacements_enter(twins, new, now - spans.max_age, spans)
@@ -128,7 +130,7 @@ def adding(
     # A row that stands in for a skipped one is spared, or repeating the call would add that one.
     spared = kept_twins.newest_of(new, counted & skipped) if kept_twins else NO_SLOTS
     gone = _union(replaced, expired)
-    evicted = _evicted(held, gone, spared, len(entering), limit)
+    evicted = _find_evicted(held, gone, spared, len(entering), limit)
     leaving, n_skipped = _union(gone, evicted), int(skipped.sum())
     kept = new if len(entering) == n_rows else new.select(entering)
     if spans is not None and limit is not None:  # which may have taken the latest row
@@ -153,7 +155,7 @@ def adding(
     )
 
 
-def removing(
+def plan_removal(
     estimator: Any,
     state: Fitted,
     removal: Removal,
@@ -173,11 +175,11 @@ def removing(
     if spans is not None:
         assert now is not None
         _check_not_months(estimator.max_age, held, NO_SLOTS, now, spans)
-        leaving = _union(slots, expired := _expired(held, slots, now, spans))
+        leaving = _union(slots, expired := _find_expired(held, slots, now, spans))
         if spans.horizon < np.inf:
             earlier = _describe_earlier(held, slots, now, expired, spans)
             warnings = jumps.check_times(NO_SLOTS, earlier, spans)
-    if len(evicted := _evicted(held, leaving, NO_SLOTS, 0, estimator.max_samples)):
+    if len(evicted := _find_evicted(held, leaving, NO_SLOTS, 0, estimator.max_samples)):
         leaving = _union(leaving, evicted)
         now = _now_without(held, leaving)
     if leaving is not slots:
@@ -342,7 +344,7 @@ def _check_replacements_enter(twins: _Twins, new: Contents, cutoff: float, spans
         )
 
 
-def _skipped(
+def _find_skipped(
     new: Contents, twins: _Twins | None, held_now: float | None, spans: Spans | None
 ) -> tuple[Array, _Twins | None, float | None]:
     """Which rows to skip, the twins that they are skipped for, and *now* with the others in.
@@ -380,7 +382,7 @@ def _timeline(spans: Spans | None, now: float | None) -> Timeline | None:
     return None if spans is None or now is None else Timeline(spans.unit, now, spans.max_age)
 
 
-def _expired(held: Training | None, gone: Array, now: float, spans: Spans) -> Array:
+def _find_expired(held: Training | None, gone: Array, now: float, spans: Spans) -> Array:
     """The slots of the rows that are too old, apart from those that are ``gone`` anyway."""
     if held is None or held.timeline is None or spans.max_age is None:
         return NO_SLOTS
@@ -390,7 +392,7 @@ def _expired(held: Training | None, gone: Array, now: float, spans: Spans) -> Ar
     return np.setdiff1d(slots, gone, assume_unique=True) if len(gone) else slots
 
 
-def _evicted(
+def _find_evicted(
     held: Training | None, gone: Array, spared: Array, n_entering: int, limit: int | None
 ) -> Array:
     """The slots of the rows that ``max_samples`` has no more room for."""

@@ -31,18 +31,18 @@ def check_strays(
         return ()
     if estimator.unknown_classes != "add":
         raise ValueError(
-            f"y has {_listed(map(repr, strays))}, outside the declared classes "
-            f"({_listed(map(repr, labels.declared))}), so nothing was changed. Declare more with "
+            f"y has {_join(map(repr, strays))}, outside the declared classes "
+            f"({_join(map(repr, labels.declared))}), so nothing was changed. Declare more with "
             "classes=, or set unknown_classes='add'."
         )
     column = {label: place for place, label in enumerate(sorted(before + strays))}
-    moves = _listed(
+    moves = _join(
         f"class {label!r} from column {place} to {column[label]}"
         for place, label in enumerate(before)
         if place != column[label]
     )
     return (
-        f"y has {_listed(map(repr, strays))}, outside the declared classes. predict_proba now has "
+        f"y has {_join(map(repr, strays))}, outside the declared classes. predict_proba now has "
         f"{len(column)} columns, which moves {moves or 'no other class'}. To refuse such labels, "
         "set unknown_classes='auto'.",
     )
@@ -54,12 +54,12 @@ def _check_new_labels(estimator: Any, known: Targets | None, labels: LabelSets) 
         before = {*labels.declared, *(known.names if isinstance(known, LabelSets) else ())}
         if strays := [name for name in labels.names if name not in before]:
             raise ValueError(
-                f"y has a column for {_listed(map(repr, strays))}, outside the declared labels, so "
+                f"y has a column for {_join(map(repr, strays))}, outside the declared labels, so "
                 "nothing was changed. Declare more with classes=, or set unknown_classes='add'."
             )
 
 
-def _listed(items: Iterable[str]) -> str:
+def _join(items: Iterable[str]) -> str:
     texts = list(items)
     rest = f" and {len(texts) - SHOWN:,} more" if len(texts) > SHOWN else ""
     return ", ".join(texts[:SHOWN]) + rest

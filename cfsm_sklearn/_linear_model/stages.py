@@ -11,7 +11,6 @@ import numpy as np
 
 from cfsm_sklearn._data.label_sets import LabelSets
 from cfsm_sklearn._data.targets import Labels
-from cfsm_sklearn._estimators.lines import Carry
 from cfsm_sklearn._family import INDICATOR_SQUARES, Family
 from cfsm_sklearn._linear import losses
 from cfsm_sklearn._linear.narrow import small
@@ -21,6 +20,7 @@ from cfsm_sklearn._linear.penalty import Penalty
 from cfsm_sklearn._linear.progress import Stop
 from cfsm_sklearn._linear.stage import MAX_EPOCHS, Changed, State, rewrite_state, run_stage
 from cfsm_sklearn._linear.terms import Terms
+from cfsm_sklearn._linear_model.lines import Carry
 from cfsm_sklearn._model import Problem, Report
 from cfsm_sklearn._paper import algorithms as paper
 from cfsm_sklearn._paper.stage import Solver, Stage

@@ -1,0 +1,1 @@
+"""The linear model as an estimator sees it: parameters and classes, around the solvers."""

@@ -21,7 +21,7 @@ __all__ = [
     "make_incremental_pipeline",
     "save",
 ]
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 # A pickle names its class's module. This one is public, so the private layout is free to change.
 for _name in __all__:

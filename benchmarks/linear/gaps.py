@@ -27,9 +27,9 @@ def real(data: Dataset, rng: Rng) -> Case:
     size = min(int(rng.choice([1, 100, 1000])), len(data.y) // 12)
     start = int(rng.integers(size, len(data.y) - 10 * size))
     stream = [
-        streams.make_mixing(start + 8 * size, size, start),
-        streams.add_terms(start + 10 * size, size, start, window=start),
-        streams.remove_terms(start + 10 * size, size, 10),
+        streams.mixing(start + 8 * size, size, start),
+        streams.adding(start + 10 * size, size, start, window=start),
+        streams.removing(start + 10 * size, size, 10),
     ][rng.integers(3)]
     return Case(data, stream, float(rng.choice([1e-4, 1e-8])))
 

@@ -77,9 +77,9 @@ GRID: dict[str, Callable[[Path | None], Dataset]] = {
 def make_benches(data: Dataset) -> tuple[Bench, Bench]:
     """One for the fit, and one for the calls that follow it."""
     first = max(len(data.y) - ADDED, 600)
-    stream = streams.add_terms(len(data.y), CALL_ROWS, start=first)._replace(preloaded=True)
+    stream = streams.adding(len(data.y), CALL_ROWS, start=first)._replace(preloaded=True)
     checked = np.linspace(3, len(stream.calls) - 1, 3).round().astype(int).tolist()
-    fit = Bench(data, streams.add_terms(first, first), [0], precision=TOL / 100)
+    fit = Bench(data, streams.adding(first, first), [0], precision=TOL / 100)
     return fit, Bench(data, stream, checked, precision=TOL / 100)
 
 
@@ -101,10 +101,7 @@ def time_product(bench: Bench, total_tol: float | None = None) -> Run:
 
 def compile_kernels() -> None:
     for width, n_classes in itertools.product((5, 200), (2, 3)):
-        data, stream = (
-            correlated(0, width, n_classes, None),
-            streams.add_terms(1500, 100, start=500),
-        )
+        data, stream = correlated(0, width, n_classes, None), streams.adding(1500, 100, start=500)
         product = Product(data, stream)
         for call in stream.calls:
             product.prepare(call)()

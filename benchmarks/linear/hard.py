@@ -68,9 +68,9 @@ def _case(data: Dataset, rng: Rng, n_calls: int = 40) -> Case:
     n_rows, size = len(data.y), int(rng.choice([1, 5, 20]))
     size = min(size, n_rows // (2 * n_calls) or 1)
     stream = [
-        streams.make_mixing(n_rows, size, n_rows - size * (2 * n_calls // 3)),
-        streams.add_terms(n_rows, size, start := n_rows - size * n_calls, window=start),
-        streams.remove_terms(n_rows, size, n_calls),
+        streams.mixing(n_rows, size, n_rows - size * (2 * n_calls // 3)),
+        streams.adding(n_rows, size, start := n_rows - size * n_calls, window=start),
+        streams.removing(n_rows, size, n_calls),
     ][rng.integers(3)]
     return Case(data, stream, float(rng.choice([1e-4, 1e-6, 1e-8])))
 

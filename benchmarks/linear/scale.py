@@ -70,7 +70,7 @@ def one_row(_: Path | None) -> str:
 
 def fixed_C(folder: Path | None) -> str:
     data = datasets.a9a(folder)
-    stream = streams.add_terms(len(data.y), 100)
+    stream = streams.adding(len(data.y), 100)
     bench, times = Bench(data, stream, []), {"alpha": [], "C": []}
     for _ in range(4):
         for name, params in (("alpha", {}), ("C", {"C": 1.0})):

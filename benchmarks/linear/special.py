@@ -69,7 +69,7 @@ def time_l1(n_rows: int, n_features: int, alpha: float, classify: bool) -> list[
 def time_half_life(n_features: int, n_classes: int) -> list[str]:
     data = grid.correlated(20_000, n_features, n_classes, None)
     data = data._replace(weight=2 ** ((np.arange(len(data.y)) - 20_000) / HALF_LIFE))
-    stream = streams.add_terms(len(data.y), grid.CALL_ROWS, start=20_000)._replace(preloaded=True)
+    stream = streams.adding(len(data.y), grid.CALL_ROWS, start=20_000)._replace(preloaded=True)
     bench = Bench(data, stream, [3, 16, 30], precision=grid.TOL / 100)
     make = partial(Decaying, data, stream, half_life=HALF_LIFE)
     ours, default = bench.best(make), bench.best(partial(make, total_tol=0.1))

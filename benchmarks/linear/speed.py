@@ -65,7 +65,7 @@ def _churning(n_calls: int) -> Callable[[int], Stream]:
 
 def _fit(work: Work) -> Work:
     repeats = 5 if work.repeats > 1 else 1
-    return work._replace(stream=lambda n: streams.add_terms(n, n), places=0, repeats=repeats)
+    return work._replace(stream=lambda n: streams.adding(n, n), places=0, repeats=repeats)
 
 
 WORK = {
@@ -119,7 +119,7 @@ def measured(
         params["total_tol"] = total_tol
         return bench.best(partial(Product, data, stream, tol=work.tol, **params), work.repeats)
 
-    few = streams.add_terms(2000, 1000, start=500)
+    few = streams.adding(2000, 1000, start=500)
     for method in (Product(data, few), *(refit(data, "skglm", 0.1),) * ("skglm" in work.solvers)):
         for call in few.calls[: 3 if len(data.y) >= 2000 else 0]:  # compiling is not timed
             method.prepare(call)()

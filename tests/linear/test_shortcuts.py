@@ -97,7 +97,7 @@ def test_small_calls_that_all_push_one_way_stay_within_tol(kind, order):
     key = {"by label": y, "by a feature": abs(X[:, 0]), "by misfit": abs(scores - y)}[order]
     rows = np.r_[:3000, 3000 + np.argsort(key[3000:], kind="stable")]
     data = Dataset(X[rows], y[rows], classify=kind != "regression")
-    stream = streams.add_terms(4000, 4, start=3000, window=3500)
+    stream = streams.adding(4000, 4, start=3000, window=3500)
     assert worst_gap(data, stream, 1e-4, range(0, 251, 7)) <= 1e-4
 
 

@@ -38,10 +38,10 @@ def rare_features(n_rows, seed=0):
 
 
 STREAMS = {
-    "add": lambda n, size: streams.add_terms(n, size),
-    "remove": lambda n, size: streams.remove_terms(n, size, n),
-    "mix": lambda n, size: streams.make_mixing(n, size),
-    "window": lambda n, size: streams.add_terms(n, size, window=n // 3),
+    "add": lambda n, size: streams.adding(n, size),
+    "remove": lambda n, size: streams.removing(n, size, n),
+    "mix": lambda n, size: streams.mixing(n, size),
+    "window": lambda n, size: streams.adding(n, size, window=n // 3),
 }
 
 
@@ -73,12 +73,12 @@ def test_unscaled_real_data_sorted_by_label_is_within_tol(load, stream, tol):
 @pytest.mark.cluster
 def test_calls_of_one_row_from_the_first_are_within_tol(kind):
     data = Dataset(*make_data(kind, 50, 4), classify=kind in KINDS[:2])
-    assert worst_gap(data, streams.make_mixing(50, 1), 1e-4) <= 1e-4
+    assert worst_gap(data, streams.mixing(50, 1), 1e-4) <= 1e-4
 
 
 @pytest.mark.parametrize("tol", [1e-4, 1e-7])
 def test_rare_features_are_within_tol(tol):
-    assert worst_gap(Dataset(*rare_features(8000)), streams.add_terms(8000, 100), tol) <= tol
+    assert worst_gap(Dataset(*rare_features(8000)), streams.adding(8000, 100), tol) <= tol
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -1,4 +1,4 @@
-"""Models with what format 2 added: times, named ids, new losses, counts and checkpoints."""
+"""Models with times and named ids, and whatever else formats 2 and 3 added."""
 
 import numpy as np
 import pandas as pd
@@ -10,6 +10,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from cfsm_sklearn import CSVRGClassifier, CSVRGRegressor, make_incremental_pipeline
 from cfsm_sklearn.modules import MLP
+from cfsm_sklearn.preprocessing import AdditiveFeatures
 
 #: Rows come in calls of ten. The models are saved after this many, and the tests add the others.
 SAVED = 40
@@ -18,7 +19,12 @@ SAVED = 40
 def rows(name):
     numbers = np.sin(np.arange(1, 181) ** 2).reshape(60, 3)
     labels = numbers.sum(axis=1) > 0
-    if name == "claims":
+    if name == "prices":
+        return numbers * [1, 100, 0.01], 1e5 + 1e4 * numbers.sum(axis=1)
+    if name == "tags":
+        tags = np.array(["billing", "bug", "urgent"])
+        return rows("texts")[0], [set(tags[line > 0].tolist()) for line in numbers]
+    if name in ("claims", "curves"):
         towns = np.array(["Ely", "Rye", "Wem"])[numbers.argmax(axis=1)]
         power = np.where(np.arange(60) % 7, numbers[:, 0], np.nan)
         return pd.DataFrame({"town": towns, "power": power}), np.exp(numbers[:, 0]).round()
@@ -28,15 +34,25 @@ def rows(name):
     return numbers, labels
 
 
-def models():
+def models(number):
     numeric = make_pipeline(SimpleImputer(strategy="median"), StandardScaler())
     table = make_column_transformer((OneHotEncoder(), ["town"]), (numeric, ["power"]))
     poisson = {"loss": "poisson", "alpha": 0.01, "l1_ratio": 0.5, "bounds": (-0.5, 0.5)}
     window = {"max_age": "35D", "half_life": "20D", "tol": 1e-10}
-    return {
-        "claims": make_incremental_pipeline(table, CSVRGRegressor(**poisson, **window)),
+    small = {"module__hidden": 4, "random_state": 0}
+    both = {
         "texts": make_incremental_pipeline(TfidfVectorizer(), CSVRGClassifier(C=2, **window)),
-        "rollback": CSVRGClassifier(MLP, module__hidden=4, forget="rollback", random_state=0),
+        "rollback": CSVRGClassifier(MLP, forget="rollback", **small),
+    }
+    if number == 2:
+        claims = make_incremental_pipeline(table, CSVRGRegressor(**poisson, **window))
+        return both | {"claims": claims}
+    curves = AdditiveFeatures(pairs=[("town", "power")])
+    squares = CSVRGClassifier(loss="squared_error", C=2, **window)
+    return both | {
+        "curves": make_incremental_pipeline(curves, CSVRGRegressor(C=1, **window)),
+        "tags": make_incremental_pipeline(TfidfVectorizer(), squares),
+        "prices": CSVRGRegressor(MLP, early_stopping=True, **small),
     }
 
 
@@ -51,4 +67,5 @@ def added(name, model, start, stop):
 
 
 def predictions(name, model):
-    return getattr(model, "predict_proba", model.predict)(rows(name)[0][-5:]).tolist()
+    method = "decision_function" if name == "tags" else "predict_proba"
+    return getattr(model, method, model.predict)(rows(name)[0][-5:]).tolist()

@@ -86,7 +86,7 @@ def main():
     for name, model in models().items():
         (folder / f"{name}.pkl").write_bytes(pickle.dumps(trained(name, model), 5))
         expected[name] = predictions(name, model)
-    for name, model in dated.models().items():
+    for name, model in dated.models(FORMAT).items():
         save(dated.added(name, model, 0, dated.SAVED), folder / name)
         (folder / f"{name}.pkl").write_bytes(pickle.dumps(model, 5))
         expected[name] = dated.predictions(name, model)

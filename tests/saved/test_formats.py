@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.Inconsistent
 
 
 @pytest.mark.parametrize("name", [*models(), "sharded"])
-@pytest.mark.parametrize("number", [1, 2])
+@pytest.mark.parametrize("number", [1, 2, 3])
 def test_it_loads_predicts_as_it_did_and_goes_on_training(number, name, request):
     folder, (X, y) = HERE / f"format-{number}", rows(name)
     if name == "sharded":
@@ -47,7 +47,7 @@ def test_it_loads_predicts_as_it_did_and_goes_on_training(number, name, request)
         assert true_gap(model, X, y, weight) <= 1e-4
 
 
-@pytest.mark.parametrize("number", [1, 2])
+@pytest.mark.parametrize("number", [1, 2, 3])
 def test_a_shipped_model_predicts_as_it_did(number):
     folder = HERE / f"format-{number}"
     model = pickle.loads((folder / "shipped.pkl").read_bytes())
@@ -68,24 +68,28 @@ def check_stored_bounds_hold(model):
         model.set_params(csvrgregressor__bounds=(-0.4, 0.5)).refit()
 
 
-@pytest.mark.parametrize("name", dated.models())
+@pytest.mark.parametrize(
+    ("number", "name"), [(n, name) for n in (2, 3) for name in dated.models(n)]
+)
 @pytest.mark.parametrize("is_folder", [True, False])
-def test_a_model_with_times_goes_on_as_one_that_was_never_saved(is_folder, name):
-    path = HERE / "format-2" / name
+def test_a_model_with_times_goes_on_as_one_that_was_never_saved(is_folder, number, name):
+    path = HERE / f"format-{number}" / name
     model = load(path) if is_folder else pickle.loads(path.with_suffix(".pkl").read_bytes())
     expected = json.loads(path.with_name("predictions.json").read_text())[name]
-    assert_allclose(dated.predictions(name, model), expected, atol=1e-5)
+    assert_allclose(dated.predictions(name, model), expected, atol=1e-5, rtol=1e-5)
 
     if name == "claims":  # its bounds are on a scaled column, which only a stored model may have
         return check_stored_bounds_hold(model)
-    unsaved = dated.added(name, dated.models()[name], 0, dated.SAVED)
+    unsaved = dated.added(name, dated.models(number)[name], 0, dated.SAVED)
     for one in (model, unsaved):
         dated.added(name, one, dated.SAVED, 60)
         one.partial_unfit(sample_ids={"customer": ["customer-11"]})
-    first = 0 if name == "rollback" else 24  # 35 days before the last
+    first = 0 if name in ("rollback", "prices") else 24  # 35 days before the last
     assert model.sample_ids_["row"].tolist() == [*range(first, 33), *range(36, 60)]
     if name == "rollback":  # its weights depend on torch's version, and its work does not
         assert model.history_[-1]["n_grad_evals"] == unsaved.history_[-1]["n_grad_evals"]
+    elif name == "prices":
+        assert model.score(*dated.rows(name)) > unsaved.score(*dated.rows(name)) - 0.1
     else:
         assert_allclose(dated.predictions(name, model), dated.predictions(name, unsaved), atol=1e-3)
 

@@ -9,8 +9,10 @@ from benchmarks.linear.grid import correlated
 from benchmarks.linear.hard import targets
 from cfsm_sklearn._linear.narrow import small
 from cfsm_sklearn._linear.narrow import solver as narrow
+from cfsm_sklearn._linear.narrow.expansion import Expansion
 from cfsm_sklearn._linear.wide import solver as wide
 from cfsm_sklearn._linear.wide.quasi_newton import Descent
+from cfsm_sklearn._training.calls import problem_of
 from tests.helpers import flat_weights, make_data, make_model, reloaded, true_gap
 
 
@@ -121,3 +123,20 @@ def test_the_bound_without_a_pass_is_at_least_what_a_pass_finds(loss, monkeypatc
     for start in range(600, 1500, 10):
         model.partial_fit(X[start : start + 10], y[start : start + 10])
     assert 0.2 < max(shares) <= 1
+
+
+@pytest.mark.parametrize("growth", [0.25, 1.0, 4.0])
+def test_the_bound_without_a_pass_is_exact_where_all_rows_move_alike(growth):
+    X, y = np.ones((40, 1)), np.arange(40) % 2
+    model = make_model("binary", fit_intercept=False, class_weight="balanced").fit(X, y)
+    state = model._state
+    problem = problem_of(state, state.training)
+    ((then, _),) = state.model.objectives(problem)
+    ((now, _),) = state.model.objectives(problem._replace(class_weight=np.full(2, growth)))
+    # Each row is expanded at the score 0, checked at 0.1, and then moved on to 0.3.
+    expansion, checked = Expansion.at(then, np.zeros((1, 1))), np.full((1, 1), 0.1)
+    spread = expansion.check(then, checked).spread
+    expansion = expansion.recentre(then, checked, checked, spread, goal=1.0)
+    stiffness = 0.2**2 * now.total_weight / 4
+    psi = np.exp(-0.3) + 0.7 * np.log(0.7) - 0.7**2
+    assert expansion.gap_without_pass(now, 0.2, stiffness) == pytest.approx(psi / 4, rel=1e-9)

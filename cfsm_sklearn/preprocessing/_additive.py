@@ -13,20 +13,18 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from cfsm_sklearn._feedback import warn
 from cfsm_sklearn._typing import Array, Table
 from cfsm_sklearn.preprocessing._basis import Basis, restore_basis
 from cfsm_sklearn.preprocessing._counts import count_values
 from cfsm_sklearn.preprocessing._reading import (
-    Categories,
     Column,
     Values,
     convert_column,
     describe_column,
-    has_unparsed_values,
     list_variables,
     read_variables,
     split_columns,
+    warn_of_unparsed_values,
 )
 from cfsm_sklearn.preprocessing._recipe import make_axes, make_basis
 
@@ -129,13 +127,9 @@ class AdditiveFeatures(TransformerMixin, BaseEstimator):
         codes, named = self._resolve_codes(), zip(arrays, self._list_names(), strict=True)
         self._columns = [describe_column(array, name, name in codes) for array, name in named]
         pairs, variables = self._resolve_pairs(), self._read(arrays)
-        for name, values in variables.items():
-            if isinstance(values, Categories) and name not in codes and has_unparsed_values(values):
-                warn(
-                    f"Column {name!r} has numbers or dates as text, so it gets no curve. Convert "
-                    "it, or name it in categorical_features if it holds codes or ids."
-                )
-        counts = {name: count_values(values) for name, values in variables.items()}
+        counts: dict[str, Any] = {name: count_values(values) for name, values in variables.items()}
+        for name in self._list_texts():
+            warn_of_unparsed_values(name, counts[name].counts)
         self._basis = make_basis(make_axes(counts, self._columns), pairs)
         return variables
 
@@ -159,6 +153,11 @@ class AdditiveFeatures(TransformerMixin, BaseEstimator):
                 raise ValueError(f"A mask of categorical_features needs {len(names)} values.")
             chosen = np.flatnonzero(chosen).tolist()
         return {self._resolve(one, names, "categorical_features") for one in chosen}
+
+    def _list_texts(self) -> list[str]:
+        """The columns that are read as levels only because they are text."""
+        codes = self._resolve_codes()
+        return [one.name for one in self._columns if one.kind == "text" and one.name not in codes]
 
     def _read(self, arrays: Sequence[Any]) -> dict[str, Values]:
         variables: dict[str, Values] = {}

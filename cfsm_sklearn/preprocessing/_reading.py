@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator
+from bisect import bisect_left
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from sklearn.utils import check_array
 
+from cfsm_sklearn._feedback import warn
 from cfsm_sklearn._typing import Array
 from cfsm_sklearn.preprocessing._knots import MIN_ROWS
 
@@ -21,9 +23,14 @@ LARGEST = 1e300
 SECONDS_A_DAY = 86_400
 #: The parts of a date, and the days after which each comes round.
 PERIODS = {"yearday": 365, "weekday": 7, "hour": 1}
-#: Text that is a number or a time of day, and text that starts with a date.
-_NUMBER = re.compile(r"\s*[-+]?[\d.,:]+([eE][-+]?\d+)?\s*$")
+#: Text that is a time of day or a number, with any sign, currency or short unit.
+_NUMBER = re.compile(
+    r"[-+\u2212($€£¥\s]*[\d.,:]+([\s']\d{3}[\d.,]*)*([eE][-+]?\d+)?(\s°?[^\W\d]{1,3})?[-)%$€£¥\s]*$"
+)
+#: Text that starts with a date, in digits or with the month's name.
 _DATE = re.compile(r"\s*(\d{4}([-/.]\d\d?){2}|(\d\d?[-/.]){2}\d{4}|(\d\d?/){2}\d\d)(?!\d)")
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_WORDED_DATE = re.compile(rf"\s*(\d\d?[- ]{_MONTH}|{_MONTH} \d\d?),?[- ]\d\d", re.IGNORECASE)
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _KINDS = {
     "numbers": (
@@ -123,15 +130,39 @@ def describe_column(array: Any, name: str, is_named_categorical: bool) -> Column
     return Column(name=name, kind=kind, is_categorical=is_categorical, zone=zone)
 
 
-def has_unparsed_values(values: Categories) -> bool:
-    """Whether most rows spell a date, or a number that is too rare to be a level."""
+def warn_of_unparsed_values(name: str, counts: Mapping[Any, int]) -> None:
+    """Warn if most rows that are not blank spell a date, or a number too rare to be a level."""
+    texts = [level for level in counts if isinstance(level, str) and level.strip()]
     n_spelt = sum(
-        count
-        for level, count in zip(values.levels, np.bincount(values.codes).tolist(), strict=True)
-        if level and isinstance(level, str)
-        if _DATE.match(level) or (count < MIN_ROWS and _NUMBER.match(level))
+        counts[text]
+        for text in texts
+        if _DATE.match(text)
+        or _WORDED_DATE.match(text)
+        or (counts[text] < MIN_ROWS and _NUMBER.match(text))
     )
-    return bool(2 * n_spelt > max(len(values.codes), 20))
+    if 2 * n_spelt > max(sum(counts[text] for text in texts), 20):
+        levels = pa.array([level for level in counts if level is not None], pa.large_string())
+        warn(
+            f"Column {name!r} has numbers or dates as text, so it gets no curve."
+            f"{_quote_stray(levels)} Convert it, or name it in categorical_features if it holds "
+            "codes or ids."
+        )
+
+
+def _quote_stray(text: Any) -> str:
+    """Name the first value that keeps text from being all numbers, or all ISO 8601 dates."""
+    text = text.drop_null()
+
+    def is_spoilt(place: int) -> bool:
+        with suppress(pa.ArrowInvalid):
+            text[: place + 1].cast(pa.float64())
+            return False
+        return _parse_dates(text[: place + 1]) is None
+
+    place = bisect_left(range(len(text)), True, key=is_spoilt)
+    if place == len(text):
+        return ""
+    return f" The first value that cannot be read is {text[place].as_py()[:60]!r}."
 
 
 def spell_dates(levels: Collection[Any]) -> bool:
@@ -169,8 +200,10 @@ def read_variables(array: Any, column: Column) -> Iterator[Values]:
         else:
             yield from (np.full(len(array), np.nan) for _ in list_variables(column))
     elif kind != column.kind:
+        stray = _quote_stray(array) if kind == "text" else ""
         raise ValueError(
-            f"Column {column.name!r} has {kind}, but had {column.kind} in training. Convert it."
+            f"Column {column.name!r} has {kind}, but had {column.kind} in training.{stray} "
+            "Convert it."
         )
     elif column.is_categorical:
         yield _read_categories(array)

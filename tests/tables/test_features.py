@@ -203,13 +203,34 @@ def test_bad_columns_are_refused_by_name():
         step.fit(table.assign(**{"when.hour": 1}))
 
 
-@pytest.mark.parametrize("text", ["{}.5", "-{}e3", "{:04}-01-31", "1/2/19{:02}"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("{}.5", "-{}e3", "${}.50", "{}%", "1 0{:02},50 €", "({}.5)", "\u2212{}.5", "{} km"),
+        *("{:04}-01-31", "1/2/19{:02}", "2 Jan 19{:02}", "March 2, 19{:02}", "02-Mar-{:02}"),
+    ],
+)
 def test_numbers_and_dates_left_as_text_are_pointed_out(text, recwarn):
     column = [text.format(number) for number in range(90)] + ["?"] * 10
     AdditiveFeatures().fit(pd.DataFrame({"zip": ["10115"] * 100, "id": "user" + pd.Series(column)}))
     assert not recwarn
     with pytest.warns(UserWarning, match="'price' has numbers or dates as text"):
         AdditiveFeatures().fit(pd.DataFrame({"price": column}))
+
+
+@pytest.mark.parametrize("gap", [None, ""])
+@pytest.mark.parametrize("text", ["{}.5", "19{:02}-01-31"])
+def test_the_value_that_spoils_a_column_is_named_however_many_are_missing(text, gap):
+    column = [text.format(number) for number in range(40)] + [gap] * 100
+    column[7] = "#REF!"
+    with pytest.warns(UserWarning, match="cannot be read is '#REF!'"):
+        AdditiveFeatures().fit(pd.DataFrame({"price": column}))
+
+
+def test_a_date_that_cannot_be_read_is_named():
+    table = pd.DataFrame({"day": ["2024-02-27", None, "2024-02-28", "2024-02-30", "2024-03-01"]})
+    with pytest.raises(ValueError, match="cannot be read is '2024-02-30'"):
+        AdditiveFeatures().fit(table[:3]).transform(table)
 
 
 def test_repeated_dates_in_no_standard_format_are_pointed_out_unless_they_are_codes(recwarn):

@@ -151,6 +151,17 @@ def test_text_is_read_as_dates_while_all_of_it_is():
         model.partial_fit(table[:1], y[:1], sample_ids=[0])
 
 
+@pytest.mark.parametrize("is_reloaded", [False, True])
+def test_numbers_as_text_are_pointed_out_when_they_come_a_few_at_a_time(is_reloaded):
+    y = np.arange(20) + 0.5
+    table = pd.DataFrame({"price": y.astype(str)})
+    model = make_model(AdditiveFeatures()).fit(table[:5], y[:5]).partial_fit(table[5:10], y[5:10])
+    if is_reloaded:
+        model = pickle.loads(pickle.dumps(model))
+    with pytest.warns(UserWarning, match="'price' has numbers or dates as text"):
+        model.partial_fit(table[10:], y[10:])
+
+
 @pytest.mark.parametrize("segment_bytes", [20_000, segments.SEGMENT_BYTES])
 def test_a_drifting_column_with_gaps(segment_bytes, monkeypatch):
     """Its ends and its median move, and with them the features of its missing values."""

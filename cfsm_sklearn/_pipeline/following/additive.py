@@ -25,6 +25,7 @@ from cfsm_sklearn.preprocessing._reading import (
     list_variables,
     read_variables,
     spell_dates,
+    warn_of_unparsed_values,
 )
 from cfsm_sklearn.preprocessing._recipe import make_axes, make_basis
 
@@ -49,6 +50,7 @@ class Additive:
             moved = ColumnMap.of(step._basis.find_sources(old._basis))
             return Additive(step), output._replace(edited=None, columns=moved)
 
+        self._check_texts(counts, call)
         basis = make_basis(make_axes(counts, old._columns), old._resolve_pairs())
         if basis == old._basis:
             return Additive(old, counts), values.apply(partial(_encode, old))
@@ -68,13 +70,23 @@ class Additive:
             }
         return counts
 
+    def _check_texts(self, counts: dict[str, Any], call: Call) -> None:
+        """Warn as a fit would, but only when a column's levels pass a power of two, for speed."""
+        if call.added is None:
+            return
+        known: Any = self.counts
+        for name in self.step._list_texts():
+            levels = counts[name].counts
+            n_before = len(known[name].counts) if known else max(len(levels) - call.added.size, 0)
+            if n_before.bit_length() < len(levels).bit_length():
+                warn_of_unparsed_values(name, levels)
+
     def _has_other_kinds(self, counts: dict[str, Any], flow: Flow, call: Call) -> bool:
         """Whether a column is now read otherwise: it has its first value, none, or only dates."""
         columns = self.step._columns
         if any(one.has_values and counts[one.name].is_blank for one in columns):
             return True
-        texts = {one.name for one in columns if one.kind == "text"} - self.step._resolve_codes()
-        if any(spell_dates(counts[name].counts) for name in texts):
+        if any(spell_dates(counts[name].counts) for name in self.step._list_texts()):
             return True
         blanks = [place for place, one in enumerate(columns) if not one.has_values]
         rows = call.held if flow.is_edited else call.added

@@ -172,6 +172,7 @@ class IncrementalPipeline(ServingPipeline, Trainable):
         self, state: Fitted, X: Any, y: Any, metadata: Mapping[str, Any]
     ) -> tuple[Fitted, form.Raw]:
         if state.front is None:
+            reading.check_texts(X, self.steps[0][1])
             # The labels of a multi-label frame must be kept only where they leave with their rows.
             has_labels = is_classifier(self) and len(getattr(y, "columns", ())) > 1
             raw = reading.encode(X, metadata, None if has_labels else y)

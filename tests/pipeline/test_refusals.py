@@ -11,7 +11,7 @@ import pytest
 from sklearn.base import BaseEstimator, TransformerMixin, clone
 from sklearn.compose import make_column_transformer
 from sklearn.decomposition import PCA, KernelPCA
-from sklearn.feature_extraction.text import CountVectorizer
+from sklearn.feature_extraction.text import CountVectorizer, HashingVectorizer
 from sklearn.impute import KNNImputer, SimpleImputer
 from sklearn.kernel_approximation import Nystroem
 from sklearn.pipeline import make_pipeline
@@ -202,3 +202,26 @@ def test_a_cell_that_cannot_be_pickled_is_refused_only_where_a_step_reads_it(n_p
         model.set_params(columntransformer=read).refit()
     with pytest.raises(ValueError, match="cannot be copied and held, in column 'handle'"):
         clone(model).fit(X[:4], X["size"][:4]).partial_fit(X[4:], X["size"][4:])
+
+
+@pytest.mark.parametrize("make", [pd.DataFrame, pl.DataFrame, pa.table, dict])
+def test_a_vectorizer_never_predicts_from_the_name_of_a_column(make):
+    model = make_incremental_pipeline(CountVectorizer(), CSVRGRegressor())
+    model.fit(["good", "dull"], [1, 0])
+    for one in (model, model.without_data()):
+        assert one.predict(pd.Series(["good"])) == pytest.approx([1], abs=0.01)
+        with pytest.raises(ValueError, match="columns' names as the texts"):
+            one.predict(make({"note": ["good"]}))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        HashingVectorizer(n_features=8),
+        make_pipeline(CountVectorizer(), "passthrough"),
+        make_column_transformer((HashingVectorizer(n_features=8), ["note"])),
+    ],
+)
+def test_a_vectorizer_never_learns_from_the_name_of_a_column(step):
+    with pytest.raises(ValueError, match="columns' names as the texts"):
+        make_incremental_pipeline(step, CSVRGRegressor()).partial_fit(TABLE[["note"]][:1], Y[:1])

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 from scipy import sparse
 from sklearn.compose import ColumnTransformer
+from sklearn.feature_extraction.text import CountVectorizer, HashingVectorizer
 from sklearn.pipeline import FeatureUnion, Pipeline
 from sklearn.utils._indexing import _get_column_indices
 
@@ -84,6 +85,26 @@ def is_unread(column: int, first_step: Any, X: Any = None) -> bool:
         if column in _get_column_indices(X, key(X) if callable(key) else key)
     ]
     return all(step == "drop" for step in readers or [first_step.remainder])
+
+
+def check_texts(X: Any, first_step: Any) -> None:
+    """Refuse a table that would reach a vectorizer, which takes its columns' names for texts."""
+    if (hasattr(X, "columns") or isinstance(X, Mapping)) and _vectorizes_whole(first_step):
+        raise ValueError(
+            "X is a table, and a text vectorizer would read its columns' names as the texts. Pass "
+            "one column, as in X['text']. In a ColumnTransformer, write 'text' and not ['text']."
+        )
+
+
+def _vectorizes_whole(step: Any) -> bool:
+    if isinstance(step, Pipeline):
+        return _vectorizes_whole(step.steps[0][1])
+    if isinstance(step, FeatureUnion):
+        return any(_vectorizes_whole(part) for _, part in step.transformer_list)
+    if isinstance(step, ColumnTransformer):
+        parts = step.transformers
+        return any(_vectorizes_whole(one) for _, one, key in parts if isinstance(key, list) and key)
+    return isinstance(step, CountVectorizer | HashingVectorizer)
 
 
 def check_lacks_nothing(form: Form, first_step: Any, read_all: Callable[[], Raw] | None) -> None:

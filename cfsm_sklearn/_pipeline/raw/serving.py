@@ -32,6 +32,8 @@ class Conformer:
             return X
         if isinstance(X, np.ndarray):
             return self._array(X, held)
+        if held.kind != "frame":
+            reading.check_texts(X, first_step)
         if is_lazy(X) and (hasattr(X, "iloc") or hasattr(X, "to_frame")):
             X = local(X)  # Dask's frames and series
         if self._index_zone and getattr(getattr(X, "index", None), "tz", None):

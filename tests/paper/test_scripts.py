@@ -4,6 +4,8 @@ import copy
 import math
 import time
 from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -108,9 +110,9 @@ def test_a_run_that_stops_after_each_stage_ends_as_one_that_does_not(method, tmp
     whole.execute(math.inf)
     for _ in range(3):
         assert pieces.read_result() is None
-        clock = iter([0])
-        with monkeypatch.context() as patch:
-            patch.setattr(time, "time", lambda clock=clock: next(clock, 2))
+        clock = SimpleNamespace(time=partial(next, iter([0]), 2), perf_counter=time.perf_counter)
+        with monkeypatch.context() as patch:  # for that module alone: Dask's threads read it too
+            patch.setattr("benchmarks.paper.runs.time", clock)
             pieces.execute(1)
     assert pieces.read_result() == whole.read_result()
 

@@ -1,8 +1,8 @@
 """A call on a few rows of a small model, in one compiled loop.
 
-Such a call is mostly the cost of starting NumPy's operations. This does what ``Expansion.adding``,
-``Expansion.removing`` and ``newton_step`` do, for one output under an L2 penalty. Wherever anything
-else is needed, it gives up, and the call goes the general way.
+Such a call is mostly the cost of starting NumPy's operations. This does what ``add_terms``,
+``remove_terms`` and ``newton_step`` do, for one output under an L2 penalty. Wherever anything else
+is needed, it gives up, and the call goes the general way.
 """
 
 from __future__ import annotations

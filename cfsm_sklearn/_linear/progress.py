@@ -44,6 +44,8 @@ class Progress:
         self._objective, self._goal = objective, goal
         self._best: Solution | None = None
         self._idle = self._far = 0
+        #: The lowest gap since the last step that gained: with outliers, such a step may raise it.
+        self._gap_to_beat = math.inf
         #: A step that gains less brings the goal no nearer. An L1 term's gap goes as a gain's root.
         self.least_gain = goal.gap / 1000
         if objective.penalty.l1:
@@ -65,11 +67,13 @@ class Progress:
         minimum, Newton's steps shrink at once. Where the loss only tends to its infimum, they gain
         less and less, and never shrink.
         """
-        objective, best = self._objective, self._best.gap if self._best else math.inf
+        objective = self._objective
         if stop := self.note(w, gap):
             return stop
         negligible = objective.null.unit * (self.NEGLIGIBLE if self._may_diverge else 1e-16)
-        is_idle = not gap < best / 2 and not decrease > max(negligible, self.least_gain)
+        has_gained = decrease > max(negligible, self.least_gain)
+        is_idle = not (has_gained or gap < self._gap_to_beat / 2)
+        self._gap_to_beat = gap if has_gained else min(self._gap_to_beat, gap)
         is_idle &= not (self._may_diverge and is_far and decrease > negligible)
         self._idle = self._idle + 1 if is_idle and not is_far else 0
         self._far = self._far + 1 if is_idle and is_far else 0

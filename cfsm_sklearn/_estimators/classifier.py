@@ -86,7 +86,8 @@ class CSVRGClassifier(ClassifierMixin, CSVRGEstimator):
     total_tol : float or None, default=0.1
         The same for the objective summed over the rows, so that a rare category is retraining's
         too. A call proves ``min(tol, total_tol / n)``, where ``n`` is the effective number of rows
-        held, ``sum(s)**2 / sum(s**2)`` for their weights ``s``. None leaves only ``tol``.
+        held, ``sum(s)**2 / sum(s**2)`` for their weights ``s``. It aims lower still where the rows
+        are fitted almost exactly. None leaves only ``tol``.
     max_epochs : int, optional
         Under the ``tol`` promise, the most passes' worth of work in one call (5,000). Otherwise,
         the passes that ``fit`` trains for (30, or 3 for a pretrained text model). A network's

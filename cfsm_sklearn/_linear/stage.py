@@ -35,7 +35,9 @@ TRIAL_STEPS = 6
 FEW_WEIGHTS = 150
 #: A first call with twice this many rows, and this many a weight, starts from a fit to so many.
 WARM_UP_ROWS, WARM_UP_ROWS_PER_WEIGHT = 4000, 60
-
+#: Once the objective is below this share of the unit, the gap that is aimed for falls in proportion
+#: to it, down to this share of ``tol``.
+CLOSE_FIT, MIN_AIM = 0.2, 1e-5
 
 #: Raise this when ``State`` changes. It is only a cache, so one of another layout is dropped.
 LAYOUT = 6
@@ -97,6 +99,30 @@ def run_stage(
     if stop is Stop.PROVEN or stop is Stop.NO_MINIMUM or not gap <= tol * unit:
         return result
     return result._replace(solution=Solution(w, gap, Stop.PROVEN))
+
+
+def tighten(
+    objective: LinearObjective, result: Result, tol: float, max_epochs: int | None
+) -> Result:
+    """Solve on if the objective is so low that weights far from the optimum are within ``tol``.
+
+    A call that made no pass has moved the scores too little to need it.
+    """
+    unit = objective.null.unit
+    while objective.n_evals >= objective.size and objective.penalty.is_coercive:
+        w, gap, stop = result.solution
+        if stop is not Stop.PROVEN or gap <= MIN_AIM * tol * unit:
+            break
+        aim = max(objective.value(w) / (CLOSE_FIT * unit), MIN_AIM)
+        if gap <= aim * tol * unit:
+            break
+        more = run_stage(objective, w, result.state, Changed([], []), tol, max_epochs, aim)
+        if not more.solution.gap < gap:
+            break
+        result = more._replace(is_rebuilt=more.is_rebuilt or result.is_rebuilt)
+        if more.solution.gap > aim * tol * unit:
+            break
+    return result
 
 
 def solve(

@@ -232,10 +232,10 @@ class LinearModel:
                 for objective in each:
                     objective.on_progress = progress
                 if is_proving:
-                    tol = _tolerance(estimator, problem, tally)
-                    trained = stages.proving_stage(each, model.weights, parts, stage, tol)
+                    limits = _tolerance(estimator, problem, tally), estimator.total_tol is not None
+                    trained = stages.run_proving_stage(each, model.weights, parts, stage, *limits)
                 else:
-                    trained = stages.paper_stage(
+                    trained = stages.run_paper_stage(
                         each[0], model.weights, model.state, stage, model.solver
                     )
         weights, state, report = trained

@@ -18,7 +18,7 @@ from cfsm_sklearn._linear.null_model import NullModel, null_model
 from cfsm_sklearn._linear.objective import LinearObjective
 from cfsm_sklearn._linear.penalty import Penalty
 from cfsm_sklearn._linear.progress import Stop
-from cfsm_sklearn._linear.stage import MAX_EPOCHS, Changed, State, rewrite_state, run_stage
+from cfsm_sklearn._linear.stage import MAX_EPOCHS, Changed, State, rewrite_state, run_stage, tighten
 from cfsm_sklearn._linear.terms import Terms
 from cfsm_sklearn._linear_model.lines import Carry
 from cfsm_sklearn._model import Problem, Report
@@ -101,12 +101,13 @@ def lines_of(weights: Array, each: list[LinearObjective]) -> list[Array]:
     return [weights] if len(each) == 1 else np.split(weights, len(each))
 
 
-def proving_stage(
+def run_proving_stage(
     each: list[LinearObjective],
     weights: Array,
     parts: Sequence[Part] | None,
     stage: Stage,
     tol: float,
+    tightens: bool,
 ) -> Trained:
     lines, kept, new_losses = [], [], []
     gap = units = 0.0
@@ -116,6 +117,8 @@ def proving_stage(
         changed, new_loss = _read_change(objective, w, state, stage, tol)
         new_losses.append(new_loss)
         result = run_stage(objective, w, state, changed, tol, stage.settings.max_epochs, stage.aim)
+        if tightens:
+            result = tighten(objective, result, tol, stage.settings.max_epochs)
         lines.append(result.solution.w)
         kept.append(Part(objective.null, result.state))
         gap, units = gap + result.solution.gap, units + objective.null.unit
@@ -143,7 +146,7 @@ def rewrite_rows(
     )
 
 
-def paper_stage(
+def run_paper_stage(
     objective: LinearObjective, weights: Array, state: Any, stage: Stage, solver: str
 ) -> Trained:
     if not objective.penalty.is_smooth:

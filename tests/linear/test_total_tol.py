@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 from scipy import sparse
+from sklearn.datasets import load_digits
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression, Ridge
 
 from benchmarks.linear.oracle import Oracle
 from tests.helpers import make_data, make_model
@@ -18,6 +20,22 @@ def test_false_rows_of_a_rare_level_leave_no_effect_behind():
     model = make_model("regression", loss="poisson").fit(X, y).partial_unfit(X[-12:], y[-12:])
     assert model.gap_bound_ <= 0.1 / n_rows
     assert model.predict(X[-1:]) == pytest.approx(best.predict(X[-1:]), rel=0.05)
+
+
+def test_rows_that_were_fitted_almost_exactly_leave_no_effect_behind():
+    X, y = load_digits(return_X_y=True)  # the whole objective is about as large as tol
+    model = make_model("multiclass").fit(X[:300], y[:300]).partial_unfit(X[:100], y[:100])
+    best = LogisticRegression(C=50, solver="newton-cg", tol=1e-10).fit(X[100:300], y[100:300])
+    assert abs(model.predict_proba(X) - best.predict_proba(X)).max() < 0.1
+
+
+def test_a_regression_with_little_noise_is_within_that_noise_of_retraining(wide_only):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(700, 400))
+    y = X @ rng.normal(size=400) + 0.03 * rng.normal(size=700)
+    model = make_model("regression").fit(X, y).partial_unfit(X[:200], y[:200])
+    best = Ridge(alpha=500 * 1e-4).fit(X[200:], y[200:])
+    assert np.std(model.predict(X[:200]) - best.predict(X[:200])) < 0.03
 
 
 @pytest.mark.parametrize("class_weight", [None, {0: 30, 1: 1}])

@@ -49,7 +49,7 @@ NAMES = {
     "inspection.AlphaPath": "alphas, losses, reliable, best",
     "inspection.CoefTable": "subject, parts, kind, level",
     "inspection.LeaveOneOut": "subject, parts, groups",
-    "inspection.PredictionInterval": "prediction, lower, upper, level",
+    "inspection.PredictionInterval": "level, prediction, lower, upper",
     "inspection.RankedPairs": "pairs, scores",
     "inspection.RowInfluence": "subject, parts, changes",
     "inspection.alpha_path": "estimator, alphas=None, *, by=None",

@@ -101,7 +101,8 @@ class Tracked(Objective):
 
     stopped = False
     #: The networks' solver runs with no average of the weights, pull to their start or batch norm.
-    average = pull_back = None
+    average = pull_back = output_of = None
+    spoilt = 0.0
     statistics_within = nullcontext
 
     def __init__(

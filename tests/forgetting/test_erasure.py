@@ -15,6 +15,7 @@ from sklearn.preprocessing import OneHotEncoder
 from torch import nn
 
 from cfsm_sklearn import CSVRGClassifier, CSVRGRegressor, make_incremental_pipeline
+from cfsm_sklearn._linear.narrow.sums import ALL
 from cfsm_sklearn.modules import MLP, Conv4
 from tests.helpers import KINDS, flat_weights, make_data, make_model
 
@@ -87,14 +88,11 @@ def test_a_removed_row_is_nowhere_in_a_pickle(name, way):
     assert all(trace in pickle.dumps(model) for trace in traces)
     if way == "window":
         last().set_params(max_samples=29)
-        model.partial_fit(X[29:], y[29:])
+        model.partial_fit(X[29:], y[29:], sample_ids=["last"])
     elif way == "id":
         model.partial_unfit(sample_ids=[ID])
     else:
         model.partial_unfit(X[:1], y[:1])
-    if name == "table pipeline":  # a KNNImputer is not followed, so it may keep the number
-        assert not any(trace in pickle.dumps(model) for trace in traces[1:])
-        model.refit()
     assert not any(trace in pickle.dumps(model) for trace in traces)
 
 
@@ -122,14 +120,18 @@ def test_no_saved_vector_of_a_ridge_model_points_along_the_removed_row(solver):
     model = CSVRGRegressor(alpha=0, solver=solver, n_steps=2000, refresh_fraction=0).fit(X, y)
     for _ in range(2):  # this brings the anchor to the optimum, where the gradient is 0
         model.partial_fit(X[1:2], y[1:2], sample_weight=[0])
+    before = model._state.model.weights
     model.set_params(n_steps=1, refresh_fraction=0.5).partial_unfit(X[:1], y[:1])
 
     def alignment(vector):
         return abs(vector[:20] @ X[0]) / np.linalg.norm(vector[:20]) / np.linalg.norm(X[0])
 
     state = model._state.model.state
-    sums = state[0].state.expansion.sums[0] if solver == "auto" else state
-    assert alignment(sums.gradient[0]) > 0.999
+    if solver == "auto":
+        centre, sums = state[0].state.expansion.centre, state[0].state.expansion.sums[ALL]
+        assert alignment((sums.gradient + (before - centre) @ sums.hessian)[0]) > 0.999
+    else:
+        assert alignment(state.gradient[0]) > 0.999
     saved = [a for a in arrays_in(model.__getstate__()) if a.ndim and a.shape[-1] in (20, 21)]
     assert max(alignment(line) for array in saved for line in np.atleast_2d(array)) < 0.9
 

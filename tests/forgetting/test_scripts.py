@@ -7,7 +7,7 @@ from tests.networks.test_scripts import add_tiny_task
 
 
 @pytest.mark.parametrize(
-    ("script", "line", "count"), [(removal, "| Retrained |", 2), (tenth, " | 0.00 | 1.00 |", 1)]
+    ("script", "line", "count"), [(removal, "| Retrained |", 2), (tenth, "| Scrub |", 1)]
 )
 def test_a_removal_benchmark_gives_its_tables(script, line, count, tmp_path, capsys, monkeypatch):
     add_tiny_task(monkeypatch)

@@ -88,7 +88,7 @@ def test_a_scaling_that_moves_in_every_call_gives_the_scaled_features_model(
         assert (driver.model.state is not None) == bool(keeps_state)
         driver.advance(form(X), held, held[-20:], held[:20] - 20 if start else ())
         driver.check(Z := X * scale + shift, held)
-        driver.model = LinearModel.from_plain(driver.model.to_plain(), driver.problem(X, held).rows)
+        driver.model = LinearModel.from_plain(driver.model.to_plain())
         if start:
             driver.advance(form(X), held)
     lower, upper = penalty.get("bounds", (-np.inf, None))

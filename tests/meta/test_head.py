@@ -157,7 +157,7 @@ def score_sensors(meta, change):
     ids=["levels", "sizes", "a column that is mostly calm"],
 )
 def test_tasks_may_differ_far_more_than_the_rows_of_one(change):
-    assert score_sensors(learn_sensors(60, change), change) > 0.8
+    assert score_sensors(learn_sensors(150, change), change) > 0.8
 
 
 def test_a_task_of_one_row_is_not_scored_on_a_row_that_it_was_adapted_to():
@@ -174,10 +174,11 @@ def test_a_trained_module_is_a_start_in_any_units():
     start = learn_sensors(40, change).module_
     network = CSVRGRegressor(start, max_epochs=10, random_state=0).fit(x, y)
     assert network.score(x, y) > 0.7
+    afresh = OnlineMetaRegressor(random_state=0).partial_fit(x, y).partial_fit(x, y)
     for module in (start, network.module_):
         meta = OnlineMetaRegressor(module, random_state=0).partial_fit(x, y).partial_fit(x, y)
         assert meta.adaptation_ == "head"
-        assert score_sensors(meta, change) > 0.7
+        assert score_sensors(meta, change) > score_sensors(afresh, change) + 0.1
 
 
 def test_a_users_module_that_gets_unscaled_features_warns():

@@ -31,7 +31,8 @@ def test_prefixed_parameters_reach_their_part_in_a_grid():
     net = search.best_estimator_.net_
     assert net.module_.head.in_features == 7
     assert net.criterion_.label_smoothing == 0.1
-    assert net.optimizer_.defaults["momentum"] == 0.9
+    assert net.optimizer_.defaults["momentum"] == search.best_params_["optimizer__momentum"]
+    assert len(set(search.cv_results_["mean_test_score"])) == 2
 
 
 @pytest.mark.parametrize(
@@ -62,7 +63,7 @@ def test_a_bad_parameter_is_refused_at_fit(params, message):
 def test_the_module_cannot_change_mid_stream(params):
     X, y = make_data("binary", 20)
     model = make_model("binary", module=MLP).partial_fit(X, y).set_params(**params)
-    with pytest.raises(ValueError, match="call fit to start afresh"):
+    with pytest.raises(ValueError, match="fit to start afresh"):
         model.partial_fit(X, y)
     assert model.fit(X, y).n_samples_ == 20
 

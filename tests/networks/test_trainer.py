@@ -160,8 +160,9 @@ def test_c_follows_the_rows_weight():
 def test_new_loss_is_from_before_the_call():
     model, weight = network().partial_fit(X[:60], Y[:60]), np.linspace(0, 1, 60)
     expected = metrics.log_loss(Y[60:], model.predict_proba(X[60:]), sample_weight=weight)
-    model.partial_fit(X[60:], Y[60:], sample_weight=weight).partial_unfit(X[:1], Y[:1])
-    assert [line["new_loss"] for line in model.history_] == [None, pytest.approx(expected), None]
+    model.partial_fit(X[60:], Y[60:], sample_weight=weight)
+    assert [line["new_loss"] for line in model.history_] == [None, pytest.approx(expected)]
+    assert [line["new_loss"] for line in model.partial_unfit(X[:1], Y[:1]).history_] == [None] * 3
 
 
 @pytest.mark.parametrize(

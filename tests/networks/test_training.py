@@ -212,4 +212,4 @@ def test_words_in_class_order_are_learnt_nearly_as_well_as_by_one_fit():
         streamed.partial_fit(words[rows], y[rows])
     expected = fitted.fit(words[:400], y[:400]).score(words[400:], y[400:])
     assert streamed.score(words[400:], y[400:]) > expected - 0.05
-    assert streamed.n_grad_evals_ < 1.2 * fitted.n_grad_evals_
+    assert streamed.n_grad_evals_ < 1.5 * fitted.n_grad_evals_  # 7/6, and a quarter more

@@ -145,7 +145,9 @@ def test_a_pipeline_becomes_a_plain_one_that_predicts_the_same_and_so_does_its_o
         plain = source.to_sklearn()
         assert type(plain) is Pipeline
         assert_allclose(plain.predict_proba(X), expected, rtol=1e-10)
-    model.partial_fit(X[:50].assign(plan="trial", visits=99.0), ["leaves"] * 50)
+    model.partial_fit(
+        X[:50].assign(plan="trial", visits=99.0), ["leaves"] * 50, sample_ids=[-1] * 50
+    )
     assert_allclose(plain.predict_proba(X), expected, rtol=1e-10)
 
     options = {type(plain[-1]): {"zipmap": False}, TfidfVectorizer: {"locale": "C"}}

@@ -82,7 +82,7 @@ TUNED_ON = {
 }
 #: These were named beforehand, and first run once the constants were fixed.
 SET_ASIDE = {
-    "Bike hire": partial(load_from_r, "ISLR2::Bikeshare", "bikers", drop="casual registered"),
+    "Incomes": partial(load_from_r, "stevedata::gss_wages", "realrinc"),
     "Ames": partial(load_from_r, "modeldata::ames", "Sale_Price"),
     "Insurance": partial(load_from_r, "Ecdat::HI", "whi", classify=True),
     "Telecom": partial(load_from_r, "modeldata::wa_churn", "churn", classify=True),

@@ -198,7 +198,7 @@ def _estimate_bias(fit: Unpenalised, contrasts: Array, meat: Array) -> Array:
                 pulls.append(proba * (spread - np.vecdot(proba, spread)[:, None]))
         return Found([terms.design.rmatvec(np.vstack(pulls).T * terms.weight)])
 
-    return contrasts @ inverse.whiten(fit.objective.sweep(block).sums[0]) / -2
+    return contrasts @ inverse.whiten_gradient(fit.objective.sweep(block).sums[0]) / -2
 
 
 def _compute_variances(rows: Array, meat: Array) -> Array:

@@ -18,6 +18,8 @@ from cfsm_sklearn._typing import Array
 #: Newton's method stops when the gradient's norm has fallen by this factor.
 EXACT, FOR_TRAINING = 1e-11, 1e-5
 MAX_STEPS = 200
+#: A step that moves no score by this share of the largest is lost in their rounding.
+ROUNDING = 1e-14
 DIVERGED = (
     "The adaptation diverged, so nothing was changed. Check that X and y are on the scale of the "
     "earlier tasks, and that the module's output is finite on them."
@@ -68,8 +70,9 @@ class HeadProblem(NamedTuple):
             if np.linalg.norm(gradient) <= goal:
                 return correction
             step = self.divide_by_hessian(correction, gradient, 1e-2 if self.classifies else tol)
-            if np.linalg.norm(step) <= tol * np.linalg.norm(correction):  # rounding hides the rest
-                return correction
+            is_lost = np.abs(self.features @ step).max() <= ROUNDING * (1 + abs(self.scores).max())
+            if is_lost or np.linalg.norm(step) <= tol * np.linalg.norm(correction):
+                return correction  # rounding hides the rest
             correction, gradient = self._search_line(correction, gradient, step)
         raise ValueError(DIVERGED)
 

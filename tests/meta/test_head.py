@@ -160,6 +160,16 @@ def test_tasks_may_differ_far_more_than_the_rows_of_one(change):
     assert score_sensors(learn_sensors(150, change), change) > 0.8
 
 
+@pytest.mark.parametrize("level", [1e3, 1e5, 1e7])
+def test_the_head_is_solved_where_the_scores_are_far_larger_than_their_errors(level):
+    rng = np.random.default_rng(0)
+    features, errors = rng.normal(size=(5, 30)) + 2, rng.normal(0, 0.01, (5, 1))
+    scores = level + rng.normal(size=(5, 1))
+    problem = convex.HeadProblem(features, scores, scores + errors, np.ones(5), classifies=False)
+    expected = Ridge(1, fit_intercept=False).fit(features, errors).coef_
+    assert_allclose(problem.solve(convex.EXACT).ravel(), expected.ravel(), atol=1e-8)
+
+
 def test_a_task_of_one_row_is_not_scored_on_a_row_that_it_was_adapted_to():
     meta = OnlineMetaClassifier().partial_fit([[0], [1]], ["a", "b"]).partial_fit([[1]], ["a"])
     assert [(one["n_support"], one["n_query"]) for one in meta.history_] == [(0, 2), (0, 1)]

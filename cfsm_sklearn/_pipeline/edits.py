@@ -27,6 +27,8 @@ _NESTED = frozenset({"steps", "transformers", "transformers_", "transformer_list
 _DATA = frozenset({"dateutil", "numpy", "pandas", "polars", "pyarrow", "pytz", "scipy", "sklearn"})
 #: Their code is the same from one call to the next. Any other package's counts as the user's own.
 _LIBRARIES = _DATA | {"builtins", "cfsm_sklearn", "narwhals"}
+#: So is theirs, which is too large to follow. Their objects, such as modules, are the user's.
+_FRAMEWORKS = frozenset({"timm", "torch", "torchvision", "transformers"})
 #: A longer table, such as one of word vectors, goes by its identity and its length.
 _MAX_ITEMS = 100_000
 #: The identity of a function, a class or an object, and the name of something that it has or reads.
@@ -143,7 +145,15 @@ def _list_referents(owner: Any, packages: set[str]) -> Iterator[tuple[str, Any]]
     def is_own(package: str) -> bool:
         return package in packages or _is_local(package)
 
-    if isinstance(owner, ModuleType) or not is_own(_name_package(owner)):
+    package = _name_package(owner)
+    if package in _FRAMEWORKS:
+        if isinstance(owner, type | FunctionType):
+            return
+        with suppress(AttributeError, RuntimeError):  # a tensor counts its changes in place
+            yield "version", owner._version
+    elif not is_own(package):
+        return
+    if isinstance(owner, ModuleType):
         return
     for name, value in list(getattr(owner, "__dict__", {}).items()):
         if isinstance(value, property | classmethod | staticmethod):

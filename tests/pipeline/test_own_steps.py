@@ -6,6 +6,7 @@ import struct
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from numpy.testing import assert_allclose
 from sklearn.base import BaseEstimator, TransformerMixin, clone
 from sklearn.compose import ColumnTransformer
@@ -15,6 +16,7 @@ from sklearn.pipeline import make_pipeline, make_union
 from sklearn.preprocessing import FunctionTransformer, StandardScaler, scale
 
 from cfsm_sklearn import CSVRGRegressor, load, make_incremental_pipeline, save
+from cfsm_sklearn._pipeline.edits import Snapshot
 from tests.helpers import reloaded
 
 ALPHA = 0.05
@@ -125,6 +127,17 @@ def test_features_from_two_versions_of_a_function_are_never_mixed(
     assert_allclose(models[0].partial_fit(X[30:], X[30:, 0]).predict(X), expected, atol=1e-3)
     with pytest.raises(ValueError, match=r"refit\(\)"):
         models[1].partial_fit(X[30:], X[30:, 0])
+
+
+def test_a_torch_module_that_a_function_reads_is_watched_and_torchs_own_code_is_not():
+    module, (X, y) = torch.nn.Linear(3, 2).double(), np.split(np.eye(40, 4).cumsum(0) - 0.5, [3], 1)
+    step = FunctionTransformer(lambda x: module(torch.tensor(x)).detach().numpy())
+    model = make_incremental_pipeline(step, CSVRGRegressor(alpha=ALPHA, tol=1e-12))
+    model.fit(X[:30], y[:30, 0])
+    torch.nn.init.constant_(module.weight, 3.0)
+    expected = make_pipeline(step, Ridge(ALPHA * 40)).fit(X, y[:, 0]).predict(X)
+    assert_allclose(model.partial_fit(X[30:], y[30:, 0]).predict(X), expected, atol=1e-4)
+    assert len(Snapshot.take([("step", FunctionTransformer(module))]).code) < 100
 
 
 def test_a_loaded_pipeline_whose_function_is_the_same_trains_on():

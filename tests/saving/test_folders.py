@@ -59,7 +59,7 @@ def test_a_model_comes_back_whole_and_goes_on(kind, form, tmp_path):
 
 @pytest.mark.parametrize("name", make.models())
 def test_every_kind_of_estimator_goes_on_as_its_pickle_does(name, tmp_path):
-    model = make.train(name, make.models()[name])
+    model = make.trained(name, make.models()[name])
     save(model, tmp_path)
     loaded, unpickled = load(tmp_path), pickle.loads(pickle.dumps(model))
     assert make.predictions(name, loaded) == make.predictions(name, model)

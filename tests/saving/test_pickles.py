@@ -21,7 +21,7 @@ def through_skops(model, path):
 @pytest.mark.parametrize("through", [through_joblib, through_skops])
 @pytest.mark.parametrize("name", ["linear-classifier", "sparse-regressor", "pipeline", "network"])
 def test_a_model_from_a_folder_passes_through_other_formats_and_goes_on(name, through, tmp_path):
-    save(model := make.train(name, make.models()[name]), tmp_path / "folder")
+    save(model := make.trained(name, make.models()[name]), tmp_path / "folder")
     back = through(load(tmp_path / "folder"), tmp_path / "file")
     assert make.predictions(name, back) == make.predictions(name, model)
     make.go_on(name, back).partial_unfit(sample_ids=[0])

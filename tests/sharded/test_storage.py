@@ -29,10 +29,10 @@ X, Y = make_data("multiclass", 3000)
 @pytest.fixture
 def fetched(monkeypatch):
     """How many rows came to the client, at each fetch."""
-    counts, fetch = [], store.ShardedRows._fetched
+    counts, fetch = [], store.ShardedRows._fetch
     monkeypatch.setattr(
         store.ShardedRows,
-        "_fetched",
+        "_fetch",
         lambda rows, ranks, names: counts.append(len(ranks)) or fetch(rows, ranks, names),
     )
     return counts

@@ -1,4 +1,4 @@
-"""A call of 100 rows and a fit, against refitting default boosted trees, in CPU time.
+"""A call of 100 rows and a fit, against refitting default boosted trees.
 
 python -m benchmarks.tables.speed [--data DIR] [--cases NAME ...] [--calls N] [--memory]
 """
@@ -29,9 +29,9 @@ CASES: dict[str, tuple[Callable[[Any], Dataset], bool]] = {
 
 
 def time_call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> float:
-    start = time.process_time()
+    start = time.perf_counter()
     function(*args, **kwargs)
-    return time.process_time() - start
+    return time.perf_counter() - start
 
 
 def measure_speed(data: Dataset, with_pairs: bool, n_calls: int) -> list[str]:

@@ -22,7 +22,7 @@ from cfsm_sklearn._rows.threads import in_order
 from cfsm_sklearn._typing import Array
 
 #: Stored entries times outputs from which a pass is worth starting threads for.
-THREADED_WORK = 2_000_000
+THREADED_WORK = 16_000_000
 #: What passes keep for each other, in bytes for each row and output, and how much is always fine.
 KEPT_BYTES, SMALL_BYTES = 48, 32 << 20
 

@@ -23,6 +23,7 @@ from cfsm_sklearn._linear.wide import solver as wide
 from cfsm_sklearn._linear.wide.memory import Memory
 from cfsm_sklearn._linear.wide.preconditioner import Preconditioner
 from cfsm_sklearn._rows import MemoryRows
+from cfsm_sklearn._rows.threads import take_threads
 from cfsm_sklearn._typing import Array
 
 MAX_EPOCHS = 5000
@@ -148,7 +149,8 @@ def solve(
     has_choice = columns is None and choice.fits_hessian(part)
     is_narrow = choice.starts_narrow(part) or (has_choice and ledger.calls_for_change(part))
     start = part.without_unused(start)
-    result = _zero_unused(part, _run_solvers(part, start, goal, memory, is_first, is_narrow))
+    with take_threads():
+        result = _zero_unused(part, _run_solvers(part, start, goal, memory, is_first, is_narrow))
     if has_choice and result.state is not None and changed is not None:
         if result.state.expansion is None:
             step = result.solution.w - w

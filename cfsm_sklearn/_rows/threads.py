@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextvars
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
@@ -18,6 +18,8 @@ Job = TypeVar("Job")
 
 #: BLAS's thread count is global, so only one caller at a time may lower it and put it back.
 _LOWERED = threading.Lock()
+#: The count that BLAS had, for the caller that has lowered it.
+_N_TAKEN = contextvars.ContextVar("n_taken", default=0)
 
 
 @cache
@@ -25,20 +27,38 @@ def _blas() -> Any:
     return ThreadpoolController().select(user_api="blas")
 
 
+@contextmanager
+def take_threads() -> Iterator[int]:
+    """Leave BLAS one thread, and give the number that it had, for work on blocks.
+
+    NumPy and SciPy each bring a BLAS whose idle threads spin. In a solver that goes back and forth
+    between them and its own loops, that costs more than the threads save.
+    """
+    if _N_TAKEN.get() or not _LOWERED.acquire(blocking=False):
+        yield _N_TAKEN.get() or 1
+        return
+    try:
+        count = min((pool.num_threads for pool in _blas().lib_controllers), default=1)
+        _N_TAKEN.set(count)
+        with _blas().limit(limits=1):
+            yield count
+    finally:
+        _N_TAKEN.set(0)
+        _LOWERED.release()
+
+
 def in_order(
     work: Callable[[Job], Result], jobs: Sequence[Job], keep: Callable[[Result], object]
 ) -> None:
     """Hand ``keep`` each job's result, in order, so that sums round alike on any thread count."""
-    count = 1
-    if len(jobs) > 1 and not _LOWERED.locked():
-        count = min((pool.num_threads for pool in _blas().lib_controllers), default=1)
-    if count == 1:
-        for job in jobs:
-            keep(work(job))
-        return
-    with _LOWERED, _blas().limit(limits=1), closing(ahead(work, jobs, count, 2 * count)) as results:
-        for result in results:
-            keep(result)
+    with take_threads() as count:
+        if count == 1 or len(jobs) == 1:
+            for job in jobs:
+                keep(work(job))
+            return
+        with closing(ahead(work, jobs, count, 2 * count)) as results:
+            for result in results:
+                keep(result)
 
 
 def ahead(

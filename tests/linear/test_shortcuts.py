@@ -218,16 +218,20 @@ def test_a_pass_keeps_to_blass_threads_and_puts_their_count_back():
                 meeting.wait()
                 return job, threading.get_ident(), threads._blas().lib_controllers[0].num_threads
 
-            threads.in_order(work, range(20), seen.append)
+            threads.in_order(work, range(10), seen.append)
+            with threads.take_threads():  # as a solver does, around all its passes
+                threads.in_order(work, range(10, 20), seen.append)
             assert [pool["num_threads"] for pool in threadpool_info()] == counts
         jobs, workers, blas = zip(*seen, strict=True)
-        assert (jobs, len(set(workers)), set(blas)) == (tuple(range(20)), limit, {1})
+        assert (jobs, set(blas)) == (tuple(range(20)), {1})
+        assert len(set(workers[:10])) == len(set(workers[10:])) == limit
 
 
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
 def test_many_blocks_and_segments_give_one_model_on_any_thread_count(form, monkeypatch):
     monkeypatch.setattr(memory, "BLOCK_BYTES", 1 << 17)
     monkeypatch.setattr(segments, "SEGMENT_BYTES", 1 << 16)
+    monkeypatch.setattr("cfsm_sklearn._linear.objective.THREADED_WORK", 0)
     (X, y), found = make_data("multiclass", 15_000), []
     for limit in (1, 2):
         with threadpool_limits(limit):

@@ -7,7 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from functools import cache
 from typing import Any, TypeVar
 
@@ -40,7 +40,7 @@ def take_threads() -> Iterator[int]:
     try:
         count = min((pool.num_threads for pool in _blas().lib_controllers), default=1)
         _N_TAKEN.set(count)
-        with _blas().limit(limits=1):
+        with _blas().limit(limits=1) if count > 1 else nullcontext():
             yield count
     finally:
         _N_TAKEN.set(0)
@@ -51,8 +51,8 @@ def in_order(
     work: Callable[[Job], Result], jobs: Sequence[Job], keep: Callable[[Result], object]
 ) -> None:
     """Hand ``keep`` each job's result, in order, so that sums round alike on any thread count."""
-    with take_threads() as count:
-        if count == 1 or len(jobs) == 1:
+    with take_threads() if len(jobs) > 1 else nullcontext(1) as count:
+        if count == 1:
             for job in jobs:
                 keep(work(job))
             return

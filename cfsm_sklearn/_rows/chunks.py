@@ -26,6 +26,8 @@ class Chunk(NamedTuple):
 
     slots: Array
     table: pa.Table
+    #: Whether the table is just what ``_pack`` gives for these rows.
+    is_packed: bool = False
 
 
 class TableColumn:
@@ -35,11 +37,12 @@ class TableColumn:
         self.chunks = chunks
 
     @classmethod
-    def of(cls, tables: Iterable[pa.Table]) -> TableColumn:
+    def of(cls, tables: Iterable[pa.Table], are_packed: bool = False) -> TableColumn:
         """Give these chunks' tables the slots from 0 on, with no copy."""
         chunks, start = [], 0
         for table in tables:
-            chunks.append(Chunk(np.arange(start, start := start + table.num_rows), table))
+            slots = np.arange(start, start := start + table.num_rows)
+            chunks.append(Chunk(slots, table, are_packed))
         return cls(chunks)
 
     def extend_by(self, size: int, values: pa.Table) -> TableColumn:
@@ -56,19 +59,24 @@ class TableColumn:
     def without(self, slots: Array) -> TableColumn:
         chunks: list[Chunk] = []
         for chunk, own in self._group(np.sort(slots)):
-            if len(own):
-                stays = np.isin(chunk.slots, own, assume_unique=True, invert=True)
-                chunk = Chunk(chunk.slots[stays], chunk.table.filter(stays))
-            if len(chunk.slots):
-                _push(chunks, chunk, len(own) > 0 and _has_unused_values(chunk.table))
+            if not len(own):
+                chunks.append(chunk)
+            elif (stays := np.isin(chunk.slots, own, assume_unique=True, invert=True)).any():
+                left = Chunk(chunk.slots[stays], chunk.table.filter(stays))
+                _push(chunks, left, _has_unused_values(left.table))
         return TableColumn(chunks)
 
     def take(self, slots: Array | slice) -> pa.Table:
         return pa.concat_tables(map(_decode, self._cut(slots)))
 
     def pack(self, slots: Array | slice) -> pa.Table:
-        """Copy rows into buffers of their own, with text that repeats as codes."""
-        return _pack(self._cut(slots))
+        """Give rows in buffers that hold nothing else, with text that repeats as codes."""
+        tables = self._cut(slots)
+        if len(tables) == 1 and any(
+            one.is_packed and one.table is tables[0] for one in self.chunks
+        ):
+            return tables[0]
+        return _pack(tables)
 
     def list_distinct(self, field: str, ignoring: Array) -> Iterator[pa.Array]:
         """List each chunk's distinct values of one field, outside these slots."""
@@ -90,7 +98,7 @@ class TableColumn:
     def to_plain(self) -> list[Plain]:
         """Pickled cells go as the objects that they are, so that skops can vet them."""
         entries = []
-        for _, table in self.chunks:
+        for _, table, _ in self.chunks:
             fields, sink = _list_pickled(table), pa.BufferOutputStream()
             cells = [[one and pickle.loads(one) for one in table[f].to_pylist()] for f in fields]
             rest = table.drop_columns(fields)
@@ -122,7 +130,7 @@ class TableColumn:
             slots = np.arange(slots.start, slots.stop)
         tables = [
             table if len(own) == len(held) else _take(table, held.searchsorted(own))
-            for (held, table), own in self._group(slots)
+            for (held, table, _), own in self._group(slots)
             if len(own)
         ]
         return tables or [self.chunks[0].table.slice(0, 0)]
@@ -161,8 +169,8 @@ def _push(chunks: list[Chunk], new: Chunk, needs_copy: bool) -> None:
         parts.insert(0, chunks.pop())
         size += len(parts[0].slots)
     if needs_copy or len(parts) > 1:
-        slots, tables = zip(*parts, strict=True)
-        new = Chunk(np.concatenate(slots), _pack(tables))
+        slots, tables, _ = zip(*parts, strict=True)
+        new = Chunk(np.concatenate(slots), _pack(tables), is_packed=True)
     chunks.append(new)
 
 

@@ -77,12 +77,19 @@ class MemoryRows(Rows):
         return cls(columns, size, size, next_serial, _Housekeeping(size, writable=False))
 
     @classmethod
-    def copying(cls, blocks: Iterable[Fields], next_serial: int) -> MemoryRows:
+    def copying(
+        cls, blocks: Iterable[Fields], next_serial: int, are_files: bool = False
+    ) -> MemoryRows:
+        """The raw rows of a saved file are packed already, and become a chunk with no copy."""
         columns: Columns = {}
-        size = 0
+        size, tables = 0, []
         for block in blocks:
+            if are_files and RAW in block:
+                tables.append(block.pop(RAW))
             columns = _append(columns, size, block)
             size += len(block["y"])
+        if tables:
+            columns[RAW] = TableColumn.of(tables, are_packed=True)
         return cls(columns, size, size, next_serial, _Housekeeping(size))
 
     def add(

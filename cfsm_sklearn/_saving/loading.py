@@ -176,7 +176,7 @@ class _Places:
         if (storage := self.storage(replicas)) is None:
             files = (piece.stored.file for piece in saved.pieces)
             blocks = pieces.ahead(partial(read, self._folder), files)
-            return MemoryRows.copying(blocks, saved.next_serial)
+            return MemoryRows.copying(blocks, saved.next_serial, are_files=True)
         from cfsm_sklearn._saving import shards
 
         return shards.load_rows(storage._new_cluster(), self._folder, saved, read)

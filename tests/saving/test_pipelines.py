@@ -12,6 +12,8 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from cfsm_sklearn import CSVRGRegressor, load, make_incremental_pipeline, save
 from cfsm_sklearn._pipeline.following.vocabulary import Vocabulary
+from cfsm_sklearn._rows import chunks
+from cfsm_sklearn._saving import pieces
 from tests.helpers import make_data
 from tests.saving.helpers import contents, every_byte
 
@@ -65,6 +67,21 @@ def test_nights_that_both_add_and_remove_leave_few_files(tmp_path):
         if start % 40 == 0:
             save(model, tmp_path)
     assert len([*tmp_path.glob("*.arrow")]) <= 7
+
+
+def test_a_loaded_pipeline_packs_and_writes_only_the_rows_that_changed(tmp_path, monkeypatch):
+    monkeypatch.setattr(pieces, "MIN_BYTES", 1 << 16)
+    X = pd.DataFrame({"town": ["east", "west", "north"] * 6000})
+    X.loc[9000, "town"] = "a secret town"
+    model = make_incremental_pipeline(OneHotEncoder(), CSVRGRegressor())
+    save(model.fit(X, np.arange(len(X)) % 3, sample_ids=X.index), tmp_path)
+    before, packed, pack = set(tmp_path.glob("*.arrow")), [], chunks._pack
+    monkeypatch.setattr(chunks, "_pack", lambda tables: packed.append(1) or pack(tables))
+    save(load(tmp_path).partial_unfit(sample_ids=[9000]), tmp_path)
+    assert len(before - set(tmp_path.glob("*.arrow"))) == 1
+    assert len(packed) <= 4 < len(before)
+    assert b"a secret town" not in every_byte(tmp_path)
+    assert load(tmp_path).held_rows().X["town"].tolist() == X["town"].drop(9000).tolist()
 
 
 def words(text):

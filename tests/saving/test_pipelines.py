@@ -71,15 +71,15 @@ def test_nights_that_both_add_and_remove_leave_few_files(tmp_path):
 
 def test_a_loaded_pipeline_packs_and_writes_only_the_rows_that_changed(tmp_path, monkeypatch):
     monkeypatch.setattr(pieces, "MIN_BYTES", 1 << 16)
-    X = pd.DataFrame({"town": ["east", "west", "north"] * 6000})
+    X = pd.DataFrame({"town": ["east", "west", "north"] * 30_000})
     X.loc[9000, "town"] = "a secret town"
     model = make_incremental_pipeline(OneHotEncoder(), CSVRGRegressor())
     save(model.fit(X, np.arange(len(X)) % 3, sample_ids=X.index), tmp_path)
     before, packed, pack = set(tmp_path.glob("*.arrow")), [], chunks._pack
-    monkeypatch.setattr(chunks, "_pack", lambda tables: packed.append(1) or pack(tables))
+    monkeypatch.setattr(chunks, "_pack", lambda tables: packed.extend(tables) or pack(tables))
     save(load(tmp_path).partial_unfit(sample_ids=[9000]), tmp_path)
     assert len(before - set(tmp_path.glob("*.arrow"))) == 1
-    assert len(packed) <= 4 < len(before)
+    assert sum(table.num_rows for table in packed) < len(X) / 4
     assert b"a secret town" not in every_byte(tmp_path)
     assert load(tmp_path).held_rows().X["town"].tolist() == X["town"].drop(9000).tolist()
 

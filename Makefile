@@ -70,6 +70,7 @@ gaps: .venv/installed
 
 continual: .venv/installed
 	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.networks.streams $(BENCH)
+	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.networks.late_class $(BENCH)
 
 pipelines: .venv/installed
 	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.pipelines.streams speed $(BENCH)

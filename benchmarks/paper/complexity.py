@@ -86,16 +86,25 @@ def run_linear(family: Ridge, epsilon: float) -> list[int]:
 
 
 def tune(family: Family, name: str, epsilon: float, seed: int) -> list[int] | None:
-    """Return the counts of the best setting, under another seed than the one that chose it."""
+    """Return the counts of the best setting, under another seed than the one that chose it.
+
+    A setting at the edge of divergence may fail under that seed, and gives way to the next best.
+    """
     if name == "auto" and isinstance(family, Ridge):
         return run_linear(family, epsilon)
-    best, most = None, MAX_WORK * len(family.x) ** 2 + 1e5
-    limit = most
+    most = MAX_WORK * len(family.x) ** 2 + 1e5
     # From the middle outwards, so that an early result cuts the poor settings short.
-    for setting in sorted(METHODS[name][1], key=lambda one: abs(np.log2(one[0]) + 2)):
-        if counts := run(family, name, setting, epsilon, 2 * seed, limit):
-            best, limit = setting, counts[-1]
-    return best and run(family, name, best, epsilon, 2 * seed + 1, most)
+    settings = sorted(METHODS[name][1], key=lambda one: abs(np.log2(one[0]) + 2))
+    while True:
+        best, limit = None, most
+        for setting in settings:
+            if counts := run(family, name, setting, epsilon, 2 * seed, limit):
+                best, limit = setting, counts[-1]
+        if best is None:
+            return None
+        if counts := run(family, name, best, epsilon, 2 * seed + 1, most):
+            return counts
+        settings.remove(best)
 
 
 @cache

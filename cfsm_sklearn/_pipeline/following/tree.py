@@ -26,6 +26,7 @@ from cfsm_sklearn._pipeline.following.data import (
 )
 from cfsm_sklearn._pipeline.following.flow import Call, Flow, Follower, Reader, Selection, Stored
 from cfsm_sklearn._pipeline.following.imputer import NumberImputer
+from cfsm_sklearn._pipeline.following.one_hot import OneHot
 from cfsm_sklearn._pipeline.following.others import Identity, Passthrough, Refitted, transform_flow
 from cfsm_sklearn._pipeline.following.scaler import Scaler
 from cfsm_sklearn._pipeline.raw.form import Raw
@@ -173,6 +174,10 @@ class Branches:
         if not counted or room <= 0:
             step.sparse_output_ = False
             return evolve(self, n_entries=None)
+        most = sum(_bound_entries(one.follower) for one in self.parts.values() if one.is_sparse)
+        if not joint.columns and most * size < room:  # which spares reading all the rows
+            step.sparse_output_ = True
+            return evolve(self, n_entries=None)
         is_known = self.n_entries is not None and not joint.is_new
         n_entries = self.n_entries if self.n_entries and is_known else 0
         for output in counted:
@@ -214,6 +219,13 @@ def follow_part(part: Follower, flow: Flow, call: Call, stored: Stored) -> tuple
         return nw.from_numpy(X, frame.columns, backend=frame.implementation).to_native()
 
     return part, output._replace(after=Reader(read))
+
+
+def _bound_entries(follower: Follower) -> float:
+    """Return the most entries that a row of its sparse output can have."""
+    if isinstance(follower, Chain) and follower.parts:
+        return _bound_entries(follower.parts[-1])
+    return len(follower.layout.numbers) if isinstance(follower, OneHot) else np.inf
 
 
 def list_leaves(follower: Follower) -> Iterator[Follower]:

@@ -7,7 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import cache
 from typing import Any, TypeVar
 
@@ -19,7 +19,7 @@ Job = TypeVar("Job")
 #: BLAS's thread count is global, so only one caller at a time may lower it and put it back.
 _LOWERED = threading.Lock()
 #: The count that BLAS had, for the caller that has lowered it.
-_N_TAKEN = contextvars.ContextVar("n_taken", default=0)
+_N_TAKEN = contextvars.ContextVar("n_taken", default=1)
 
 
 @cache
@@ -34,17 +34,13 @@ def take_threads() -> Iterator[int]:
     NumPy and SciPy each bring a BLAS whose idle threads spin. In a solver that goes back and forth
     between them and its own loops, that costs more than the threads save.
     """
-    if _N_TAKEN.get() or not _LOWERED.acquire(blocking=False):
-        yield _N_TAKEN.get() or 1
-        return
-    try:
-        count = min((pool.num_threads for pool in _blas().lib_controllers), default=1)
-        _N_TAKEN.set(count)
-        with _blas().limit(limits=1) if count > 1 else nullcontext():
-            yield count
-    finally:
-        _N_TAKEN.set(0)
-        _LOWERED.release()
+    with ExitStack() as stack:
+        if _LOWERED.acquire(blocking=False) and stack.callback(_LOWERED.release):
+            count = min((pool.num_threads for pool in _blas().lib_controllers), default=1)
+            stack.callback(_N_TAKEN.reset, _N_TAKEN.set(count))
+            if count > 1:
+                stack.enter_context(_blas().limit(limits=1))
+        yield _N_TAKEN.get()
 
 
 def in_order(

@@ -35,6 +35,7 @@ def take_threads() -> Iterator[int]:
     between them and its own loops, that costs more than the threads save.
     """
     with ExitStack() as stack:
+        # It never waits, since the holder may be waiting for this thread, as for a Dask worker.
         if _LOWERED.acquire(blocking=False) and stack.callback(_LOWERED.release) is not None:
             count = min((pool.num_threads for pool in _blas().lib_controllers), default=1)
             stack.callback(_N_TAKEN.reset, _N_TAKEN.set(count))

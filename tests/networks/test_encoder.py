@@ -205,7 +205,8 @@ def publish_vision(folder, kind="dinov2"):
 
 @pytest.mark.parametrize("kind", ["dinov2", "vit", "clip"])
 def test_images_get_what_transformers_gives(kind, photos, tmp_path):
-    run, processor = publish_vision(tmp_path, kind), transformers.BitImageProcessor(**CROP)
+    run = publish_vision(tmp_path, kind)
+    processor = transformers.AutoImageProcessor.from_pretrained(tmp_path)
     expected = run(
         processor([one.convert("RGB") for one in photos], return_tensors="pt").pixel_values
     )

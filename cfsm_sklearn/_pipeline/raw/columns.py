@@ -272,7 +272,9 @@ def to_pandas(column: Column) -> Any:
             dtype = pandas.api.types.pandas_dtype("boolean" if name == "Bool" else name)
             return dtype.__from_arrow__(values)
         case "string":
-            return pandas.api.types.pandas_dtype(kind.name).__from_arrow__(values)
+            dtype = pandas.api.types.pandas_dtype(kind.name)
+            if not isinstance(dtype, np.dtype):  # pandas 2 lacks the "str" that pandas 3 may save
+                return dtype.__from_arrow__(values)
         case "arrow":
             encoded = kind.name.startswith("dictionary")
             return pandas.arrays.ArrowExtensionArray(

@@ -41,7 +41,7 @@ for folder in (*cfsm_sklearn.__path__, os.environ["HOME"]):
 texts, labels = ["free prize", "win a prize", "lunch today", "see you at lunch"], [1, 1, 0, 0]
 model = make_incremental_pipeline(CountVectorizer(), CSVRGClassifier())
 save(model.fit(texts, labels, sample_ids=range(4)), "model")
-model = load("model").partial_fit(["free lunch"], [1]).partial_unfit(sample_ids=[0])
+model = load("model").partial_fit(["free lunch"], [1], sample_ids=[4]).partial_unfit(sample_ids=[0])
 save(model, "model")
 with open("shipped.pkl", "wb") as file:
     pickle.dump((model.to_sklearn(), texts, model.predict_proba(texts)), file)

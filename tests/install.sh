@@ -70,6 +70,7 @@ mkdir home
 env/bin/pip wheel -q --no-deps -w dist ./clone
 for source in dist/*.whl "git+file://$repo"; do
     env/bin/pip install -q --no-compile --only-binary :all: "$source" "$@" # so, no compiler
+    rm -rf model
     read_only job.py
     env/bin/python example.py
     env/bin/python extras.py
